@@ -1,0 +1,52 @@
+"""Every error that tfcluster raises on purpose.
+
+They cross process boundaries, so each must survive pickling: the message is the only positional
+argument, and details are attributes with defaults.
+"""
+
+from collections.abc import Iterable
+
+
+class TFClusterError(Exception):
+    """The base of all of tfcluster's errors."""
+
+
+class SpecError(TFClusterError):
+    """A spec, an override or TF_CONFIG is wrong. Nothing was started."""
+
+
+class LaunchError(TFClusterError):
+    """The cluster could not be brought up, or is no longer there to be used."""
+
+
+class TaskFailed(TFClusterError):
+    """A task raised or died. `exit_code` is None while its process lives, 128 + n for signal n."""
+
+    def __init__(self, message: str, *, task: str = "", exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.task = task
+        self.exit_code = exit_code
+
+
+class PeerLost(TFClusterError):
+    """The server that holds shared state died, froze or lost that state."""
+
+    def __init__(self, message: str, *, task: str = "") -> None:
+        super().__init__(message)
+        self.task = task
+
+
+class ClusterTimeout(TFClusterError):
+    """A deadline passed. The message names the tasks that were waited for."""
+
+
+class BarrierBroken(TFClusterError):
+    """A round of a barrier cannot complete, because of the tasks in `missing`."""
+
+    def __init__(self, message: str, *, missing: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)
+
+
+class BarrierTimeout(BarrierBroken, ClusterTimeout):
+    """A round broke because a deadline passed, so a handler for either parent catches it."""

@@ -1,0 +1,35 @@
+"""Task names such as "worker:0", and groups of them."""
+
+from collections.abc import Iterable, Mapping, Sized
+
+from tfcluster.errors import SpecError
+
+
+def task_name(job: str, index: int) -> str:
+    return f"{job}:{index}"
+
+
+def job_of(task: str) -> str:
+    return task.rpartition(":")[0]
+
+
+def index_of(task: str) -> int:
+    return int(task.rpartition(":")[2])
+
+
+def select_tasks(cluster: Mapping[str, Sized], group: str | Iterable[str]) -> list[str]:
+    """Expands jobs and tasks into task names, in the order given and without repeats."""
+    jobs = {job: [task_name(job, i) for i in range(len(tasks))] for job, tasks in cluster.items()}
+    selected: list[str] = []
+    for item in [group] if isinstance(group, str) else group:
+        if item in jobs:
+            selected += jobs[item]
+        elif isinstance(item, str) and item in jobs.get(job_of(item), ()):
+            selected.append(item)
+        else:
+            known = ", ".join(f"{job} ({len(tasks)})" for job, tasks in jobs.items())
+            raise SpecError(
+                f"{item!r} is no job or task of this cluster. Its jobs are {known}, "
+                'and a task is named like "worker:0".'
+            )
+    return list(dict.fromkeys(selected))

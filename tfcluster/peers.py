@@ -1,0 +1,64 @@
+"""What a task knows of whether the others are alive.
+
+This is where orchestration meets synchronization: the launcher's news is written in here, and
+barriers, locks and variables read it. On a cluster that something else started no news ever comes,
+so everyone seems alive and only deadlines end a wait.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+# A task whose function raised is back once it is sent its next one. A caller that sends functions
+# task by task needs a moment for that, so a barrier that finds it already gone waits this long.
+RETURN_PATIENCE = 1.0
+
+
+@dataclass(frozen=True)
+class PeerState:
+    attempt: int = 0
+    """How often its process has been restarted."""
+    alive: bool = True
+    """Whether the process of that attempt runs, or is starting."""
+    gone: bool = False
+    """It is dead, or its last function raised and it has been sent no other."""
+    departures: int = 0
+    """How often it has gone. This reveals a task that left and came back between two looks."""
+    reason: str = ""
+    """How it last went, to follow its name: "was killed by SIGKILL", "raised ValueError: x"."""
+    log: str = ""
+    """The path of its log."""
+
+
+class Peers:
+    """The latest state of each task. Safe to use from any thread."""
+
+    def __init__(self) -> None:
+        self._states: dict[str, PeerState] = {}
+        self._listeners: list[Callable[[], None]] = []
+        self._lock = threading.Lock()
+
+    def __getitem__(self, task: str) -> PeerState:
+        return self._states.get(task, _NO_NEWS)
+
+    def update(self, task: str, state: PeerState) -> None:
+        with self._lock:
+            self._states[task] = state
+            listeners = list(self._listeners)
+        for listener in listeners:
+            listener()
+
+    @contextmanager
+    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
+        """Calls `listener` from another thread after each piece of news. It must not block."""
+        with self._lock:
+            self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listeners.remove(listener)
+
+
+_NO_NEWS = PeerState()
