@@ -1,0 +1,1 @@
+"""Barriers, locks and shared variables whose state lives on tf.train.Server."""

@@ -1,0 +1,152 @@
+"""What barriers have in common, whichever carrier takes their messages. Imports no TensorFlow.
+
+A barrier is identified by its name and its members. A round passes for all or fails for all. A
+break ends the round and not the barrier: the failed wait does not count, and the next one starts a
+fresh round.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from tfcluster.errors import BarrierBroken, BarrierTimeout, TFClusterError
+from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
+from tfcluster.sync import values
+from tfcluster.sync.arguments import checked_name, checked_timeout
+
+SLOW_WAIT = 30.0
+"""Seconds after which a wait logs whom it is for. Read it at each wait: tests shorten it."""
+
+_log = logging.getLogger("tfcluster")
+
+
+class Carrier(Protocol):
+    def meet(
+        self, name: str, members: tuple[str, ...], value: bytes, timeout: float
+    ) -> list[bytes]:
+        """Blocks for one round, and returns everyone's value in the order of `members`.
+
+        Raises BarrierTimeout when `timeout` passes, and BarrierBroken when a member leaves or
+        another waiter gives up. An interrupted wait is never left counted.
+        """
+
+
+class Barrier:
+    """A reusable meeting point of `members`, as seen from `task`."""
+
+    def __init__(
+        self,
+        carrier: Carrier,
+        name: str,
+        members: Iterable[str],
+        task: str,
+        default_timeout: float,
+    ) -> None:
+        self.name = checked_name("barrier", name)
+        self.members = tuple(dict.fromkeys(members))
+        if task not in self.members:
+            raise ValueError(
+                f'{task} cannot wait at barrier "{name}", whose members are '
+                f"{list_tasks(self.members) or 'nobody'}. Name it in `among`, on every member."
+            )
+        self._meet = carrier.meet
+        self._timeout = checked_timeout(default_timeout, 0)
+
+    def __repr__(self) -> str:
+        return f'<Barrier "{self.name}" among {list_tasks(self.members)}>'
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns once every member has arrived.
+
+        Raises BarrierTimeout after `timeout` seconds, and BarrierBroken if a member leaves or
+        another waiter gives up. After either, the next call starts a fresh round.
+        """
+        seconds = self._timeout if timeout is None else checked_timeout(timeout, 0)
+        self._meet(self.name, self.members, b"", seconds)
+
+    def gather(self, value: object, timeout: float | None = None) -> list[Any]:
+        """Like `wait`, and returns every member's value in the order of `members`.
+
+        A value is plain data or arrays, and at most 1 MiB once encoded. Tensors arrive as numpy.
+        """
+        seconds = checked_timeout(timeout, self._timeout)
+        encoded = self._meet(self.name, self.members, values.encode(value), seconds)
+        return [self._decode(*pair) for pair in zip(self.members, encoded, strict=True)]
+
+    def _decode(self, member: str, data: bytes) -> Any:
+        try:
+            return values.decode(data)
+        except ValueError as error:
+            raise TFClusterError(
+                f'The value of {member} at barrier "{self.name}" cannot be read ({error}). '
+                "Check that all tasks run the same version of tfcluster."
+            ) from None
+
+
+def has_left(before: PeerState, now: PeerState, waited: float) -> bool:
+    """Whether a member that has not arrived breaks the round. `before` is from the wait's start."""
+    if now.departures > before.departures:
+        return True
+    return now.gone and not (now.alive and before.gone and waited < RETURN_PATIENCE)
+
+
+def broken_error(name: str, waited: float, missing: Sequence[str], peers: Peers) -> BarrierBroken:
+    """The error of a round that broke because the tasks in `missing` left before they arrived."""
+    causes = "; ".join(
+        f"{task} {peers[task].reason or 'left'} before it arrived" for task in missing[:_LISTED]
+    )
+    more = f"; so did {len(missing) - _LISTED} more" if len(missing) > _LISTED else ""
+    return BarrierBroken(
+        f'Barrier "{name}" broke after {waited:.1f} s: {causes}{more}.{_logs(missing, peers)}',
+        missing=missing,
+    )
+
+
+def timeout_error(name: str, waited: float, missing: Sequence[str], peers: Peers) -> BarrierTimeout:
+    """The error of the waiter whose own timeout passed."""
+    return BarrierTimeout(
+        f'Barrier "{name}" timed out after {waited:.1f} s: {list_tasks(missing)} did not arrive. '
+        "Check that every member waits at it equally often, or raise the timeout."
+        f"{_logs(missing, peers)}",
+        missing=missing,
+    )
+
+
+def abandoned_error(
+    name: str,
+    waited: float,
+    missing: Sequence[str],
+    peers: Peers,
+    *,
+    quitter: str,
+    interrupted: bool = False,
+) -> BarrierBroken:
+    """The error of the other waiters, when `quitter` timed out or was interrupted."""
+    how = "was interrupted while" if interrupted else "timed out"
+    return BarrierBroken(
+        f'Barrier "{name}" broke after {waited:.1f} s: {quitter} {how} waiting for '
+        f"{list_tasks(missing)}. The next wait starts a fresh round.{_logs(missing, peers)}",
+        missing=missing,
+    )
+
+
+def warn_slow(name: str, waited: float, missing: Sequence[str], peers: Peers) -> None:
+    _log.warning(
+        'Barrier "%s" has waited over %.0f s for %s.%s',
+        name,
+        waited,
+        list_tasks(missing),
+        _logs(missing, peers),
+    )
+
+
+_LISTED = 8
+
+
+def list_tasks(tasks: Sequence[str]) -> str:
+    more = f" and {len(tasks) - _LISTED} more" if len(tasks) > _LISTED else ""
+    return ", ".join(tasks[:_LISTED]) + more
+
+
+def _logs(tasks: Sequence[str], peers: Peers) -> str:
+    return next((f" Log: {peers[task].log}" for task in tasks if peers[task].log), "")
