@@ -1,0 +1,34 @@
+"""The cluster spec: what users write, and the resolved form that everything else reads."""
+
+from typing import TYPE_CHECKING
+
+from tfcluster.spec.commands import PythonCommand, fill_command, parse_python_command
+from tfcluster.spec.model import Job, Spec, Timeouts
+from tfcluster.spec.roles import tf_config
+
+if TYPE_CHECKING:
+    from tfcluster.spec.loading import json_schema, load_spec, spec_from_dict, spec_from_flags
+
+__all__ = [
+    "Job",
+    "PythonCommand",
+    "Spec",
+    "Timeouts",
+    "fill_command",
+    "json_schema",
+    "load_spec",
+    "parse_python_command",
+    "spec_from_dict",
+    "spec_from_flags",
+    "tf_config",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Only a process that reads a spec pays for importing pydantic and PyYAML.
+        if name in __all__:
+            from tfcluster.spec import loading
+
+            return getattr(loading, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,11 @@
+"""Bounds on a spec, far above real use, so that a runaway one is refused before it costs much."""
+
+FILE_BYTES = 256 * 1024
+DEPTH = 20
+# These two count what an alias stands for each time it is used.
+VALUES = 20_000
+CHARACTERS = 4 * 1024 * 1024
+TASKS = 4096
+THREADS = 4096
+NAME_LENGTH = 64
+DURATION_DAYS = 365

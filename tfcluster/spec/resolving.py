@@ -1,0 +1,162 @@
+"""From settings to a Spec: the defaults and rules that involve more than one key."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tfcluster.errors import SpecError
+from tfcluster.names import task_name
+from tfcluster.spec import limits
+from tfcluster.spec.commands import parse_python_command
+from tfcluster.spec.model import Checkpoint, Job, Spec, Timeouts
+from tfcluster.spec.roles import find_job
+from tfcluster.spec.settings import JobSettings, SpecSettings, read_settings
+from tfcluster.spec.tree import Entry, did_you_mean, shown
+from tfcluster.spec.values import safe_name
+
+
+def resolve(root: Entry, *, name: str, base: Path, extra_args: Sequence[str] = ()) -> Spec:
+    """`name` is the default name, and `base` the folder that `workdir` is relative to."""
+    settings = read_settings(root)
+    _check_counts(root, settings)
+    jobs = {
+        job: _job(root, job, written, tuple(extra_args))
+        for job, written in settings.jobs.items()
+        if written.replicas
+    }
+    if extra_args and not any(job.command for job in jobs.values()):
+        raise root.error(
+            ("jobs",),
+            'has no job with a command to take the arguments after "--". Give a job a command.',
+        )
+    _check_ports(root, jobs)
+    return Spec(
+        name=settings.name or safe_name(name),
+        workdir=_workdir(root, base, settings.workdir),
+        env=settings.env,
+        jobs=jobs,
+        wait_for=_wait_for(root, settings, jobs),
+        restarts=settings.restarts,
+        timeouts=Timeouts(**dict(settings.timeouts)),
+        checkpoint=Checkpoint(**dict(settings.checkpoint)) if settings.checkpoint else None,
+        malloc=settings.malloc,
+        transport=settings.transport,
+        backend=settings.backend,
+        hosts=settings.hosts,
+    )
+
+
+def _check_counts(root: Entry, settings: SpecSettings) -> None:
+    counts = {name: job.replicas for name, job in settings.jobs.items()}
+    for name in counts:
+        if name.lower() in ("replicas", "restarts", "threads", "gpus", "ports"):
+            # `replicas: 4`, indented one step too little, is a valid job of four tasks.
+            raise root.error(
+                ("jobs", name), "is a setting, not a job. Indent it under the job it belongs to."
+            )
+    if counts.get("chief", 0) > 1:
+        raise root.error(
+            ("jobs", "chief", "replicas"),
+            f"is {counts['chief']}, but a cluster has at most one chief. Make the others workers.",
+        )
+    if not any(counts.values()):
+        raise root.error(("jobs",), 'has no task. Give a job a replica, as in "worker: 1".')
+    if sum(counts.values()) > limits.TASKS:
+        raise root.error(
+            ("jobs", max(counts, key=counts.__getitem__), "replicas"),
+            f"takes the cluster past its limit of {limits.TASKS:,} tasks. Use fewer.",
+        )
+
+
+def _job(root: Entry, name: str, job: JobSettings, extra_args: tuple[str, ...]) -> Job:
+    command = job.command + extra_args if job.command else None
+    if command and job.server:
+        raise root.error(
+            ("jobs", name, "server"),
+            "cannot be true for a job with a command, which starts its own server on the task's "
+            'port. Remove "server" or "command".',
+        )
+    if command and job.preload:
+        try:
+            parse_python_command(command)
+        except ValueError as reason:
+            raise root.error(
+                ("jobs", name, "preload"),
+                f'needs a command like "python train.py", "python -m ..." or "python -c ...", '
+                f"but {reason}. Change the command, or do without preload.",
+            ) from None
+    serves_by_default = command is None and name not in ("chief", "evaluator")
+    return Job(
+        replicas=job.replicas,
+        command=command,
+        env=job.env,
+        preload=job.preload,
+        restarts=job.restarts,
+        threads=job.threads,
+        gpus=job.gpus,
+        ports="auto" if job.ports is None else job.ports,
+        server=serves_by_default if job.server is None else job.server,
+        hosts=job.hosts,
+    )
+
+
+def _check_ports(root: Entry, jobs: dict[str, Job]) -> None:
+    owners: dict[int, str] = {}
+    for name, job in jobs.items():
+        if job.ports == "auto":
+            continue
+        if len(job.ports) != job.replicas:
+            raise root.error(
+                ("jobs", name, "ports"),
+                f"lists {len(job.ports)}, but replicas is {job.replicas}. "
+                'Give one port per replica, or "auto".',
+            )
+        for index, port in enumerate(job.ports):
+            if port in owners:
+                raise root.error(
+                    ("jobs", name, "ports", index),
+                    f"is {port}, which {owners[port]} has already. Give each task its own port.",
+                )
+            owners[port] = task_name(name, index)
+
+
+def _workdir(root: Entry, base: Path, written: str) -> Path:
+    folder = base / os.path.expanduser(written)
+    try:
+        path = Path(os.path.realpath(folder))
+    except OSError:
+        raise SpecError("The current folder no longer exists. Change to one that does.") from None
+    if os.path.isdir(path):
+        return path
+    state = "is not a folder" if os.path.exists(path) else "does not exist"
+    advice = "Create it, or correct the path."
+    if not os.path.isabs(written) and base != Path():
+        advice += " It is relative to the spec file."
+    raise root.error(("workdir",), f"is {shown(written)}, but {str(path)!r} {state}. {advice}")
+
+
+def _wait_for(root: Entry, settings: SpecSettings, jobs: dict[str, Job]) -> tuple[str, ...]:
+    commanded = [name for name, job in jobs.items() if job.command]
+    if settings.wait_for is None:
+        # Under a chief that coordinates through a ps, the workers may only be serving.
+        serving = ("ps", "worker") if "ps" in jobs and "chief" in commanded else ("ps",)
+        return tuple(name for name in commanded if name not in serving)
+
+    awaited = []
+    for index, written in enumerate(settings.wait_for):
+        name = find_job(written, settings.jobs)
+        if name is None:
+            advice = did_you_mean(written, jobs, f"The jobs are {', '.join(jobs)}.")
+            raise root.error(("wait_for", index), f"is {shown(written)}, which is no job. {advice}")
+        if name in commanded:
+            awaited.append(name)
+        elif name in jobs:
+            raise root.error(
+                ("wait_for", index),
+                f'is "{name}", which has no command and so never ends. Name a job that has one.',
+            )
+    if settings.wait_for and not awaited:
+        raise root.error(
+            ("wait_for",), "names only jobs with 0 replicas. Name one that runs, or leave it out."
+        )
+    return tuple(dict.fromkeys(awaited))

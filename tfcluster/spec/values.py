@@ -1,0 +1,224 @@
+"""The kinds of value that settings take.
+
+Each reads the text from YAML and the objects from Python alike. A ValueError raised here continues
+a sentence whose subject is the key.
+"""
+
+import os
+import re
+import unicodedata
+from numbers import Real
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WithJsonSchema,
+    WrapValidator,
+)
+
+from tfcluster.spec import limits
+from tfcluster.spec.commands import split_command
+from tfcluster.spec.tree import is_null, shown
+
+_NAME = f"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{limits.NAME_LENGTH - 1}}}"
+# TensorFlow parses nothing else as the job in a device name.
+JOB_NAME = f"[A-Za-z][A-Za-z0-9_]{{0,{limits.NAME_LENGTH - 1}}}"
+
+_UNITS = {
+    "ms|msecs?|milliseconds?": 0.001,
+    "s|secs?|seconds?": 1.0,
+    "m|mins?|minutes?": 60.0,
+    "h|hrs?|hours?": 3600.0,
+    "d|days?": 86400.0,
+}
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_SPAN = rf"({_NUMBER}) *({'|'.join(_UNITS)})(?![a-z]) *"
+
+
+def expecting(what: str, *, booleans: bool = False) -> WrapValidator:
+    """Puts one plain sentence in the place of pydantic's errors, of which a union has several."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            # pydantic would take True for 1.
+            if booleans or not isinstance(value, bool):
+                return handler(value.strip().lower() if isinstance(value, str) else value)
+        except ValidationError:
+            pass
+        raise ValueError(f"must be {what}, not {shown(value)}.")
+
+    return WrapValidator(validate)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        raise ValueError(
+            'must be text, but YAML reads it as a mapping. Quote it if it has braces or ": ".'
+        )
+    if isinstance(value, list):
+        raise ValueError("must be text, but is a list. Put it in quotes if its brackets are text.")
+    if not isinstance(value, str | Real):
+        raise ValueError(f"must be text, not {shown(value)}.")
+    text = str(value)
+    try:
+        if b"\0" in os.fsencode(text):
+            raise ValueError("contains a NUL character, which no process can be given. Remove it.")
+    except UnicodeEncodeError:
+        raise ValueError("contains a character that this system cannot encode.") from None
+    return text
+
+
+def _filled_text(value: object) -> str:
+    if is_null(value) or value == "":
+        raise ValueError("is empty. Give it a value, or leave it out.")
+    return _text(value)
+
+
+def safe_name(text: str) -> str:
+    """The nearest thing to `text` that may name a spec."""
+    letters = "".join(
+        c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c)
+    )
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", letters).strip(".-")
+    return name[: limits.NAME_LENGTH] or "cluster"
+
+
+def _name(value: object) -> str:
+    name = _filled_text(value)
+    if not re.fullmatch(_NAME, name):
+        raise ValueError(
+            f"goes into file names, so it may have up to {limits.NAME_LENGTH} letters, digits, "
+            f'"_", "." and "-", and cannot start with the last two. Try "{safe_name(name)}".'
+        )
+    return name
+
+
+def _job_name(name: str) -> str:
+    if name.lower().startswith("tfcluster"):
+        raise ValueError('starts with "tfcluster", which is reserved. Choose another name.')
+    if not re.fullmatch(JOB_NAME, name):
+        nearest = re.sub("[.-]", "_", safe_name(name)).lstrip("0123456789_") or "worker"
+        raise ValueError(
+            'cannot name a job: TensorFlow takes a letter followed by letters, digits and "_" '
+            f'(up to {limits.NAME_LENGTH} in all). Try "{nearest}".'
+        )
+    return name
+
+
+def _env_name(name: str) -> str:
+    if not name or "=" in name or not name.isprintable():
+        raise ValueError(
+            'cannot name a variable: a name is not empty, and has no "=", NUL or other invisible '
+            'character. Write "NAME: value".'
+        )
+    if name.startswith("TFCLUSTER_"):
+        raise ValueError("starts with TFCLUSTER_, which tfcluster sets itself. Use another name.")
+    return name
+
+
+def _seconds(value: object) -> float:
+    text = str(value).strip().lower() if isinstance(value, str | Real) else ""
+    if re.fullmatch(rf"{_NUMBER}(e[-+]?[0-9]+)?", text):
+        seconds = float(text)
+    elif re.fullmatch(f"(?:{_SPAN})+", text):
+        seconds = sum(
+            float(number)
+            * next(size for names, size in _UNITS.items() if re.fullmatch(names, unit))
+            for number, unit in re.findall(_SPAN, text)
+        )
+    else:
+        raise ValueError(f"must be a duration such as 90, 90s, 1m30s or 2h, not {shown(value)}.")
+    if seconds > limits.DURATION_DAYS * 86400:
+        raise ValueError(f"is above the limit of {limits.DURATION_DAYS} days. Shorten it.")
+    return seconds
+
+
+def _above_zero(seconds: float) -> float:
+    if not seconds:
+        raise ValueError("must be longer than 0 seconds. Leave it out to get the default.")
+    return seconds
+
+
+def _words(value: object) -> object:
+    if isinstance(value, dict):
+        raise ValueError(
+            "must be a string or a list, but YAML reads it as a mapping. Put it in quotes."
+        )
+    words = value if isinstance(value, list) else split_command(_text(value))
+    if not words or words[0] == "":
+        raise ValueError("names no program. Give one, or leave the key out for a resident job.")
+    return words
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _hosts(value: object) -> tuple[str, ...] | str:
+    if not isinstance(value, list):
+        return _filled_text(value)
+    if not value:
+        raise ValueError("is an empty list. Name a host, or leave it out.")
+    return tuple(_filled_text(host) for host in value)
+
+
+def _either(*schemas: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": list(schemas)})
+
+
+def _list_of(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": schema}
+
+
+_STRING = {"type": "string"}
+_SCALAR = {"type": ["string", "number", "boolean", "null"]}
+_PORT = {"type": "integer", "minimum": 1, "maximum": 65535}
+
+OrNull = BeforeValidator(lambda value: None if is_null(value) else value)
+OrEmpty = BeforeValidator(lambda value: {} if is_null(value) else value)
+
+Text = Annotated[str, PlainValidator(_text), WithJsonSchema(_SCALAR)]
+FilledText = Annotated[str, PlainValidator(_filled_text), WithJsonSchema(_STRING)]
+Name = Annotated[str, PlainValidator(_name), WithJsonSchema({**_STRING, "pattern": f"^{_NAME}$"})]
+JobName = Annotated[str, AfterValidator(_job_name)]
+JobNames = Annotated[
+    tuple[FilledText, ...], BeforeValidator(_listed), _either(_STRING, _list_of(_STRING))
+]
+Env = Annotated[dict[Annotated[str, AfterValidator(_env_name)], Text], OrEmpty]
+Command = Annotated[tuple[Text, ...], BeforeValidator(_words), _either(_STRING, _list_of(_SCALAR))]
+Hosts = Annotated[
+    tuple[str, ...] | str, PlainValidator(_hosts), _either(_STRING, _list_of(_STRING))
+]
+Flag = Annotated[bool, expecting("true or false", booleans=True)]
+Count = Annotated[int, Field(ge=0), expecting("a whole number, 0 or more")]
+PositiveCount = Annotated[int, Field(ge=1), expecting("a whole number, 1 or more")]
+Gpus = Annotated[float, Field(ge=0, allow_inf_nan=False), expecting("a number, 0 or more")]
+Threads = Annotated[
+    Annotated[int, Field(ge=1, le=limits.THREADS)] | Literal["auto"],
+    expecting(f"auto or a whole number from 1 to {limits.THREADS}"),
+]
+Duration = Annotated[
+    float,
+    PlainValidator(_seconds),
+    _either({"type": "number", "minimum": 0}, {**_STRING, "pattern": f"^({_NUMBER}|({_SPAN})+)$"}),
+]
+PositiveDuration = Annotated[Duration, AfterValidator(_above_zero)]
+
+
+def _ports(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
+    is_auto = isinstance(value, str) and value.lower() == "auto"
+    return None if is_auto else handler(_listed(value))
+
+
+Port = Annotated[int, Field(ge=1, le=65535), expecting("a port from 1 to 65535")]
+# None stands for "auto".
+Ports = Annotated[
+    tuple[Port, ...] | None,
+    WrapValidator(_ports),
+    _either({"const": "auto"}, _PORT, _list_of(_PORT)),
+]
