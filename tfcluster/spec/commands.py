@@ -59,6 +59,11 @@ def _refuse_shell_syntax(text: str) -> None:
             "has a backslash before a space, which would put the space into an argument. "
             "YAML has already joined these lines, so remove the backslash."
         )
+    if space := re.search(r"[^\S \t\r\n]|\u200b", bare):
+        raise ValueError(
+            f"has the invisible character U+{ord(space[0]):04X}, which does not separate "
+            "arguments. Use a plain space, or quote it."
+        )
     if curly := re.search(r"(?:^|[\s=])([\u2018\u201c\u201e])", bare):
         raise ValueError(f"has the curly quote {curly[1]}, which quotes nothing. Use \" or '.")
 

@@ -25,9 +25,11 @@ def apply_override(root: Entry, override: str) -> None:
     value = tree_from_yaml(text, lambda line: origin, key)
 
     jobs = _job_names(root)
-    if key[0] == "jobs" and len(key) > 2 and key[1] not in (*jobs, *ROLES):
+    sets_whole_job = _is_job(key) and isinstance(value.value, dict)
+    if key[0] == "jobs" and key[1:] and key[1] not in (*jobs, *ROLES) and not sets_whole_job:
         # Any name makes a job, so a typo would otherwise add one and leave the real one as it was.
-        advice = did_you_mean(key[1], jobs, f"To add it, begin with --set jobs.{key[1]}=1.")
+        to_add = f"To add it, write --set 'jobs.{key[1]}={{replicas: 1}}'."
+        advice = did_you_mean(key[1], jobs, to_add)
         raise spec_error(origin, key[:2], f"is no job of this spec. {advice}")
     if _is_job(key) and _is_count(value):
         key = (*key, "replicas")

@@ -22,7 +22,7 @@ class JobSettings(_Settings):
     """A group of like tasks. Without a command they are resident."""
 
     replicas: values.Count = 1
-    command: Annotated[values.Command | None, OrNull] = None
+    command: values.Command = None
     env: values.Env = Field(default_factory=dict)
     preload: values.Flag = False
     restarts: values.Count = 0

@@ -54,7 +54,7 @@ def spec_error(origin: str, key: Key, problem: str) -> SpecError:
 
 
 def _legible(name: str) -> str:
-    return name if name.isprintable() and 0 < len(name) <= limits.NAME_LENGTH else shown(name)
+    return name if name.isprintable() and 0 < len(name) <= limits.NAME_BYTES else shown(name)
 
 
 def shown(value: object) -> str:
@@ -70,7 +70,7 @@ def shown(value: object) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
-    close = difflib.get_close_matches(word.lower()[: limits.NAME_LENGTH], list(known), n=1)
+    close = difflib.get_close_matches(word.lower()[: limits.NAME_BYTES], list(known), n=1)
     return f'Did you mean "{close[0]}"?' if close else otherwise
 
 

@@ -25,9 +25,8 @@ from tfcluster.spec import limits
 from tfcluster.spec.commands import split_command
 from tfcluster.spec.tree import is_null, shown
 
-_NAME = f"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{limits.NAME_LENGTH - 1}}}"
 # TensorFlow parses nothing else as the job in a device name.
-JOB_NAME = f"[A-Za-z][A-Za-z0-9_]{{0,{limits.NAME_LENGTH - 1}}}"
+JOB_NAME = f"[A-Za-z][A-Za-z0-9_]{{0,{limits.NAME_BYTES - 1}}}"
 
 _UNITS = {
     "ms|msecs?|milliseconds?": 0.001,
@@ -81,19 +80,18 @@ def _filled_text(value: object) -> str:
 
 def safe_name(text: str) -> str:
     """The nearest thing to `text` that may name a spec."""
-    letters = "".join(
-        c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c)
-    )
-    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", letters).strip(".-")
-    return name[: limits.NAME_LENGTH] or "cluster"
+    # Marks are kept because many scripts cannot write a word without them.
+    kept = (c if c in "_.-" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
+    name = "-".join("".join(kept).split()).lstrip(".-")
+    return name.encode()[: limits.NAME_BYTES].decode(errors="ignore") or "cluster"
 
 
 def _name(value: object) -> str:
     name = _filled_text(value)
-    if not re.fullmatch(_NAME, name):
+    if name != safe_name(name):
         raise ValueError(
-            f"goes into file names, so it may have up to {limits.NAME_LENGTH} letters, digits, "
-            f'"_", "." and "-", and cannot start with the last two. Try "{safe_name(name)}".'
+            'goes into file names, so it may have only letters, digits, "_", and after its start '
+            f'"." and "-", in up to {limits.NAME_BYTES} bytes. Try "{safe_name(name)}".'
         )
     return name
 
@@ -102,10 +100,10 @@ def _job_name(name: str) -> str:
     if name.lower().startswith("tfcluster"):
         raise ValueError('starts with "tfcluster", which is reserved. Choose another name.')
     if not re.fullmatch(JOB_NAME, name):
-        nearest = re.sub("[.-]", "_", safe_name(name)).lstrip("0123456789_") or "worker"
+        nearest = re.sub(r"(?a)\W+", "_", safe_name(name)).lstrip("0123456789_") or "worker"
         raise ValueError(
             'cannot name a job: TensorFlow takes a letter followed by letters, digits and "_" '
-            f'(up to {limits.NAME_LENGTH} in all). Try "{nearest}".'
+            f'(up to {limits.NAME_BYTES} in all). Try "{nearest}".'
         )
     return name
 
@@ -145,6 +143,9 @@ def _above_zero(seconds: float) -> float:
 
 
 def _words(value: object) -> object:
+    # A `command:` left blank is more likely a slip than a wish for a resident job.
+    if is_null(value) and value != "":
+        return None
     if isinstance(value, dict):
         raise ValueError(
             "must be a string or a list, but YAML reads it as a mapping. Put it in quotes."
@@ -184,13 +185,17 @@ OrEmpty = BeforeValidator(lambda value: {} if is_null(value) else value)
 
 Text = Annotated[str, PlainValidator(_text), WithJsonSchema(_SCALAR)]
 FilledText = Annotated[str, PlainValidator(_filled_text), WithJsonSchema(_STRING)]
-Name = Annotated[str, PlainValidator(_name), WithJsonSchema({**_STRING, "pattern": f"^{_NAME}$"})]
+Name = Annotated[str, PlainValidator(_name), WithJsonSchema(_STRING)]
 JobName = Annotated[str, AfterValidator(_job_name)]
 JobNames = Annotated[
     tuple[FilledText, ...], BeforeValidator(_listed), _either(_STRING, _list_of(_STRING))
 ]
 Env = Annotated[dict[Annotated[str, AfterValidator(_env_name)], Text], OrEmpty]
-Command = Annotated[tuple[Text, ...], BeforeValidator(_words), _either(_STRING, _list_of(_SCALAR))]
+Command = Annotated[
+    tuple[Text, ...] | None,
+    BeforeValidator(_words),
+    _either(_STRING, _list_of(_SCALAR), {"type": "null"}),
+]
 Hosts = Annotated[
     tuple[str, ...] | str, PlainValidator(_hosts), _either(_STRING, _list_of(_STRING))
 ]

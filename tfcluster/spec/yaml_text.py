@@ -29,7 +29,10 @@ Locate = Callable[[int], str]
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map")}
 _QUOTE_IT = "Put the value in quotes"
+# As pasted from a web page: in the indentation, or after a key's colon.
+_ODD_SPACE = re.compile(r" *(?:[\w-]+:)?[\xa0\u2000-\u200b\u202f\u3000]")
 _HINTS = {
+    "'`'": "Remove any Markdown fence (```), or put the value in quotes.",
     r"'\\t'": "Indent with spaces, not tabs.",
     "mapping values are not allowed": f'Check the indentation. {_QUOTE_IT} if it contains ": ".',
     "could not find expected ':'": 'Write "key: value", with a space after the colon.',
@@ -125,8 +128,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, locate: Locate) -> Spe
     mark = error.context_mark if left_open else error.problem_mark
     line = mark.line if mark else 0
     lines = text.split("\n")
-    if any(re.match(r" *[\xa0\u2000-\u200b\u3000]", near) for near in lines[: line + 1]):
-        hint = "A line here or above is indented with a non-breaking space. Use plain spaces."
+    odd = [n for n, near in enumerate(lines[: line + 2]) if _ODD_SPACE.match(near)]
+    if odd:
+        hint = f"Line {odd[0] + 1} has a non-breaking or other special space. Use plain spaces."
     else:
         hint = next(hint for pattern, hint in _HINTS.items() if re.search(pattern, problem))
     return SpecError(f"{locate(line + 1)}: This is not valid YAML: {problem[:200]}. {hint}")
