@@ -1,0 +1,107 @@
+"""The server's side of a barrier.
+
+Each member has a seat: a key under which its arrival lies while the round is open. The step that
+fills the last seat, or that gives up, ends the round. It writes the outcome under the key of each
+waiter's bell, clears the seats and rings. So there is no round number to get out of step, a second
+arrival replaces the first, and nothing is kept for a barrier at which nobody waits.
+"""
+
+import struct
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tfcluster.sync import bells, graph
+from tfcluster.sync.graph import Tensor, after, feed, raw
+from tfcluster.sync.session import Plan
+
+_LENGTH = struct.Struct("<I")
+_STAMP = struct.Struct("<qq")
+
+
+def framed(data: bytes) -> bytes:
+    return _LENGTH.pack(len(data)) + data
+
+
+def stamp(bell: int, ticket: int) -> bytes:
+    """Starts an arrival, and tells its round from any other."""
+    return _STAMP.pack(bell, ticket)
+
+
+@dataclass
+class Outcome:
+    verdict: bytes
+    """Why a waiter gave up. It does not count if everyone arrived."""
+    values: list[bytes | None]
+
+
+def parse_outcome(text: bytes, index: int, own_stamp: bytes) -> Outcome | None:
+    """None if the text is from another round than the one that the stamp is of."""
+    frames, at = [], 0
+    while at < len(text):
+        (length,) = _LENGTH.unpack_from(text, at)
+        at += _LENGTH.size + length
+        frames.append(text[at - length : at])
+    if len(frames) <= index + 1 or not frames[index + 1].startswith(own_stamp):
+        return None
+    return Outcome(frames[0], [frame[_STAMP.size :] if frame else None for frame in frames[1:]])
+
+
+def arrive(count: int, give_up: bool) -> Plan:
+    """Takes a seat, then either waits for the bell or breaks the round. Fetches the outcome."""
+    keys, words = feed(tf.int64), feed(tf.string)
+    line, bell, ticket, first_seat, seat, handle_key = graph.unpack(keys, 6)
+    arrival, handle, verdict = graph.unpack(words, 3)
+    texts, numbers = graph.texts(), graph.numbers()
+    flags = {}
+
+    def sit() -> list[Tensor]:
+        return [numbers.put(seat, bell), texts.put(seat, arrival), texts.put(handle_key, handle)]
+
+    def end_round(seats: Tensor, waiters: Tensor) -> list[Tensor]:
+        handle_keys = seats + count
+        arrivals = texts.get(seats, tf.constant(framed(b"")))
+        outcome = tf.strings.join([verdict, raw.ReduceJoin(inputs=arrivals, reduction_indices=0)])
+        flags["handles"] = texts.get(handle_keys, handle)
+        with after(texts.put(waiters, tf.fill([count], outcome)), flags["handles"]):
+            return [numbers.remove(seats), texts.remove(seats), texts.remove(handle_keys)]
+
+    seats = first_seat + tf.constant(list(range(count)), tf.int64)
+    zero, axis = tf.constant(0, tf.int64), tf.constant(0)
+
+    def section() -> list[Tensor]:
+        flags["fresh"] = graph.once(numbers, bell, ticket, sit)
+        with after(flags["fresh"]):
+            waiters = numbers.get(seats)
+            over = raw.Greater(x=raw.Min(input=waiters, axis=axis), y=zero)
+            if give_up:
+                seated = tf.equal(numbers.get(seat), bell) & tf.equal(numbers.get(bell), ticket)
+                over |= seated
+        flags["over"] = graph.when(over, lambda: end_round(seats, waiters))
+        return [flags["over"]]
+
+    def ring_all() -> list[Tensor]:
+        return [bells.ring(each, flags["over"]) for each in graph.unpack(flags["handles"], count)]
+
+    with after(graph.exclusive(graph.BRIEF, line, [arrival, seats], section)):
+        done = graph.when(flags["over"], ring_all)
+    if not give_up:
+        # A step that is sent again may have had its ring already.
+        with after(done):
+            done = graph.when(flags["fresh"], lambda: [bells.listen(handle)])
+    with after(done):
+        return [keys, words], [texts.get(bell)]
+
+
+def keep_waiting() -> Plan:
+    bell, handle = feed(tf.int64), feed(tf.string)
+    with after(bells.listen(handle)):
+        return [bell, handle], [graph.texts().get(bell)]
+
+
+def look() -> Plan:
+    """Fetches who is seated and then the outcome, which is written before seats are cleared."""
+    bell, seats = feed(tf.int64), feed(tf.int64)
+    waiters = graph.numbers().get(seats)
+    with after(waiters):
+        return [bell, seats], [waiters, graph.texts().get(bell)]

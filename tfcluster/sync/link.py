@@ -1,0 +1,185 @@
+"""The steps that one client runs on one server, or on several at once."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfcluster.errors import PeerLost, TFClusterError
+from tfcluster.peers import Peers
+from tfcluster.sync import graph
+from tfcluster.sync.graph import raw
+from tfcluster.sync.lines import Line
+from tfcluster.sync.session import Plan, Session, Step
+
+Array = NDArray[Any]
+Program = tuple[Any, ...]
+"""A function that builds a step's plan, and its hashable arguments."""
+
+RESTART_ADVICE = "Restart the whole cluster, from a checkpoint if there is one."
+
+_BLANK = b"?" * 32
+
+
+def ints(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def string(value: bytes) -> Array:
+    return np.array(value, object)
+
+
+def strings(values: Sequence[bytes]) -> Array:
+    return np.array(values, object)
+
+
+class Abandoned(TFClusterError):
+    """Ends a helper's work once nobody waits for it."""
+
+    def __init__(self, message: str = "The connection to the shared state was closed.") -> None:
+        super().__init__(message)
+
+
+class StepFailed(TFClusterError):
+    """A step failed for a reason that does not show which server is at fault."""
+
+
+class Link:
+    """A session on the first of `tasks`, whose steps may span all of them.
+
+    It connects once. A session does not outlive its server, so a restart cannot go unnoticed.
+    """
+
+    def __init__(self, tasks: Sequence[str], address: str, peers: Peers, timeout: float) -> None:
+        self.tasks = tuple(tasks)
+        self.name = tasks[0]
+        self.address = address
+        self.connected = False
+        self._peers = peers
+        self._timeout = timeout
+        self._attempt = 0
+        self._lost = ""
+        self._session: Session | None = None
+        self._steps: dict[Hashable, Step] = {}
+        self._compiling = threading.Lock()
+        self._model_handle = b""
+
+    def run(self, line: Line, program: Program, *feeds: Array) -> list[Any]:
+        """Runs a step on a helper thread. It may be sent again, so it must be safe to repeat."""
+        pause = 0.001
+        while not line.job.abandoned:
+            try:
+                step = self._steps.get(program)
+                if step is not None:
+                    return step(*feeds)
+                self._compile(program)
+            except tf.errors.OpError as error:
+                if not self._is_transient(error):
+                    raise self._explain(line, program, error) from None
+                time.sleep(random.uniform(0, pause))
+                pause = min(pause * 2, 0.1)
+        raise Abandoned
+
+    def ping(self, line: Line) -> None:
+        self.run(line, (_model_handle,))
+
+    def handle(self, name: str) -> bytes:
+        """The handle of a resource variable on this server, to be fed. It must be connected."""
+        if len(name) > len(_BLANK):
+            raise ValueError(f"{name!r} is too long for a resource's name.")
+        return self._model_handle.replace(_BLANK, name.encode().ljust(len(_BLANK), b"_"))
+
+    def check(self) -> None:
+        """Raises PeerLost if the server is known to have died, without asking it."""
+        state = self._peers[self.name]
+        if not state.alive:
+            raise self.lost_error(
+                f"{self.name}, which holds shared state, {state.reason or 'is dead'}. "
+                + RESTART_ADVICE
+            )
+        if self.connected and state.departures and state.attempt > self._attempt:
+            self.mark_restarted()
+        if self._lost:
+            raise self.lost_error(self._lost)
+
+    def mark_restarted(self) -> None:
+        self._lost = (
+            f"{self.name} was restarted, and the shared state that it held is lost. "
+            + RESTART_ADVICE
+        )
+
+    def lost_error(self, message: str) -> PeerLost:
+        log = self._peers[self.name].log
+        return PeerLost(f"{message} Log: {log}" if log else message, task=self.name)
+
+    def close(self) -> None:
+        with self._compiling:
+            session, self._session = self._session, None
+            if session is not None:
+                session.close()
+
+    def _compile(self, program: Program) -> None:
+        with self._compiling:
+            if self._session is None:
+                if self.connected:
+                    raise Abandoned
+                self._session = Session(self.address, self.tasks, self._timeout)
+            if not self.connected:
+                if (_model_handle,) not in self._steps:
+                    self._steps[(_model_handle,)] = self._session.compile(_model_handle)
+                self._model_handle = self._steps[(_model_handle,)]()[0]
+                self._attempt = self._peers[self.name].attempt
+                self.connected = True
+            if program not in self._steps:
+                build: Callable[..., Plan] = program[0]
+                self._steps[program] = self._session.compile(lambda: build(*program[1:]))
+
+    def _is_transient(self, error: Any) -> bool:
+        # About one step in 100,000 is refused as "received twice" on a healthy cluster.
+        if "was received twice" in error.message or graph.BUSY in error.message:
+            return True
+        if isinstance(error, tf.errors.UnavailableError):
+            return not self.connected and len(self.tasks) == 1
+        # The caller keeps the deadline. The session's own only frees a helper that is stuck.
+        return isinstance(error, tf.errors.DeadlineExceededError)
+
+    def _explain(self, line: Line, program: Program, error: Any) -> TFClusterError:
+        summary = f"{type(error).__name__}: {error.message.strip().splitlines()[0]}"
+        if len(self.tasks) == 1:
+            if isinstance(error, tf.errors.AbortedError) and "is not found" in error.message:
+                self.mark_restarted()
+                return self.lost_error(self._lost)
+            if isinstance(error, tf.errors.UnavailableError):
+                return self.lost_error(
+                    f"{self.name}, which holds shared state, cannot be reached at {self.address} "
+                    f"({summary}). If it died: {RESTART_ADVICE}"
+                )
+            if program[0] is not _sign_out:
+                self.sign_out(line, line.key)
+        return StepFailed(f"A step on {', '.join(self.tasks)} failed with {summary}")
+
+    def sign_out(self, line: Line, key: int) -> None:
+        """Frees the sections in which a kernel's error, say for lack of memory, left `key`."""
+        self.run(line, (_sign_out,), ints(key))
+
+
+def _model_handle() -> Plan:
+    """A handle holds the server's device name and a type code, which only the server knows.
+
+    Other handles are made from this one by filling in a name of the same length, so nothing here
+    depends on how TensorFlow serializes them.
+    """
+    handle = raw.VarHandleOp(
+        dtype=tf.int64, shape=None, container=graph.CONTAINER, shared_name=_BLANK.decode()
+    )
+    return [], [raw.SerializeTensor(tensor=handle)]
+
+
+def _sign_out() -> Plan:
+    key = graph.feed(tf.int64)
+    return [key], [graph.occupants(section).remove(key) for section in (graph.BRIEF, graph.BULK)]

@@ -1,0 +1,169 @@
+"""The barrier whose rounds go through a TensorFlow server: one step for each member and round."""
+
+import json
+import threading
+from dataclasses import replace
+
+from tfcluster.errors import BarrierBroken, PeerLost, TFClusterError
+from tfcluster.peers import Peers
+from tfcluster.sync import barrier, barrier_steps
+from tfcluster.sync.barrier_steps import Outcome, framed
+from tfcluster.sync.bells import RECHECK, Bell, Bells
+from tfcluster.sync.lines import Job, Line, key_of
+from tfcluster.sync.link import Abandoned, ints, string, strings
+from tfcluster.sync.servers import GLANCE, Deadline, Servers
+
+
+class ServerCarrier:
+    def __init__(self, servers: Servers, bells: Bells) -> None:
+        self._servers = servers
+        self._bells = bells
+        self._waiting: dict[tuple[str, tuple[str, ...]], int] = {}
+
+    def meet(
+        self, name: str, members: tuple[str, ...], value: bytes, timeout: float
+    ) -> list[bytes]:
+        thread = threading.get_ident()
+        if self._waiting.setdefault((name, members), thread) != thread:
+            raise TFClusterError(
+                f'Another thread of {self._servers.task} already waits at barrier "{name}". A task '
+                "has one place at a barrier, so give each thread a barrier with its own name."
+            )
+        try:
+            deadline = Deadline(timeout)
+            self._servers.home.check()
+            bell = self._bells.take(deadline)
+            try:
+                return _Wait(self._servers, name, members, value, bell, deadline).run()
+            finally:
+                self._bells.give_back(bell)
+        finally:
+            del self._waiting[name, members]
+
+
+class _Wait:
+    """One member's part in one round. A helper blocks on the server, and the caller keeps watch."""
+
+    def __init__(
+        self,
+        servers: Servers,
+        name: str,
+        members: tuple[str, ...],
+        value: bytes,
+        bell: Bell,
+        deadline: Deadline,
+    ) -> None:
+        self._servers, self._home, self._peers = servers, servers.home, servers.peers
+        self._name, self._members, self._bell, self._deadline = name, members, bell, deadline
+        self._index = members.index(servers.task)
+        self._first_seat = key_of("barrier", name, *members)
+        bell.ticket += 1
+        self._ticket = bell.ticket
+        self._stamp = barrier_steps.stamp(bell.key, bell.ticket)
+        self._arrival = framed(self._stamp + value)
+        self._before = [self._peers[member] for member in members]
+
+    def run(self) -> list[bytes]:
+        try:
+            job = self._bell.listener = self._servers.lines.start(self._block)
+            prompt = job.wait(min(GLANCE, self._deadline.seconds))
+            outcome = job.result() if prompt else self._watch(job)
+        except BaseException as error:
+            how = "timeout" if isinstance(error, PeerLost) else "interrupt"
+            self._servers.clean_up(Deadline(0), lambda until: self._give_up(how, [], until), error)
+            raise
+        values = [value for value in outcome.values if value is not None]
+        if len(values) < len(self._members):
+            raise self._error(outcome)
+        return values
+
+    def _block(self, line: Line) -> Outcome:
+        outcome = self._arrive(line, b"")
+        while outcome is None:
+            feeds = ints(self._bell.key), string(self._bell.handle)
+            (text,) = self._home.run(line, (barrier_steps.keep_waiting,), *feeds)
+            outcome = self._parse(text[0])
+        return outcome
+
+    def _watch(self, job: Job[Outcome]) -> Outcome:
+        deadline = self._deadline
+        next_look, warned = RECHECK, False
+        seen_gone: list[str] = []
+        while not job.finished:
+            self._home.check()
+            if self._servers.lines.closed:
+                raise Abandoned
+            waited = deadline.waited
+            # The news is read before the seats. A member that arrived and then left is found
+            # either in its seat or in an outcome, and so never breaks the round.
+            gone = [
+                member
+                for member, before in zip(self._members, self._before, strict=True)
+                if member != self._servers.task
+                and barrier.has_left(before, self._peers[member], waited)
+            ]
+            slow = not warned and waited >= barrier.SLOW_WAIT
+            if gone != seen_gone or slow or waited >= next_look:
+                absent, outcome = self._servers.call(self._home, self._look, deadline)
+                if outcome is not None:
+                    return outcome
+                if left := [member for member in gone if member in absent]:
+                    return self._give_up("left", left, deadline)
+                if slow and absent and self._servers.task not in absent:
+                    barrier.warn_slow(self._name, waited, absent, self._peers)
+                    warned = True
+                seen_gone, next_look = gone, waited + RECHECK
+            if deadline.left <= 0:
+                return self._give_up("timeout", [], deadline)
+            job.wait(min(GLANCE, deadline.left))
+        return job.result()
+
+    def _arrive(self, line: Line, verdict: bytes) -> Outcome | None:
+        count, bell = len(self._members), self._bell
+        seat = self._first_seat + self._index
+        (text,) = self._home.run(
+            line,
+            (barrier_steps.arrive, count, bool(verdict)),
+            ints(line.key, bell.key, self._ticket, self._first_seat, seat, seat + count),
+            strings([self._arrival, bell.handle, framed(verdict)]),
+        )
+        return self._parse(text)
+
+    def _look(self, line: Line) -> tuple[list[str], Outcome | None]:
+        seats = ints(*range(self._first_seat, self._first_seat + len(self._members)))
+        waiters, text = self._home.run(line, (barrier_steps.look,), ints(self._bell.key), seats)
+        absent = [member for member, bell in zip(self._members, waiters, strict=True) if not bell]
+        return absent, self._parse(text[0])
+
+    def _give_up(self, how: str, left: list[str], deadline: Deadline) -> Outcome:
+        """Breaks the round, unless it has ended or this member's arrival completes it."""
+        # The reasons travel along, since the other waiters may not have had the news yet.
+        reasons = {member: self._peers[member].reason for member in left}
+        verdict = json.dumps([how, self._servers.task, reasons]).encode()
+        outcome = self._servers.call(self._home, lambda line: self._arrive(line, verdict), deadline)
+        if outcome is None:
+            raise BarrierBroken(
+                f'Barrier "{self._name}" broke: another process took the place of '
+                f"{self._servers.task} at it. Check that no two processes have that name.",
+                missing=[self._servers.task],
+            )
+        return outcome
+
+    def _parse(self, text: bytes) -> Outcome | None:
+        return barrier_steps.parse_outcome(text, self._index, self._stamp)
+
+    def _error(self, outcome: Outcome) -> BarrierBroken:
+        how, quitter, reasons = json.loads(outcome.verdict)
+        name, waited = self._name, self._deadline.waited
+        if how == "left":
+            told = Peers()
+            for member, reason in reasons.items():
+                told.update(member, replace(self._peers[member], reason=reason))
+            return barrier.broken_error(name, waited, list(reasons), told)
+        pairs = zip(self._members, outcome.values, strict=True)
+        missing = [member for member, value in pairs if value is None]
+        if quitter == self._servers.task:
+            return barrier.timeout_error(name, waited, missing, self._peers)
+        return barrier.abandoned_error(
+            name, waited, missing, self._peers, quitter=quitter, interrupted=how == "interrupt"
+        )

@@ -1,0 +1,187 @@
+"""Calls on the servers that hold shared state: each has a deadline, and a failure has a culprit."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from tfcluster.errors import PeerLost, TFClusterError
+from tfcluster.peers import Peers
+from tfcluster.sync.lines import Job, Line, Lines
+from tfcluster.sync.link import Abandoned, Link, StepFailed
+
+T = TypeVar("T")
+
+GLANCE = 0.1
+"""How often a waiting caller looks at the launcher's news. That costs no call."""
+
+GRACE = 2.0
+"""The time that a server always gets to answer, so that a short wait does not slander it."""
+
+_PARTING = 1.0
+
+
+class Deadline:
+    """The time that one operation has, and the helpers that it walked away from."""
+
+    __slots__ = ("seconds", "start", "stragglers")
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.start = time.monotonic()
+        self.stragglers: list[Job[Any]] = []
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self.start
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.waited
+
+
+class Servers:
+    def __init__(
+        self, addresses: Mapping[str, str], task: str, attempt: int, peers: Peers, timeout: float
+    ) -> None:
+        self.task = task
+        self.attempt = attempt
+        self.peers = peers
+        self.timeout = timeout
+        self.lines = Lines()
+        patience = timeout + 5 * GRACE
+        self.links = [Link([name], at, peers, patience) for name, at in addresses.items()]
+        self.home = self.links[0]
+        """The server of barriers, locks and the catalog."""
+        self.span = self.home
+        """For steps that run on all servers."""
+        if len(self.links) > 1:
+            self.span = Link(list(addresses), self.home.address, peers, patience)
+
+    def deadline(self) -> Deadline:
+        return Deadline(self.timeout)
+
+    def has_died(self, task: str, attempt: int) -> bool:
+        """Whether a process is known to be dead. Its successor knows that without any news."""
+        state = self.peers[task]
+        latest = max(state.attempt, self.attempt if task == self.task else 0)
+        return latest > attempt or (state.attempt == attempt and not state.alive)
+
+    def call(self, link: Link, work: Callable[[Line], T], deadline: Deadline) -> T:
+        self.check(link)
+        job = self.lines.start(work)
+        try:
+            return self._result(link, job, deadline)
+        except BaseException:
+            job.abandoned = True
+            deadline.stragglers.append(job)
+            raise
+
+    def call_each(
+        self, calls: Sequence[tuple[Link, Callable[[Line], T]]], deadline: Deadline
+    ) -> list[T]:
+        """Makes the calls in parallel."""
+        for link, _ in calls:
+            self.check(link)
+        jobs: list[Job[T]] = []
+        try:
+            jobs.extend(self.lines.start(work) for _, work in calls)
+            pairs = zip(calls, jobs, strict=True)
+            return [self._result(link, job, deadline) for (link, _), job in pairs]
+        except BaseException:
+            for job in jobs:
+                job.abandoned = True
+            deadline.stragglers += jobs
+            raise
+
+    def check(self, link: Link) -> None:
+        for each in self.links if link is self.span else (link,):
+            each.check()
+
+    def clean_up(
+        self, failed: Deadline, work: Callable[[Deadline], object], cause: BaseException
+    ) -> None:
+        """Undoes what an operation left on the servers when `cause` ended it.
+
+        The work comes after the operation's last step, and waits for a frozen server to thaw.
+        """
+
+        def persist(line: Line) -> None:
+            for job in failed.stragglers:
+                while not job.wait(GLANCE):
+                    if line.job.abandoned:
+                        return
+            while not line.job.abandoned:
+                deadline = self.deadline()
+                try:
+                    work(deadline)
+                    return
+                except PeerLost:
+                    if deadline.left > 0:
+                        return
+
+        with suppress(TFClusterError):
+            job = self.lines.start(persist)
+            if not isinstance(cause, PeerLost):
+                job.wait(_PARTING)
+
+    def close(self) -> None:
+        if self.lines.closed or self.lines.forked:
+            return
+        self.lines.abandon()
+        for link in {*self.links, self.span}:
+            self.lines.start(partial(_close, link))
+        self.lines.close()
+        # A helper that returns from TensorFlow while the interpreter exits can abort the process.
+        self.lines.drain(_PARTING)
+
+    def _result(self, link: Link, job: Job[T], deadline: Deadline) -> T:
+        if not job.wait(GLANCE):
+            end = time.monotonic() + max(deadline.left, GRACE - GLANCE)
+            while not job.wait(min(GLANCE, end - time.monotonic())):
+                self.check(link)
+                if self.lines.closed:
+                    raise Abandoned
+                if time.monotonic() >= end:
+                    job.abandoned = True
+                    raise self._silent(link, deadline)
+        try:
+            return job.result()
+        except StepFailed:
+            if len(link.tasks) > 1:
+                self._ping_all()
+            raise
+        except PeerLost:
+            # The launcher's account says how the server died, so it is the better one.
+            self.check(link)
+            raise
+
+    def _ping_all(self) -> None:
+        self.call_each([(link, link.ping) for link in self.links], Deadline(0))
+
+    def _silent(self, link: Link, deadline: Deadline) -> PeerLost:
+        if len(link.tasks) > 1:
+            try:
+                self._ping_all()
+            except PeerLost as error:
+                link = next(each for each in self.links if each.name == error.task)
+            else:
+                return link.lost_error(
+                    f"A step across {', '.join(link.tasks)} did not end within "
+                    f"{deadline.waited:.1f} s, though each of them answers. Check that they can "
+                    "reach each other, with no proxy set, or raise the `sync` timeout."
+                )
+        advice = (
+            "It is frozen, overloaded or cut off. Check on it, or raise the `sync` timeout."
+            if link.connected
+            else "Check that it was started, and that it runs a TensorFlow server at that address."
+        )
+        return link.lost_error(
+            f"{link.name}, which holds shared state, did not answer at {link.address} within "
+            f"{deadline.waited:.1f} s. {advice}"
+        )
+
+
+def _close(link: Link, line: Line) -> None:
+    link.close()

@@ -1,0 +1,94 @@
+"""A TensorFlow session on a private graph. The only file that uses a private TensorFlow API."""
+
+import ctypes
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
+
+from tfcluster.names import index_of, job_of
+from tfcluster.sync.graph import Tensor
+
+Step = Callable[..., list[Any]]
+Plan = tuple[Sequence[Tensor], Sequence[Tensor]]
+"""What to feed, and the tensors to fetch and operations to run."""
+
+_LONGEST_TIMEOUT = 7 * 24 * 3600
+
+
+def device_of(task: str) -> str:
+    return f"/job:{job_of(task)}/task:{index_of(task)}"
+
+
+class Session:
+    """Not thread-safe, but the steps that it compiles are. Every method can block for ever."""
+
+    def __init__(self, address: str, tasks: Sequence[str], timeout: float) -> None:
+        _bypass_proxy(address)
+        config = config_pb2.ConfigProto(
+            # Without filters, a session waits for every task that the server lists.
+            device_filters=[device_of(task) for task in tasks],
+            operation_timeout_in_ms=int(min(timeout, _LONGEST_TIMEOUT) * 1000),
+        )
+        # The steps depend on the exact order of their operations, and optimizing them is slow.
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
+        self._graph = tf.Graph()
+        self._session = tf.compat.v1.Session(f"grpc://{address}", self._graph, config)
+        self._steps: list[Step] = []
+        # The finalizers of a session and of its callables call the server, so they would hang the
+        # collector, or the interpreter's exit, on a frozen one. Only `close` lets them run.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def compile(self, build: Callable[[], Plan]) -> Step:
+        with self._graph.as_default(), tf.device("/device:CPU:0"):
+            feeds, outputs = build()
+        fetches = [output for output in outputs if not isinstance(output, tf.Operation)]
+        targets = [output for output in outputs if isinstance(output, tf.Operation)]
+        step = self._callable(feeds, fetches, targets) or self._portable(feeds, fetches, targets)
+        self._steps.append(step)
+        return step
+
+    def close(self) -> None:
+        self._session.close()
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
+
+    def _callable(
+        self, feeds: Sequence[Tensor], fetches: list[Tensor], targets: list[Tensor]
+    ) -> Step | None:
+        """Skips the Python work of `Session.run`, which costs as much as a small step itself."""
+        make = getattr(self._session, "_make_callable_from_options", None)
+        if make is None:
+            return None
+        step: Step = make(
+            config_pb2.CallableOptions(
+                feed=[tensor.name for tensor in feeds],
+                fetch=[tensor.name for tensor in fetches],
+                target=[operation.name for operation in targets],
+            )
+        )
+        return step
+
+    def _portable(
+        self, feeds: Sequence[Tensor], fetches: list[Tensor], targets: list[Tensor]
+    ) -> Step:
+        def step(*values: Any) -> list[Any]:
+            fetched, _ = self._session.run(
+                (fetches, targets), dict(zip(feeds, values, strict=True))
+            )
+            return list(fetched)
+
+        return step
+
+
+def _bypass_proxy(address: str) -> None:
+    """gRPC would send even loopback traffic to a proxy. This setting affects no other client."""
+    if not any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        return
+    listed = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
+    hosts = [host for host in listed.split(",") if host]
+    host = address.rpartition(":")[0].strip("[]")
+    if host not in hosts:
+        os.environ["no_grpc_proxy"] = ",".join([*hosts, host])  # noqa: SIM112

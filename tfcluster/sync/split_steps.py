@@ -1,0 +1,205 @@
+"""The servers' side of a variable that has several blocks.
+
+A writer first copies its update to a stage on each server. One step then commits it everywhere:
+
+1. On the home server it sets the variable's gate to "open", with the update's description.
+2. Each server that still has the update marked as due applies it to all its blocks at once.
+3. It sets the gate to "shut", with the same description, which also serves as a version.
+
+A step that dies halfway leaves the gate open. Whoever finds it so sends the same step again, and
+the update is completed. A reader's result counts if the gate was shut and the same throughout.
+The steps also queue at a mutex, but only so that they seldom have to try again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.sync import graph
+from tfcluster.sync.graph import Tensor, after, feed, raw
+from tfcluster.sync.session import Plan, device_of
+from tfcluster.sync.store import DENSE_UPDATES, ROW_UPDATES
+
+OPEN, SHUT = b"open", b"shut"
+
+_QUEUE = "order"
+
+
+def _on(tasks: Sequence[str], index: int) -> Any:
+    return tf.device(device_of(tasks[index]) if len(tasks) > 1 else "")
+
+
+def mark_due() -> Plan:
+    """Marks a stage as holding an update, and permits that update to open the gate."""
+    keys, marks = feed(tf.int64), feed(tf.string)
+    return [keys, marks], [graph.texts().put(keys, marks)]
+
+
+def unmark() -> Plan:
+    line, keys = feed(tf.int64), feed(tf.int64)
+    texts = graph.texts()
+    return [line, keys], [graph.exclusive(graph.BRIEF, line, [keys], lambda: [texts.remove(keys)])]
+
+
+def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) -> Plan:
+    """Fetches the gate as it found it. If that is open for another update, it did nothing."""
+    with _on(tasks, 0):
+        keys, words = feed(tf.int64), feed(tf.string)
+        handles = [feed(tf.string) for _ in tasks]
+        line, gate, permit, due = graph.unpack(keys, 4)
+        opened, shut = graph.unpack(words, 2)
+        texts = graph.texts()
+        seen = {}
+
+        def open_gate() -> list[Tensor]:
+            seen["gate"] = texts.get(gate)
+            free = tf.not_equal(tf.strings.substr(seen["gate"], 0, len(OPEN)), OPEN)
+            start = free & tf.equal(texts.get(permit), opened)
+            seen["go"] = start | tf.equal(seen["gate"], opened)
+            return [
+                graph.when(start, lambda: [texts.put(gate, opened), texts.remove(permit)]),
+                seen["go"],
+            ]
+
+        with after(keys, words, *handles):
+            turn = graph.mutex(_QUEUE)
+        with after(graph.exclusive(graph.BRIEF, line, [turn, opened], open_gate)):
+            go = raw.Identity(input=seen["go"])
+
+    applied = []
+    for index, part in enumerate(handles):
+        with _on(tasks, index):
+            applied.append(_apply(count, dtype, kind, [go, line, due, opened, part]))
+
+    with _on(tasks, 0):
+
+        def shut_gate() -> list[Tensor]:
+            mine = go & tf.equal(texts.get(gate), opened)
+            return [graph.when(mine, lambda: [texts.put(gate, shut)])]
+
+        with after(graph.exclusive(graph.BRIEF, line, applied, shut_gate)):
+            released = raw.ConsumeMutexLock(mutex_lock=turn)
+        with after(released):
+            return [keys, words, *handles], [raw.Identity(input=seen["gate"])]
+
+
+def _apply(count: int, dtype: np.dtype[Any], kind: str, inputs: list[Tensor]) -> Tensor:
+    # Nothing below may use another task's tensor directly: its transfer could be cancelled.
+    go, line, due, opened, part = raw.IdentityN(input=inputs)
+    handles = graph.resources(part, count + (count if kind in DENSE_UPDATES else 3))
+    blocks, stage = handles[:count], handles[count:]
+    texts = graph.texts()
+
+    def write() -> list[Tensor]:
+        if kind in DENSE_UPDATES:
+            values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each in stage]
+            writes = [
+                DENSE_UPDATES[kind](resource=block, value=value)
+                for block, value in zip(blocks, values, strict=True)
+            ]
+        else:
+            writes = _write_rows(blocks, stage, dtype, kind)
+        with after(*writes):
+            return [texts.remove(due), *(raw.DestroyResourceOp(resource=each) for each in stage)]
+
+    def section() -> list[Tensor]:
+        return [graph.when(go & tf.equal(texts.get(due), opened), write)]
+
+    return graph.exclusive(graph.BULK, line, handles, section)
+
+
+def _write_rows(
+    blocks: list[Tensor], stage: list[Tensor], dtype: np.dtype[Any], kind: str
+) -> list[Tensor]:
+    """The stage holds the shape of each block's share, then all rows, then all values."""
+    shapes, rows, values = (
+        raw.ReadVariableOp(resource=each, dtype=of)
+        for each, of in zip(stage, (tf.int64, tf.int64, dtype), strict=True)
+    )
+    count = len(blocks)
+    shares = zip(
+        blocks,
+        _split(rows, shapes[:, 0], count),
+        _split(values, tf.reduce_prod(shapes, 1), count),
+        graph.unpack(shapes, count),
+        strict=True,
+    )
+    return [
+        ROW_UPDATES[kind](
+            resource=block, indices=indices, updates=raw.Reshape(tensor=flat, shape=shape)
+        )
+        for block, indices, flat, shape in shares
+    ]
+
+
+def _split(vector: Tensor, sizes: Tensor, count: int) -> list[Tensor]:
+    return list(raw.SplitV(value=vector, size_splits=sizes, axis=0, num_split=count))
+
+
+def _reading(
+    tasks: tuple[str, ...],
+    consistent: bool,
+    dtypes: Sequence[Any],
+    read: Callable[..., list[Tensor]],
+) -> Plan:
+    """Fetches the gate before and after, then what `read` makes of each server's feeds."""
+    with _on(tasks, 0):
+        gate = feed(tf.int64)
+        parts = [[feed(dtype) for dtype in dtypes] for _ in tasks]
+        feeds = [gate, *(each for part in parts for each in part)]
+        texts = graph.texts()
+        with after(*feeds):
+            turn = graph.mutex(_QUEUE) if consistent else tf.no_op()
+        with after(turn):
+            before = texts.get(gate)
+    results, finished = [], []
+    for index, part in enumerate(parts):
+        with _on(tasks, index):
+            with after(before):
+                local = raw.IdentityN(input=part)
+            outputs = read(*local)
+            results += outputs
+            with after(*outputs):
+                finished.append(tf.no_op())
+    with _on(tasks, 0):
+        with after(*finished):
+            later = texts.get(gate)
+        with after(later):
+            released = raw.ConsumeMutexLock(mutex_lock=turn) if consistent else tf.no_op()
+    return feeds, [before, later, *results, released]
+
+
+def read(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool) -> Plan:
+    def blocks(part: Tensor) -> list[Tensor]:
+        handles = graph.resources(part, count)
+        return [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles]
+
+    return _reading(tasks, consistent, [tf.string], blocks)
+
+
+def snapshot(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any]) -> Plan:
+    """Puts the blocks on a stage. That copies nothing until a block is next written."""
+
+    def keep(part: Tensor) -> list[Tensor]:
+        handles = graph.resources(part, 2 * count)
+        return [
+            raw.AssignVariableOp(
+                resource=copy, value=raw.ReadVariableOp(resource=block, dtype=dtype)
+            )
+            for block, copy in zip(handles[:count], handles[count:], strict=True)
+        ]
+
+    return _reading(tasks, True, [tf.string], keep)
+
+
+def gather(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool) -> Plan:
+    """Fetches one flat vector for each server."""
+
+    def rows_of(part: Tensor, rows: Tensor, sizes: Tensor) -> list[Tensor]:
+        pairs = zip(graph.resources(part, count), _split(rows, sizes, count), strict=True)
+        found = [raw.ResourceGather(resource=b, indices=i, dtype=dtype) for b, i in pairs]
+        return [tf.concat([tf.reshape(each, [-1]) for each in found], 0)]
+
+    return _reading(tasks, consistent, [tf.string, tf.int64, tf.int64], rows_of)

@@ -1,0 +1,105 @@
+"""The entry to barriers, locks and variables. TensorFlow is imported when one is first used."""
+
+import atexit
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from tfcluster.errors import TFClusterError
+from tfcluster.peers import Peers
+from tfcluster.sync.arguments import checked_name, checked_timeout
+from tfcluster.sync.barrier import Carrier
+
+if TYPE_CHECKING:
+    from tfcluster.sync.client import Client
+    from tfcluster.sync.layout import Layout
+    from tfcluster.sync.variable import Variable
+
+
+class SharedState:
+    """One process's view of the state on `servers`, which maps task names to addresses.
+
+    Every process must list the same servers in the same order. The object connects on first use,
+    is safe to use from any thread, and leaves the caller's eager context and graphs alone.
+    """
+
+    def __init__(
+        self,
+        servers: Mapping[str, str],
+        task: str,
+        attempt: int = 0,
+        peers: Peers | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        if not servers:
+            raise ValueError("Shared state needs at least one server to hold it.")
+        self.servers = dict(servers)
+        self.task = task
+        self.attempt = attempt
+        self.peers = Peers() if peers is None else peers
+        self.timeout = checked_timeout(timeout, 600.0)
+        self._client: Client | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    @property
+    def carrier(self) -> Carrier:
+        """Carries barriers through the first server."""
+        return self._open().carrier
+
+    def variable(
+        self,
+        name: str,
+        initial: Any = None,
+        *,
+        shape: Any = None,
+        dtype: Any = None,
+        consistent: bool = True,
+    ) -> "Variable":
+        """Opens a variable, and creates it if no task has.
+
+        `initial` is a value, or a callable that only the first task to arrive runs. With `shape`
+        and `dtype` alone it starts as zeros. With less, the call waits for another task to create
+        it, and raises ClusterTimeout if none does.
+        """
+        checked_name("variable", name)
+        return self._verified().catalog.open(name, initial, shape, dtype, bool(consistent))
+
+    def variables(self) -> "dict[str, Layout]":
+        """The shape, dtype and blocks of every variable that exists, by name."""
+        return self._verified().catalog.layouts()
+
+    def lock(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+        """Entering it raises ClusterTimeout, which names the holder, after `timeout` seconds."""
+        checked_name("lock", name)
+        seconds = checked_timeout(timeout, self.timeout)
+        from tfcluster.sync.lock import Lock
+
+        return Lock(self._open().locks, name, seconds)
+
+    def close(self) -> None:
+        """Ends the sessions and the helper threads, within about a second. The state stays."""
+        with self._lock:
+            self._closed = True
+        if self._client is not None:
+            atexit.unregister(self.close)
+            self._client.servers.close()
+
+    def _verified(self) -> "Client":
+        client = self._open()
+        client.verify(client.servers.deadline())
+        return client
+
+    def _open(self) -> "Client":
+        from tfcluster.sync.client import Client
+
+        with self._lock:
+            if self._closed:
+                raise TFClusterError("This task's connection to the shared state has been closed.")
+            if self._client is None:
+                self._client = Client(
+                    self.servers, self.task, self.attempt, self.peers, self.timeout
+                )
+                atexit.register(self.close)
+            return self._client

@@ -1,0 +1,34 @@
+"""What a variable needs from the place that keeps it. Values are matrices of the right dtype."""
+
+from typing import Protocol
+
+import tensorflow as tf
+
+from tfcluster.sync.layout import Layout
+from tfcluster.sync.link import Array
+
+DENSE_UPDATES = {
+    "assign": tf.raw_ops.AssignVariableOp,
+    "assign_add": tf.raw_ops.AssignAddVariableOp,
+    "assign_sub": tf.raw_ops.AssignSubVariableOp,
+}
+ROW_UPDATES = {
+    "scatter_add": tf.raw_ops.ResourceScatterAdd,
+    "scatter_update": tf.raw_ops.ResourceScatterUpdate,
+}
+
+
+class Store(Protocol):
+    """Each update is applied once and as a whole."""
+
+    layout: Layout
+
+    def read(self, consistent: bool) -> Array: ...
+
+    def gather(self, rows: Array, consistent: bool) -> Array: ...
+
+    def update(self, kind: str, value: Array) -> None:
+        """`kind` is one of DENSE_UPDATES."""
+
+    def update_rows(self, kind: str, rows: Array, values: Array) -> None:
+        """`kind` is one of ROW_UPDATES."""

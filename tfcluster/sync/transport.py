@@ -1,0 +1,67 @@
+"""Moves single blocks between numpy arrays and resource variables on a server.
+
+All bulk data of a variable with several blocks passes through here, and no guarantee depends on
+how: the names that it writes are seen by nobody until a later step commits them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.sync import graph
+from tfcluster.sync.graph import feed, raw
+from tfcluster.sync.lines import Line
+from tfcluster.sync.link import Array, Link, ints, string
+from tfcluster.sync.session import Plan
+
+
+class Transport(Protocol):
+    """Its methods run on helper threads, one for each server at a time for each operation."""
+
+    def put(self, line: Line, link: Link, name: str, value: Array) -> None:
+        """Creates or replaces the resource variable `name`."""
+
+    def get(self, line: Line, link: Link, name: str, out: Array) -> None:
+        """Copies the resource variable `name` into `out`."""
+
+
+class GrpcTransport:
+    def put(self, line: Line, link: Link, name: str, value: Array) -> None:
+        link.run(line, (_put, value.dtype), string(link.handle(name)), value)
+
+    def get(self, line: Line, link: Link, name: str, out: Array) -> None:
+        out[...] = link.run(line, (read_block, out.dtype), string(link.handle(name)))[0]
+
+
+def put_zeros(
+    line: Line, link: Link, name: str, shape: Sequence[int], dtype: np.dtype[Any]
+) -> None:
+    link.run(line, (_zeros, dtype), string(link.handle(name)), ints(*shape))
+
+
+def destroy(line: Line, link: Link, names: Sequence[str]) -> None:
+    for name in names:
+        link.run(line, (_destroy,), string(link.handle(name)))
+
+
+def read_block(dtype: np.dtype[Any]) -> Plan:
+    handle = feed(tf.string)
+    return [handle], [raw.ReadVariableOp(resource=graph.resource(handle), dtype=dtype)]
+
+
+def _put(dtype: np.dtype[Any]) -> Plan:
+    handle, value = feed(tf.string), feed(dtype)
+    return [handle, value], [raw.AssignVariableOp(resource=graph.resource(handle), value=value)]
+
+
+def _zeros(dtype: np.dtype[Any]) -> Plan:
+    handle, shape = feed(tf.string), feed(tf.int64)
+    zeros = raw.Fill(dims=shape, value=tf.constant(np.zeros((), dtype)))
+    return [handle, shape], [raw.AssignVariableOp(resource=graph.resource(handle), value=zeros)]
+
+
+def _destroy() -> Plan:
+    handle = feed(tf.string)
+    return [handle], [raw.DestroyResourceOp(resource=graph.resource(handle))]

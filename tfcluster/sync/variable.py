@@ -1,0 +1,113 @@
+"""A task's handle on a shared variable."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tfcluster.sync import arrays
+from tfcluster.sync.link import Array
+from tfcluster.sync.single_store import SingleStore
+from tfcluster.sync.store import Store
+
+MAX_ROW_BYTES = 1 << 30
+"""The most that one row operation moves, indices included. It travels as one message."""
+
+
+class Variable:
+    """An array on the servers. Arrays or tensors go in, and numpy arrays come out.
+
+    Each update is applied once and as a whole. Every method raises PeerLost if a server that holds
+    the variable dies, freezes or was restarted. An update that raises that, or is interrupted, is
+    applied either whole or not at all.
+    """
+
+    def __init__(self, name: str, store: Store, consistent: bool) -> None:
+        self.name = name
+        self.shape = store.layout.shape
+        self.dtype = store.layout.dtype
+        self.consistent = consistent
+        self._store = store
+        self._matrix = store.layout.matrix
+
+    def __repr__(self) -> str:
+        return f'<shared Variable "{self.name}" shape={self.shape} dtype={self.dtype}>'
+
+    def read(self) -> Array:
+        """One version of the value, unless `consistent` is off. The array is the caller's own."""
+        return self._store.read(self.consistent).reshape(self.shape)
+
+    def assign(self, value: Any) -> None:
+        self._store.update("assign", self._dense(value))
+
+    def assign_add(self, value: Any) -> None:
+        self._need_numbers("assign_add")
+        self._store.update("assign_add", self._dense(value))
+
+    def assign_sub(self, value: Any) -> None:
+        self._need_numbers("assign_sub")
+        self._store.update("assign_sub", self._dense(value))
+
+    def fetch_add(self, value: Any = 1) -> Any:
+        """Adds to a scalar, and returns the value before as a numpy scalar."""
+        self._need_numbers("fetch_add")
+        return self._scalar("fetch_add").fetch_add(self._dense(value))[0, 0]
+
+    def compare_and_set(self, old: Any, new: Any) -> bool:
+        """Sets a scalar to `new` if it equals `old`, and returns whether it did."""
+        store, expected = self._scalar("compare_and_set"), self._dense(old)
+        return bool(store.compare_and_swap(expected, self._dense(new))[0, 0] == expected[0, 0])
+
+    def gather(self, rows: Any) -> Array:
+        """Like `read()[rows]`, but moves only those rows."""
+        indices = self._rows(rows)
+        shape = indices.shape + self.shape[1:]
+        if not math.prod(shape):
+            return np.empty(shape, self.dtype)
+        return self._store.gather(indices.ravel(), self.consistent).reshape(shape)
+
+    def scatter_add(self, rows: Any, values: Any) -> None:
+        """Adds to rows. A row that is named twice gets both values."""
+        self._need_numbers("scatter_add")
+        indices, matrix = self._sparse(rows, values)
+        if matrix.size:
+            self._store.update_rows("scatter_add", indices, matrix)
+
+    def scatter_update(self, rows: Any, values: Any) -> None:
+        """Replaces rows. A row that is named twice gets the last of its values."""
+        indices, matrix = self._sparse(rows, values)
+        # TensorFlow writes repeated rows in no fixed order.
+        distinct, from_end = np.unique(indices[::-1], return_index=True)
+        if len(distinct) < len(indices):
+            indices, matrix = distinct, matrix[len(indices) - 1 - from_end]
+        if matrix.size:
+            self._store.update_rows("scatter_update", indices, matrix)
+
+    def _dense(self, value: Any) -> Array:
+        return arrays.converted(self.name, value, self.shape, self.dtype).reshape(self._matrix)
+
+    def _rows(self, rows: Any) -> Array:
+        indices = arrays.checked_rows(self.name, rows, self.shape)
+        size = indices.size * (self._matrix[1] * self.dtype.itemsize + indices.itemsize)
+        if size > MAX_ROW_BYTES:
+            raise ValueError(
+                f'These {indices.size:,} rows of variable "{self.name}" take {size:,} bytes, and '
+                f"one call moves up to {MAX_ROW_BYTES:,}. Pass fewer rows at a time."
+            )
+        return indices
+
+    def _sparse(self, rows: Any, values: Any) -> tuple[Array, Array]:
+        indices = self._rows(rows)
+        array = arrays.converted(self.name, values, indices.shape + self.shape[1:], self.dtype)
+        return indices.ravel(), array.reshape(indices.size, self._matrix[1])
+
+    def _scalar(self, method: str) -> SingleStore:
+        if self.shape or not isinstance(self._store, SingleStore):
+            raise ValueError(
+                f'{method} needs a scalar, but variable "{self.name}" has shape {self.shape}.'
+            )
+        return self._store
+
+    def _need_numbers(self, method: str) -> None:
+        if self.dtype.kind == "b":
+            raise TypeError(f'{method} needs numbers, but variable "{self.name}" has dtype bool.')
