@@ -28,6 +28,10 @@ class TaskFailed(TFClusterError):
         self.exit_code = exit_code
 
 
+class NotPicklable(TFClusterError, TypeError):
+    """A function, an argument or a result cannot be sent to another process."""
+
+
 class PeerLost(TFClusterError):
     """The server that holds shared state died, froze or lost that state."""
 

@@ -1,8 +1,11 @@
 """Task names such as "worker:0", and groups of them."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 
 from tfcluster.errors import SpecError
+
+# The server that the launcher supplies for shared state where a cluster has no ps.
+STATE_TASK = "tfcluster_state:0"
 
 
 def task_name(job: str, index: int) -> str:
@@ -15,6 +18,11 @@ def job_of(task: str) -> str:
 
 def index_of(task: str) -> int:
     return int(task.rpartition(":")[2])
+
+
+def list_tasks(tasks: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(tasks) - most} more" if len(tasks) > most else ""
+    return ", ".join(tasks[:most]) + more
 
 
 def select_tasks(cluster: Mapping[str, Sized], group: str | Iterable[str]) -> list[str]:

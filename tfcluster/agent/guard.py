@@ -1,0 +1,86 @@
+"""Ties the servers that tasks start by themselves to loopback, as soon as they listen."""
+
+import time
+from collections.abc import Callable
+
+from tfcluster.agent.tasks import Tasks
+from tfcluster.protocol.loop import Loop, Timer
+from tfcluster.system.loopback import confine, is_exposed, refusal_warning
+
+# No event tells of another process's listen(), so the guard looks: often while a task is likely
+# to start its server, and rarely enough afterwards to leave an idle cluster idle.
+_EAGER_INTERVAL = 0.025
+_CALM_INTERVAL = 0.1
+_EAGER_FOR = 60.0
+_CPU_SHARE = 0.005
+
+
+class Guard:
+    def __init__(self, loop: Loop, tasks: Tasks, warn: Callable[[str], None]) -> None:
+        self._loop, self._tasks, self._warn = loop, tasks, warn
+        self._ports: dict[str, int] = {}
+        self._eager_until: dict[str, float] = {}
+        self._not_before: dict[str, float] = {}
+        self._just_guarded: set[str] = set()
+        self._timer: Timer | None = None
+
+    def watch(self, task: str, port: int) -> None:
+        """Lasts until `forget`, since a command may start one server after another."""
+        self._ports[task] = port
+        self.expect(task)
+
+    def expect(self, task: str) -> None:
+        """The task may be about to start a server."""
+        if task in self._ports:
+            calm = not self._eager_until
+            self._eager_until[task] = time.monotonic() + _EAGER_FOR
+            if calm or not self._timer:
+                self._look_in(_EAGER_INTERVAL)
+
+    def forget(self, task: str) -> None:
+        for table in (self._ports, self._eager_until, self._not_before):
+            table.pop(task, None)
+
+    def _look_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.later(seconds, self._look) if self._ports else None
+
+    def _look(self) -> None:
+        now, cpu = time.monotonic(), time.process_time()
+        # Once more, for a connection that was half made when its listener was guarded.
+        again, self._just_guarded = self._just_guarded, set()
+        try:
+            exposed = [
+                task
+                for task, port in self._ports.items()
+                if task in again or (now >= self._not_before.get(task, 0) and is_exposed(port))
+            ]
+        except OSError as error:
+            self._warn(refusal_warning(error))
+            self._ports.clear()
+            exposed = []
+        cost = time.process_time() - cpu
+        found = self._tasks.processes() if exposed else {}
+        for task in exposed:
+            self._confine(task, [process.pid for process in found.get(task, [])], task in again)
+        self._eager_until = {task: end for task, end in self._eager_until.items() if end > now}
+        eager = self._eager_until or self._just_guarded
+        self._look_in(max(_EAGER_INTERVAL if eager else _CALM_INTERVAL, min(cost / _CPU_SHARE, 1)))
+
+    def _confine(self, task: str, pids: list[int], again: bool) -> None:
+        refusal = None
+        for pid in pids:
+            try:
+                if confine(pid, self._ports[task]):
+                    self._eager_until.pop(task, None)
+                    if not again:
+                        self._just_guarded.add(task)
+                    return
+            except OSError as error:
+                refusal = error
+        if refusal:
+            self._warn(refusal_warning(refusal))
+            self.forget(task)
+        elif not again:  # someone else's socket, which is not ours to touch
+            self._not_before[task] = time.monotonic() + 2

@@ -1,0 +1,74 @@
+"""Carries what tasks print to the launcher, in bounded memory."""
+
+import os
+from functools import partial
+
+from tfcluster.protocol.channel import Channel
+from tfcluster.protocol.loop import Loop
+from tfcluster.protocol.messages import Output
+
+_CHUNK = 1 << 16  # what a pipe holds
+_LARGEST_BACKLOG = 1 << 19
+
+
+class OutputPipes:
+    def __init__(self, loop: Loop, launcher: Channel) -> None:
+        self._loop, self._launcher = loop, launcher
+        self._pipes: dict[str, int] = {}
+        self._held_back: set[str] = set()
+        launcher.on_drained = self._resume
+
+    def open(self, task: str) -> int:
+        """Returns the task's end. stdout and stderr share it, which keeps them in order."""
+        self.close(task)
+        self._pipes[task], theirs = os.pipe()
+        os.set_blocking(self._pipes[task], False)
+        self._listen(task)
+        return theirs
+
+    def drain(self, task: str) -> None:
+        """Sends what the task has printed so far, ahead of the news that follows it."""
+        for _ in range(16):  # bounded, since a child of the task may print without end
+            if self._forward(task) < _CHUNK:
+                return
+
+    def close(self, task: str) -> None:
+        self.drain(task)
+        self._discard(task)
+
+    def close_all(self) -> None:
+        for task in list(self._pipes):
+            self.close(task)
+
+    def _listen(self, task: str) -> None:
+        self._loop.on_readable(self._pipes[task], partial(self._on_readable, task))
+
+    def _on_readable(self, task: str) -> None:
+        if self._launcher.backlog > _LARGEST_BACKLOG:
+            self._held_back.add(task)
+            self._loop.on_readable(self._pipes[task], None)
+        else:
+            self._forward(task)
+
+    def _resume(self) -> None:
+        while self._held_back:
+            self._listen(self._held_back.pop())
+
+    def _forward(self, task: str) -> int:
+        if task not in self._pipes:
+            return 0
+        try:
+            data = os.read(self._pipes[task], _CHUNK)
+        except BlockingIOError:
+            return 0
+        if data:
+            self._launcher.send(Output(task, data))
+        else:
+            self._discard(task)
+        return len(data)
+
+    def _discard(self, task: str) -> None:
+        if task in self._pipes:
+            self._held_back.discard(task)
+            self._loop.on_readable(self._pipes[task], None)
+            os.close(self._pipes.pop(task))

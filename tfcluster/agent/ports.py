@@ -1,0 +1,81 @@
+"""Holds a port for each task for as long as the cluster lives.
+
+portpicker finds a free port but reserves nothing, so launches at the same time would collide. A
+socket that is bound and never listens does reserve it: the kernel gives the port to nobody who
+asks for a free one, yet the task's server can bind it, and bind it again after a restart.
+"""
+
+import contextlib
+import errno
+import socket
+
+import portpicker
+import psutil
+
+from tfcluster.errors import LaunchError
+from tfcluster.system.linux import LINUX
+from tfcluster.system.loopback import wildcard_socket
+from tfcluster.system.processes import describe
+
+_TRIES = 100
+
+
+class Ports:
+    def __init__(self) -> None:
+        self.of: dict[str, int] = {}
+        self._held = contextlib.ExitStack()
+
+    def hold(self, wanted: dict[str, int | None]) -> None:
+        """Takes each task's pinned port, or a free one for None."""
+        # Pinned ports go first, so that a free pick cannot take one.
+        for task, pinned in sorted(wanted.items(), key=lambda item: item[1] is None):
+            try:
+                self.of[task] = self._take(pinned, pinned=True) if pinned else self._take_any()
+            except (OSError, portpicker.NoFreePortFoundError) as error:
+                raise LaunchError(_explain(task, pinned, error)) from None
+
+    def release(self) -> None:
+        self._held.close()
+        self.of.clear()
+
+    def _take_any(self) -> int:
+        for _ in range(_TRIES):
+            try:
+                return self._take(portpicker.pick_unused_port(), pinned=False)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+        raise portpicker.NoFreePortFoundError("every free port was taken by someone else first")
+
+    def _take(self, port: int, pinned: bool) -> int:
+        with contextlib.ExitStack() as stack:
+            holder = stack.enter_context(wildcard_socket())
+            if LINUX:
+                # An exclusive bind fails for a minute after a run, while its connections are in
+                # TIME_WAIT. A shared one does not, and this name keeps other launches off it.
+                claim = stack.enter_context(socket.socket(socket.AF_UNIX))
+                claim.bind(f"\0tfcluster-port-{port}")
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, pinned)
+            holder.bind(("", port))
+            # Set after the bind: that stays exclusive, and TensorFlow can still take the port.
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self._held.push(stack.pop_all())
+        return port
+
+
+def _explain(task: str, port: int | None, error: Exception) -> str:
+    if port is None:
+        return f"{task} could not get a free port: {error}. Check `ulimit -n`, or use fewer tasks."
+    if getattr(error, "errno", None) == errno.EADDRINUSE:
+        reason = f"is in use{_listener_on(port)}"
+    else:
+        reason = f"cannot be bound ({error})"
+    return f"{task} cannot have port {port}: it {reason}. Free it, or set `ports: auto`."
+
+
+def _listener_on(port: int) -> str:
+    with contextlib.suppress(psutil.Error, OSError):
+        for connection in psutil.net_connections("tcp"):
+            if connection.laddr and connection.laddr.port == port and connection.pid:
+                return f" by process {connection.pid} ({describe(psutil.Process(connection.pid))})"
+    return ""

@@ -1,0 +1,119 @@
+"""The Unix socket on which tasks reach their agent."""
+
+import contextlib
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tfcluster.protocol.channel import Channel
+from tfcluster.protocol.connection import socket_address
+from tfcluster.protocol.framing import encode
+from tfcluster.protocol.loop import Loop
+from tfcluster.protocol.messages import Hello, Message
+from tfcluster.system.linux import LINUX, is_own_user
+
+
+@dataclass(eq=False)
+class Line:
+    """One connection from a process of a task."""
+
+    socket: socket.socket
+    channel: Channel
+    task: str = ""
+    role: str = ""
+
+
+class Switchboard:
+    def __init__(
+        self,
+        loop: Loop,
+        token: str,
+        on_message: Callable[[Line, Message], None],
+        on_hangup: Callable[[Line], None],
+    ) -> None:
+        self._loop, self._on_message, self._on_hangup = loop, on_message, on_hangup
+        self._lines: set[Line] = set()
+        self._residents: dict[str, Line] = {}
+        # An abstract name leaves no file behind after a kill, and no path can be too long for it.
+        name = f"tfcluster-{token}"
+        self.name = f"@{name}" if LINUX else os.path.join(tempfile.gettempdir(), name)
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(socket_address(self.name))
+        if not LINUX:
+            os.chmod(self.name, 0o600)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        self._listen()
+
+    def send(self, task: str, message: Message) -> None:
+        """Sends to a resident task, if it is there."""
+        if line := self._residents.get(task):
+            line.channel.send(message)
+
+    def broadcast(self, message: Message) -> None:
+        buffers = encode(message)
+        for line in self._lines:
+            if line.role in ("resident", "member"):
+                line.channel.send_encoded(buffers)
+
+    def hear_out(self, task: str) -> None:
+        """Handles what a task said before it ended, so that its exit is not reported first."""
+        self._accept()
+        for line in [line for line in self._lines if line.task in (task, "")]:
+            for _ in range(64):  # bounded, since a child of the task may still be talking
+                if not line.channel.read():
+                    break
+
+    def take_over(self, line: Line) -> socket.socket:
+        line.channel.detach()
+        self._lines.discard(line)
+        return line.socket
+
+    def hang_up(self, task: str) -> None:
+        for line in [line for line in self._lines if line.task == task]:
+            line.channel.close()
+
+    def close(self) -> None:
+        self._listener.close()
+        if not LINUX:
+            with contextlib.suppress(OSError):
+                os.unlink(self.name)
+
+    def _listen(self) -> None:
+        self._loop.on_readable(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                connection, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError:  # out of descriptors: wait for some, rather than spin
+                self._loop.on_readable(self._listener.fileno(), None)
+                self._loop.later(0.1, self._listen)
+                return
+            if is_own_user(connection):
+                self._add(connection)
+            else:
+                connection.close()
+
+    def _add(self, connection: socket.socket) -> None:
+        def on_message(message: Message) -> None:
+            if isinstance(message, Hello):
+                line.task, line.role = message.task, message.role
+                if line.role == "resident":
+                    self._residents[line.task] = line
+            self._on_message(line, message)
+
+        def on_close() -> None:
+            self._lines.discard(line)
+            if self._residents.get(line.task) is line:
+                del self._residents[line.task]
+            connection.close()
+            self._on_hangup(line)
+
+        fd = connection.fileno()
+        line = Line(connection, Channel(self._loop, fd, fd, on_message, on_close))
+        self._lines.add(line)

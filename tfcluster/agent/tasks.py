@@ -1,0 +1,183 @@
+"""The lives of this host's tasks: starting them, signalling them and seeing them end."""
+
+import os
+import signal
+import subprocess
+from collections import defaultdict
+from collections.abc import Callable
+
+import psutil
+
+from tfcluster.agent.environment import early_variables, with_probe
+from tfcluster.agent.forks import ForkServer
+from tfcluster.agent.spawn import spawn
+from tfcluster.agent.tree import NOBODY, Tree
+from tfcluster.protocol.loop import Loop, Timer
+from tfcluster.protocol.messages import Cleared, Exited, Fork, Message, Output, Start, Started
+from tfcluster.system.processes import kill_all, send_signal
+
+# With these a fork server could not find tfcluster or its probe, or would never end.
+_UNFORKABLE_OPTIONS = set("IEPSi")
+_MOST_IDLE_FORK_SERVERS = 4
+
+
+class Tasks:
+    """Reports `Started`, `Exited` and `Cleared` once each, in that order, for every start.
+
+    `Started` is left out for a task that never gets a process.
+    """
+
+    def __init__(self, loop: Loop, report: Callable[[Message], None]) -> None:
+        self.running: dict[str, int | None] = {}
+        """The pid of each task that has not exited. None while it waits for a fork server."""
+        self._loop, self._report = loop, report
+        self._tree = Tree()
+        self._children: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
+        self._fork_servers: dict[str, ForkServer] = {}
+        self._uncleared: set[str] = set()
+        self._last_signal: dict[str, int] = {}
+        self._next_check: Timer | None = None
+
+    def start(
+        self, start: Start, env: dict[str, str], workdir: str, server: bool, output: int
+    ) -> None:
+        """Takes over the descriptor `output`."""
+        task = start.task
+        self.running[task] = None
+        self._last_signal.pop(task, None)
+        options = list(start.preload["options"]) if start.preload else []
+        try:
+            if start.argv is None or (start.preload and _can_fork(options)):
+                request = Fork(task, workdir, env, server, start.preload)
+                self._fork_server(options, env, workdir).fork(request, os.dup(output))
+            else:
+                child = spawn(start.argv, workdir, with_probe(env), output)
+                self._children[child.pid] = (task, child)
+                self._on_event(Started(task, child.pid))
+        except (OSError, ValueError) as error:
+            self._on_event(Output(task, f"tfcluster: {task} could not start: {error}\n".encode()))
+            self._on_event(Exited(task, 127 if isinstance(error, FileNotFoundError) else 126))
+        finally:
+            os.close(output)
+
+    def processes(self) -> defaultdict[str, list[psutil.Process]]:
+        return self._tree.scan({server.process.pid for server in self._fork_servers.values()})
+
+    def importer_of(self, task: str) -> int | None:
+        """The pid of the fork server that the task still waits for."""
+        servers = self._fork_servers.values()
+        return next((server.process.pid for server in servers if task in server.waiting), None)
+
+    def signal(self, tasks: list[str], number: int) -> list[psutil.Process]:
+        found = self.processes()
+        targets = [process for task in tasks for process in found[task]]
+        send_signal(targets, number)
+        if number == signal.SIGTERM:
+            send_signal(targets, signal.SIGCONT)  # a paused task could not act on it
+        for task in tasks:
+            self._last_signal[task] = number
+            if number in (signal.SIGTERM, signal.SIGKILL) and any(
+                server.withdraw(task) for server in self._fork_servers.values()
+            ):
+                self._on_event(Exited(task, -number))
+        self._check_soon()
+        return targets
+
+    def reap(self) -> None:
+        """Collects every child that has ended: commands, fork servers and adopted orphans."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                break
+            if not pid:
+                break
+            self._on_reaped(pid, os.waitstatus_to_exitcode(status))
+        self._check_soon()
+
+    def kill_everything(self) -> None:
+        """Leaves only fork servers."""
+        self.signal(list(self.running), signal.SIGKILL)
+        kill_all(lambda: [process for group in self.processes().values() for process in group])
+        for server in list(self._fork_servers.values())[:-_MOST_IDLE_FORK_SERVERS]:
+            server.process.kill()
+        self._check_cleared()
+
+    def strays(self, residents: set[str]) -> dict[psutil.Process, str]:
+        """The processes that outlived their command, or that a function left running."""
+        return {
+            process: task
+            for task, group in self.processes().items()
+            for process in group
+            if task == NOBODY or task in residents or task not in self.running
+            if process.pid != self.running.get(task)
+        }
+
+    def _fork_server(self, options: list[str], env: dict[str, str], workdir: str) -> ForkServer:
+        options = [option for option in options if option != "-u" or not env["PYTHONUNBUFFERED"]]
+        early = early_variables(env, workdir)
+        key = repr((options, sorted(early.items())))
+        server = self._fork_servers.pop(key, None)
+        if server is None:
+            # A child can raise the number of BLAS threads, but those it lowers stay around.
+            own = {**env, **early, "OMP_NUM_THREADS": "1", "TFCLUSTER_TASK": NOBODY}
+            own["TFCLUSTER_IMPORTS"] = os.environ.get("TFCLUSTER_IMPORTS", "")
+            del own["TF_CONFIG"]
+            server = ForkServer(self._loop, options, own, self._on_event)
+        self._fork_servers[key] = server  # the most recently used is last
+        return server
+
+    def _on_reaped(self, pid: int, code: int) -> None:
+        if pid in self._children:
+            task, child = self._children.pop(pid)
+            child.returncode = code  # or Popen would wait for the pid again
+            self._on_event(Exited(task, code))
+            return
+        for key, server in list(self._fork_servers.items()):
+            if server.process.pid == pid:
+                server.process.returncode = code
+                del self._fork_servers[key]
+                server.ended(code)
+                return
+        for task in [task for task, main in self.running.items() if main == pid]:
+            self._on_event(Output(task, b"tfcluster: this task died with its fork server.\n"))
+            self._on_event(Exited(task, code))
+
+    def _on_event(self, event: Message) -> None:
+        if isinstance(event, Started):
+            self.running[event.task] = event.pid
+            self._tree.leaders[event.pid] = event.task
+            if event.task in self._last_signal:  # it was being forked when the signal came
+                self.signal([event.task], self._last_signal[event.task])
+        elif isinstance(event, Exited):
+            if event.task not in self.running:
+                return  # a dying fork server reported it, and then we adopted it
+            del self.running[event.task]
+            self._uncleared.add(event.task)
+            self._check_soon()
+        self._report(event)
+
+    def _check_soon(self, seconds: float = 0) -> None:
+        if self._next_check:
+            self._next_check.cancel()
+        self._next_check = self._loop.later(seconds, self._check_cleared)
+
+    def _check_cleared(self) -> None:
+        if not self._uncleared:
+            return
+        found = self.processes()
+        for task in sorted(self._uncleared):
+            if not found[task]:
+                self._uncleared.remove(task)
+                self._tree.forget(task)
+                self._report(Cleared(task))
+            elif self._last_signal.get(task) == signal.SIGKILL:
+                send_signal(found[task], signal.SIGKILL)  # forked since the last scan
+        # The end of a task's last process raises SIGCHLD only where orphans can be adopted.
+        if self._uncleared & self._last_signal.keys():
+            self._check_soon(0.1)
+
+
+def _can_fork(options: list[str]) -> bool:
+    flags = (option[1:] for option in options if option[:1] == "-" and option[1:2] not in "WX-")
+    return not _UNFORKABLE_OPTIONS.intersection("".join(flags))

@@ -1,0 +1,1 @@
+"""A back end says how an agent is started, and nothing else."""

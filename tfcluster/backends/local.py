@@ -1,0 +1,101 @@
+"""Agents on this machine."""
+
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+from tfcluster.errors import LaunchError
+from tfcluster.system.processes import kill_all, variable_of
+
+_EXIT_PATIENCE = 3.0
+
+
+class LocalAgent:
+    """A running agent. `socket` is its stdin and stdout, and so its lifeline."""
+
+    def __init__(self, imports: str) -> None:
+        self._token = secrets.token_hex(12)
+        self.socket, theirs = socket.socketpair()
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "tfcluster.agent", self._token, str(os.getpid())],
+                # Here it finds this very tfcluster, and no module of the user's can shadow ours.
+                cwd=Path(__file__).resolve().parents[2],
+                env={**os.environ, "TFCLUSTER_AGENT": self._token, "TFCLUSTER_IMPORTS": imports},
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                start_new_session=True,
+            )
+        except OSError as error:
+            self.socket.close()
+            raise LaunchError(f"The agent for this host could not start: {error}") from None
+        finally:
+            theirs.close()
+
+    def close(self) -> None:
+        """Returns once the agent and all that it started are gone."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold a copy
+        self.socket.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if self.process.wait(_EXIT_PATIENCE) == 0:
+                return
+        kill_all(self._marked)
+        self.process.kill()
+        self.process.wait()
+
+    def _marked(self) -> list[psutil.Process]:
+        """For when agent and warden were both killed: what they started still has their token."""
+        return [
+            process
+            for process in map(_process, psutil.pids())
+            if process and (variable_of(process, "TFCLUSTER_AGENT") or "").endswith(self._token)
+        ]
+
+
+class AgentPool:
+    """Hands out agents. With `warm`, an agent and its fork servers go on to the next cluster.
+
+    `imports` are the modules that a fork server loads besides TensorFlow.
+    """
+
+    def __init__(self, warm: bool = False, imports: tuple[str, ...] = ()) -> None:
+        self._warm, self._imports = warm, " ".join(imports)
+        self._idle: list[LocalAgent] = []
+        self._lock = threading.Lock()
+
+    def take(self) -> LocalAgent:
+        with self._lock:
+            while self._idle:
+                agent = self._idle.pop()
+                if agent.process.poll() is None:
+                    return agent
+                agent.close()
+        return LocalAgent(self._imports)
+
+    def give_back(self, agent: LocalAgent, reusable: bool) -> None:
+        with self._lock:
+            if reusable and self._warm:
+                self._idle.append(agent)
+                return
+        agent.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._warm = False
+            while self._idle:
+                self._idle.pop().close()
+
+
+def _process(pid: int) -> psutil.Process | None:
+    try:
+        return psutil.Process(pid)
+    except psutil.Error:
+        return None

@@ -1,0 +1,43 @@
+"""`tfcluster check`."""
+
+import json
+import os
+
+import click
+
+from tfcluster.cli import options
+from tfcluster.errors import SpecError
+from tfcluster.system.programs import check_program
+
+
+@click.command()
+@click.argument("path", required=False, metavar="SPEC")
+@options.overrides
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of YAML.")
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of specs instead.")
+def check(path: str | None, overrides: tuple[str, ...], as_json: bool, schema: bool) -> None:
+    """Check a spec and print it with every default filled in. Starts nothing."""
+    import yaml
+
+    from tfcluster.spec import json_schema, load_spec
+
+    if schema:
+        click.echo(json.dumps(json_schema(), indent=2))
+        return
+    if path is None:
+        raise click.UsageError("Give a spec, or --schema.")
+    spec = load_spec(path, overrides=overrides)
+    if as_json:
+        click.echo(json.dumps(spec.to_data(), indent=2))
+    else:
+        click.echo(yaml.safe_dump(spec.to_data(), sort_keys=False, allow_unicode=True), nl=False)
+    for problem in spec.unsupported():
+        click.echo(f"tfcluster: Warning: {path}: {problem}", err=True)
+    # Only a warning, since a spec is often checked on another machine than it runs on.
+    for name, job in spec.jobs.items():
+        try:
+            if job.command:
+                env = {**os.environ, **spec.env, **job.env}
+                check_program(f"{name}:0", job.command[0], str(spec.workdir), env)
+        except SpecError as error:
+            click.echo(f"tfcluster: Warning: {path}: {error}", err=True)

@@ -1,0 +1,1 @@
+"""A cluster as a Python object: `launch`, calls of functions, and faults on demand."""

@@ -1,0 +1,134 @@
+"""Keeps a run going in a thread, and lets other threads act on it and wait for it."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from tfcluster.errors import ClusterTimeout, LaunchError, TFClusterError
+from tfcluster.launcher import events as e
+from tfcluster.launcher.run import Answers, Run
+from tfcluster.protocol import messages as m
+
+_ANSWER_PATIENCE = 10.0
+
+
+class Background:
+    """It installs no signal handlers. If the owner dies, the agent sees that and ends the tasks."""
+
+    def __init__(self, run: Run, on_end: Callable[[TFClusterError], None]) -> None:
+        self.run = run
+        self._on_end = on_end
+        self._owner = os.getpid()
+        self._waits: dict[threading.Event, Callable[[], bool]] = {}
+        self._crash: BaseException | None = None
+        self._over = threading.Event()
+        self._thread = threading.Thread(target=self._execute, name="tfcluster-run", daemon=True)
+        run.observers.append(self._review_waits)
+
+    def start(self, ready: Callable[[], bool]) -> None:
+        """Returns once `ready` holds or the run has ended, which the `start` timeout sees to."""
+        met = threading.Event()
+        self._waits[met] = ready
+        atexit.register(self.close)
+        self._thread.start()
+        met.wait()
+
+    @property
+    def closed(self) -> bool:
+        return self._over.is_set()
+
+    @property
+    def ended(self) -> bool:
+        return self._over.is_set() or self.run.supervisor.outcome is not None
+
+    def why_ended(self) -> TFClusterError:
+        if isinstance(self._crash, TFClusterError):
+            return self._crash
+        if self._crash or not self.run.supervisor.outcome:
+            error = LaunchError(f"The launcher failed, and ended the cluster: {self._crash!r}")
+            error.__cause__ = self._crash
+            return error
+        return self.run.error_for(self.run.supervisor.outcome)
+
+    def post(self, action: Callable[[], object]) -> None:
+        """Has the run's thread carry out `action`. Raises if the run is over."""
+        if os.getpid() != self._owner:
+            raise LaunchError(
+                "A cluster works only in the process that launched it, not in a fork."
+            )
+        if not self.run.loop.post(action):
+            self._over.wait(_ANSWER_PATIENCE)
+            raise self.why_ended()
+
+    def wait_until(
+        self,
+        condition: Callable[[], bool],
+        timeout: float | None,
+        after: e.Event | None = None,
+    ) -> bool:
+        """Waits for `condition`, which is tested in the run's thread, or for the run to end.
+
+        Returns False at the timeout.
+        """
+        met = threading.Event()
+
+        def begin() -> None:
+            if after:
+                self.run.dispatch(after)
+            self._waits[met] = condition
+            self._review_waits()
+
+        self.post(begin)
+        try:
+            return met.wait(timeout)
+        finally:
+            if not met.is_set():
+                self.run.loop.post(partial(self._waits.pop, met, None))
+
+    def ask(self, question: m.Signal | m.DumpStacks | m.ListStrays) -> Answers:
+        """Returns nothing if the run ends before the agent has answered."""
+        answers: list[Answers] = []
+
+        def take(answer: Answers) -> None:
+            answers.append(answer)
+            self._review_waits()
+
+        self.post(partial(self.run.ask, question, take))
+        if not self.wait_until(lambda: bool(answers), _ANSWER_PATIENCE):
+            raise ClusterTimeout(
+                f"The agent did not answer in {_ANSWER_PATIENCE:g} s. Check this host's load."
+            )
+        return answers[0] if answers else {}
+
+    def close(self, at_once: bool = False) -> None:
+        if os.getpid() != self._owner:
+            return  # a fork that exits must not take its parent's cluster along
+        try:
+            self.run.loop.post(partial(self.run.dispatch, e.Close(at_once)))
+            self._over.wait()  # every step of stopping has a deadline
+        except KeyboardInterrupt:
+            self.run.loop.post(partial(self.run.dispatch, e.Close(at_once=True)))
+            self._over.wait()
+            raise
+        self._thread.join()
+
+    def _review_waits(self, _: object = None) -> None:
+        for met, condition in list(self._waits.items()):
+            if self.ended or condition():
+                del self._waits[met]
+                met.set()
+
+    def _execute(self) -> None:
+        try:
+            self.run.execute()
+        except BaseException as error:
+            self._crash = error
+        try:
+            self.run.console.close()
+            self._on_end(self.why_ended())
+        finally:
+            atexit.unregister(self.close)
+            self._over.set()
+            self._review_waits()

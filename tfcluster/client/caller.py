@@ -1,0 +1,117 @@
+"""Sends a function to tasks and waits for them, in the caller's thread."""
+
+import contextlib
+import os
+import queue
+import sys
+import time
+from collections.abc import Callable
+from concurrent import futures
+from functools import partial
+from typing import Any
+
+from tfcluster.client.background import Background
+from tfcluster.client.calls import Calls, PendingCall
+from tfcluster.errors import ClusterTimeout, TaskFailed, TFClusterError
+from tfcluster.launcher.diagnosis import is_consequence_traceback
+from tfcluster.launcher.stacks import format_stacks
+from tfcluster.names import list_tasks
+from tfcluster.protocol.messages import DumpStacks
+from tfcluster.protocol.shipping import name_of, pack_call
+
+_CAUSE_PATIENCE = 0.5  # for the real cause to show, when the first failure only noticed it
+_INTERRUPT_PATIENCE = 5.0
+
+Job = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+class Caller:
+    def __init__(self, background: Background, calls: Calls) -> None:
+        self._background, self._calls = background, calls
+        self._abandoned: dict[PendingCall, float] = {}
+
+    def submit(self, tasks: list[str], job: Job) -> list[futures.Future[Any]]:
+        calls = self._prepare(tasks, job, None)
+        self._background.post(partial(self._calls.add, calls))
+        return [call.future for call in calls]
+
+    def run(self, tasks: list[str], job: Job, timeout: float | None) -> list[Any]:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        calls = self._prepare(tasks, job, timeout)
+        endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        for call in calls:
+            call.on_cluster_failure = endings.put
+            call.future.add_done_callback(lambda future: endings.put(future.exception()))
+        try:
+            self._background.post(partial(self._calls.add, calls))
+            _await_all(endings, len(calls), deadline)
+            if late := [call.task for call in calls if not call.future.done()]:
+                what = f"{calls[0].function} was not done after {timeout:g} s"
+                raise self.timeout_error(f"{what} on {list_tasks(late)}.", late)
+        except BaseException:
+            self._abandon([call for call in calls if not call.future.done()])
+            raise
+        finally:
+            self._background.run.console.flush(0.1)  # what the function printed comes first
+        return [call.future.result() for call in calls]
+
+    def timeout_error(self, headline: str, tasks: list[str]) -> ClusterTimeout:
+        stacks = {}
+        with contextlib.suppress(TFClusterError):
+            stacks = self._background.ask(DumpStacks(tasks))
+        return ClusterTimeout(f"{headline}\n{format_stacks(stacks)}".rstrip())
+
+    def _prepare(self, tasks: list[str], job: Job, timeout: float | None) -> list[PendingCall]:
+        if not callable(job[0]):
+            raise TypeError(f"The first argument must be a function, not {job[0]!r}.")
+        pieces, name = pack_call(*job), name_of(job[0])
+        if self._abandoned:
+            self._await_abandoned(tasks, timeout)
+        path = [
+            entry if entry[:1] == "/" else os.path.abspath(entry) for entry in map(str, sys.path)
+        ]
+        calls = [PendingCall(task, name, path, pieces) for task in tasks]
+        for call in calls:
+            call.future.set_running_or_notify_cancel()
+        return calls
+
+    def _abandon(self, calls: list[PendingCall]) -> None:
+        self._abandoned.update(dict.fromkeys(calls, time.monotonic()))
+        with contextlib.suppress(TFClusterError):
+            self._background.post(partial(self._calls.abandon, calls))
+
+    def _await_abandoned(self, tasks: list[str], timeout: float | None) -> None:
+        """On every task, since a call of before could meet a new one at a barrier."""
+        now = time.monotonic()
+        patience = _INTERRUPT_PATIENCE if timeout is None else min(timeout, _INTERRUPT_PATIENCE)
+        stuck = []
+        for call, since in self._abandoned.copy().items():
+            deadline = (now if call.task in tasks else since) + patience
+            if futures.wait([call.future], max(0, deadline - time.monotonic())).done:
+                self._abandoned.pop(call, None)
+            elif call.task in tasks:
+                stuck.append(call.task)
+        if stuck and not self._background.ended:
+            raise self.timeout_error(
+                f"{list_tasks(stuck)} is still in an earlier call, which could not be interrupted. "
+                f"Use cluster[{stuck[0]!r}].restart().",
+                stuck,
+            )
+
+
+def _await_all(
+    endings: "queue.SimpleQueue[BaseException | None]", count: int, deadline: float | None
+) -> None:
+    """Raises the first failure that is no mere consequence. Returns at the deadline."""
+    noticed: BaseException | None = None
+    for _ in range(count):
+        try:
+            error = endings.get(timeout=deadline and max(0, deadline - time.monotonic()))
+        except queue.Empty:
+            break
+        if error and not (isinstance(error, TaskFailed) and is_consequence_traceback(str(error))):
+            raise error
+        if error and not noticed:
+            noticed, deadline = error, time.monotonic() + _CAUSE_PATIENCE
+    if noticed:
+        raise noticed

@@ -1,0 +1,161 @@
+"""The calls that are on their way to tasks and back."""
+
+import itertools
+import queue
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from tfcluster.errors import TaskFailed, TFClusterError
+from tfcluster.launcher import events as e
+from tfcluster.launcher.diagnosis import hints_for_text
+from tfcluster.launcher.records import exception_line
+from tfcluster.launcher.report import describe_failure
+from tfcluster.launcher.run import Run
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.pieces import unpack
+
+_numbers = itertools.count(1)
+
+
+@dataclass(eq=False)
+class PendingCall:
+    task: str
+    function: str
+    path: list[str]
+    pieces: list[bytes]
+    on_cluster_failure: Callable[[TFClusterError], None] | None = None
+    number: int = field(default_factory=_numbers.__next__)
+    future: Future[Any] = field(default_factory=Future)
+    sent: bool = False
+    abandoned: bool = False
+
+
+class Calls:
+    """Used in the run's thread. Futures complete in another, since they run the user's code."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._pending: defaultdict[str, deque[PendingCall]] = defaultdict(deque)
+        self._parts: defaultdict[str, list[bytes]] = defaultdict(list)
+        self._deliveries: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._deliver, name="tfcluster-calls", daemon=True)
+        self._thread.start()
+        run.on_result = self._on_result
+        run.observers.append(self._on_event)
+
+    def add(self, calls: list[PendingCall]) -> None:
+        supervisor = self._run.supervisor
+        # All the news first, so that no task starts and takes one of the others for gone.
+        for call in calls:
+            if supervisor.roster[call.task].peer.gone:
+                self._run.dispatch(e.CallSent(call.task))
+        for call in calls:
+            life = supervisor.roster[call.task].now
+            if supervisor.outcome:
+                self._fail(call, self._run.error_for(supervisor.outcome))
+            elif life.running or life.restart_due or supervisor.restarting:
+                self._pending[call.task].append(call)
+                if life.running and life.ready and not life.ended_by:
+                    self._send(call)
+            else:
+                text = f"{call.task} {life.fate} earlier. Use cluster[{call.task!r}].restart()."
+                self._fail(call, TaskFailed(text, task=call.task, exit_code=life.exit_code))
+
+    def abandon(self, calls: list[PendingCall]) -> None:
+        """Interrupts those of the calls that are not done."""
+        for call in calls:
+            if call in self._pending[call.task]:
+                call.abandoned = True
+                if call.sent:
+                    self._run.send(m.Cancel(call.task, call.number))
+                else:
+                    self._pending[call.task].remove(call)
+                    self._fail(call, TaskFailed("The call was given up.", task=call.task))
+
+    def finish(self, error: TFClusterError) -> None:
+        for calls in self._pending.values():
+            while calls:
+                self._fail(calls.popleft(), error)
+        self._deliveries.put(None)
+
+    def join(self, timeout: float) -> None:
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout)
+
+    def _send(self, call: PendingCall) -> None:
+        for piece in call.pieces[:-1]:
+            self._run.send(m.Part(call.task, piece))
+        self._run.send(m.Call(call.task, call.number, call.path, call.pieces[-1]))
+        call.sent, call.pieces = True, []
+
+    def _on_result(self, result: m.Part | m.Result) -> None:
+        self._parts[result.task].append(result.data)
+        if isinstance(result, m.Part):
+            return
+        parts, calls = self._parts.pop(result.task), self._pending[result.task]
+        if not calls or calls[0].number != result.call:
+            return  # the task has died since, and its calls have failed
+        call = calls.popleft()
+        if result.error is None:
+            self._deliveries.put(partial(_unpack, call, parts))
+            return
+        reason = f"raised {exception_line(result.error)}"
+        if not call.abandoned:
+            self._run.dispatch(e.CallRaised(call.task, reason, has_next_call=bool(calls)))
+        hints = "".join(f"\nHint: {hint}" for hint in hints_for_text(result.error))
+        text = f"{call.task} {reason}\n\nIn {call.function}:\n{result.error.rstrip()}{hints}"
+        self._fail(call, TaskFailed(text, task=call.task))
+
+    def _on_event(self, event: e.Event | e.Conclude) -> None:
+        match event:
+            case m.Ready():
+                for call in self._pending[event.task]:
+                    if not call.sent:
+                        self._send(call)
+            case m.Exited():
+                self._on_exit(event.task)
+            case e.Conclude():
+                for call in itertools.chain(*self._pending.values()):
+                    if call.on_cluster_failure:
+                        call.on_cluster_failure(self._run.error_for(event.outcome))
+
+    def _on_exit(self, name: str) -> None:
+        supervisor, calls = self._run.supervisor, self._pending[name]
+        task = supervisor.roster[name]
+        self._parts.pop(name, None)
+        returns = task.now.restart_due or supervisor.restarting
+        for call in [call for call in calls if call.sent or not returns]:
+            calls.remove(call)
+            if supervisor.outcome and task.now.ended_by == "launcher":
+                self._fail(call, self._run.error_for(supervisor.outcome))
+            else:
+                text = describe_failure(task, supervisor.roster, self._run.logs)
+                self._fail(call, TaskFailed(text, task=name, exit_code=task.now.exit_code))
+
+    def _fail(self, call: PendingCall, error: TFClusterError) -> None:
+        self._deliveries.put(partial(call.future.set_exception, error))
+
+    def _deliver(self) -> None:
+        for delivery in iter(self._deliveries.get, None):
+            delivery()
+            del delivery  # or the last result would live as long as the cluster
+
+
+def _unpack(call: PendingCall, parts: list[bytes]) -> None:
+    try:
+        value = unpack(parts)
+    except BaseException as cause:
+        error = TaskFailed(
+            f"The result of {call.function} on {call.task} cannot be read here: {cause!r}. "
+            "Return plain data, or make its class importable in this process too.",
+            task=call.task,
+        )
+        error.__cause__ = cause
+        call.future.set_exception(error)
+    else:
+        call.future.set_result(value)

@@ -1,0 +1,189 @@
+"""A running cluster, as the Python program that launched it sees it."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from types import TracebackType
+from typing import Any, TypeVar
+
+from tfcluster.client.background import Background
+from tfcluster.client.caller import Caller
+from tfcluster.client.calls import Calls
+from tfcluster.client.coordinator import guard_own_server, make_resolver
+from tfcluster.client.task_handle import TaskHandle
+from tfcluster.errors import SpecError, TaskFailed
+from tfcluster.launcher import events as e
+from tfcluster.launcher.report import describe_failure, describe_outcome
+from tfcluster.launcher.run import Run
+from tfcluster.names import job_of, list_tasks, select_tasks
+from tfcluster.protocol.messages import ListStrays
+
+T = TypeVar("T")
+Group = str | Iterable[str]
+_CALLBACK_PATIENCE = 10.0
+
+
+class Cluster:
+    """Made by `tfcluster.launch`. Any thread may use it.
+
+    A task that dies of itself with no restart left ends the cluster, and every later call then
+    raises that task's TaskFailed.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.spec = run.spec
+        self._run, self._roster = run, run.supervisor.roster
+        self._calls = Calls(run)
+        self._background = Background(run, self._calls.finish)
+        self._caller = Caller(self._background, self._calls)
+        self._tasks = {name: TaskHandle(name, self._background) for name in run.spec.tasks}
+        self._guarding = False
+        run.observers.append(self._announce_failure)
+        self._start()
+
+    def __repr__(self) -> str:
+        jobs = ", ".join(f"{job.replicas} {name}" for name, job in self.spec.jobs.items())
+        return f"<Cluster {self.spec.name}: {jobs}{', ended' if self._background.ended else ''}>"
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a cluster stays in the process that launched it")
+
+    def __getitem__(self, task: str) -> TaskHandle:
+        if task not in self._tasks:
+            raise KeyError(f"{task!r} is not one of {list_tasks([*self._tasks])}")
+        return self._tasks[task]
+
+    def __iter__(self) -> Iterator[TaskHandle]:
+        return iter(self._tasks.values())
+
+    @property
+    def cluster_spec(self) -> dict[str, list[str]]:
+        """The addresses of each job's tasks."""
+        return copy.deepcopy(self._run.layout.addresses)
+
+    @property
+    def closed(self) -> bool:
+        """Whether every task is gone, after `close` or after a failure."""
+        return self._background.closed
+
+    def resolver(self) -> Any:
+        """A tf.distribute ClusterResolver, for a ParameterServerStrategy in this process."""
+        resolver = make_resolver(self.cluster_spec)
+        if not self._guarding:
+            self._guarding = True
+            self._background.post(partial(guard_own_server, self._run))
+        return resolver
+
+    def run(
+        self,
+        function: Callable[..., T],
+        /,
+        *args: Any,
+        on: Group = "worker",
+        timeout: float | None = None,
+        **kwargs: Any,
+    ) -> list[T]:
+        """Calls `function(task, *args, **kwargs)` on each task, and returns the results in order.
+
+        Raises TaskFailed at the first failure, ClusterTimeout after `timeout` seconds, and
+        NotPicklable before anything runs. Calls that are still going then get interrupted.
+        """
+        return self._caller.run(self._residents(on), (function, args, kwargs), _checked(timeout))
+
+    def submit(
+        self, function: Callable[..., T], /, *args: Any, on: Group = "worker", **kwargs: Any
+    ) -> list[Future[T]]:
+        """Like `run`, but returns a future per task at once. A task runs its calls in order."""
+        return self._caller.submit(self._residents(on), (function, args, kwargs))
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Waits until every task of the `wait_for` jobs has exited 0. The rest stay up.
+
+        Raises TaskFailed with the root cause, or ClusterTimeout with the stacks.
+        """
+        supervisor = self._run.supervisor
+        waited = [task for task in self._roster if task.waited_for]
+
+        def settled() -> bool:
+            lives = [task.now for task in waited if not task.done]
+            return all(
+                life.ended_by == "user" and life.cleared and not life.restart_due for life in lives
+            )
+
+        if not self._background.ended and not self._background.wait_until(
+            settled, _checked(timeout)
+        ):
+            late = [task.name for task in waited if not task.done]
+            headline = f"Still waiting for {list_tasks(late)} after {timeout:g} s."
+            raise self._caller.timeout_error(headline, late)
+        if supervisor.outcome and supervisor.outcome.status == "succeeded":
+            return
+        if self._background.ended:
+            raise self._background.why_ended()
+        for task in waited:
+            if not task.done:
+                text = describe_failure(task, self._roster, self._run.logs)
+                raise TaskFailed(text, task=task.name, exit_code=task.now.exit_code)
+
+    def strays(self) -> list[str]:
+        """Describes each process that a function left running, or that outlived its command."""
+        found = {} if self._background.ended else self._background.ask(ListStrays())
+        return [f"{process}: {command}" for process, command in found.items()]
+
+    def close(self) -> None:
+        """Stops every task, and returns when nothing is left. It may be called again."""
+        self._background.close()
+        self._calls.join(_CALLBACK_PATIENCE)
+
+    def _start(self) -> None:
+        def ready() -> bool:
+            return all(
+                self._roster[name].now.ready or self._roster[name].done for name in self._tasks
+            )
+
+        try:
+            self._background.start(ready)
+            outcome = self._run.supervisor.outcome
+            failed = outcome.cause if outcome and outcome.status == "failed" else None
+            # A command's failure is for `wait` to raise, however soon it comes.
+            if self._background.ended and (not failed or self._roster[failed].resident):
+                raise self._background.why_ended()
+        except BaseException:
+            self._background.close(at_once=True)
+            self._calls.join(_CALLBACK_PATIENCE)
+            raise
+
+    def _residents(self, on: Group) -> list[str]:
+        tasks = select_tasks(self._run.layout.addresses, on)
+        for task in tasks:
+            if not self._roster[task].resident:
+                raise SpecError(
+                    f"{task} runs a command, so it takes no functions. Remove the command of "
+                    f'"{job_of(task)}", or choose other tasks with `on`.'
+                )
+        return tasks
+
+    def _announce_failure(self, event: e.Event | e.Conclude) -> None:
+        # The owner may be busy with something else, and would otherwise hear only at its next call.
+        if isinstance(event, e.Conclude) and event.outcome.status in ("failed", "timed_out"):
+            text = describe_outcome(event.outcome, self._roster, self._run.logs)
+            self._run.console.say(f"The cluster is ending: {text.splitlines()[0]}")
+
+
+def _checked(timeout: float | None) -> float | None:
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout must be None or a number of seconds from 0, not {timeout!r}.")
+    return None if timeout == math.inf else timeout

@@ -1,0 +1,48 @@
+"""Lets the launching process act as the coordinator of a ParameterServerStrategy."""
+
+import os
+from typing import Any
+
+from tfcluster.launcher.run import Run
+from tfcluster.system.loopback import confine, is_exposed, refusal_warning
+from tfcluster.system.proxy import bypass_proxy
+
+_GUARD_INTERVAL = 0.05
+
+
+def make_resolver(addresses: dict[str, list[str]]) -> Any:
+    import tensorflow as tf
+
+    # The strategy would wait for ever on a listed evaluator that runs no server.
+    cluster = {job: hosts for job, hosts in addresses.items() if job != "evaluator"}
+    bypass_proxy(address for hosts in cluster.values() for address in hosts)
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster), rpc_layer="grpc"
+    )
+
+
+def guard_own_server(run: Run) -> None:
+    """A strategy starts a server in this process too, which is a way in like any other."""
+    try:
+        if (port := own_server_port()) and is_exposed(port):
+            confine(os.getpid(), port)
+    except OSError as error:
+        run.warn(refusal_warning(error))
+    except (ImportError, AttributeError, LookupError, ValueError):
+        run.warn(
+            "This TensorFlow does not tell the port of the server that a strategy starts in this "
+            "process, so other hosts can reach it. Run the strategy on a chief task instead."
+        )
+    else:
+        run.loop.later(_GUARD_INTERVAL, lambda: guard_own_server(run))
+
+
+def own_server_port() -> int | None:
+    """TensorFlow picks this port by itself, and no public call tells which it is."""
+    from tensorflow.python.eager.context import context_safe
+
+    context = context_safe()
+    if not context or not (server := context.get_server_def()):
+        return None
+    jobs = {job.name: job.tasks for job in server.cluster.job}
+    return int(jobs[server.job_name].get(server.task_index, "").rpartition(":")[2])

@@ -1,0 +1,74 @@
+"""One task, as the owner of its cluster sees it."""
+
+from collections.abc import Callable
+
+from tfcluster.client.background import Background
+from tfcluster.errors import ClusterTimeout
+from tfcluster.launcher.events import Kill
+from tfcluster.names import index_of, job_of
+from tfcluster.protocol.messages import Signal
+
+_KILL_PATIENCE = 30.0
+
+
+class TaskHandle:
+    """A fault hits every process of the task, is done on return, and does not end the cluster."""
+
+    def __init__(self, name: str, background: Background) -> None:
+        self.name, self.job, self.index = name, job_of(name), index_of(name)
+        self._background = background
+        self._record = background.run.supervisor.roster[name]
+
+    def __repr__(self) -> str:
+        return f"<TaskHandle {self.name} at {self.address}, pid {self.pid}>"
+
+    @property
+    def address(self) -> str:
+        return self._background.run.layout.addresses[self.job][self.index]
+
+    @property
+    def pid(self) -> int | None:
+        """Of the latest attempt. None until that has a process."""
+        return self._record.now.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while it runs, and 128 + n after signal n."""
+        return self._record.now.exit_code
+
+    def logs(self) -> str:
+        """All that it has printed, in every attempt."""
+        return self._background.run.logs.read(self.name)
+
+    def pause(self) -> None:
+        """Freezes it with SIGSTOP. Its connections stay open."""
+        self._signal("SIGSTOP")
+
+    def resume(self) -> None:
+        self._signal("SIGCONT")
+
+    def kill(self) -> None:
+        """Ends it with SIGKILL. Its port stays held, and `restarts` is not used up."""
+        self._act(Kill(self.name), lambda: self._record.now.cleared, _KILL_PATIENCE)
+
+    def restart(self) -> None:
+        """Kills it if it runs, and starts it again on the same address, with none of its state."""
+        before = self._record.now
+        self._act(
+            Kill(self.name, restart=True),
+            lambda: (now := self._record.now) is not before and (now.ready or now.cleared),
+            _KILL_PATIENCE + self._background.run.spec.timeouts.start,
+        )
+
+    def _signal(self, name: str) -> None:
+        self._background.ask(Signal([self.name], name))
+        if self._background.ended:
+            raise self._background.why_ended()
+
+    def _act(self, event: Kill, done: Callable[[], bool], patience: float) -> None:
+        if not self._background.wait_until(done, patience, after=event):
+            raise ClusterTimeout(
+                f"{self.name} did not end or come back in {patience:g} s. Check this host's load."
+            )
+        if self._background.ended and not done():
+            raise self._background.why_ended()

@@ -1,0 +1,98 @@
+"""Shows the tasks' output live, each line whole and under its task's name."""
+
+import itertools
+import os
+import time
+from collections.abc import Iterable
+
+from tfcluster.launcher.lines import PATIENCE, LineBuffer, clean
+from tfcluster.launcher.outlet import Outlet, descriptor_writer, write_to_stdout
+
+_TASK_COLOURS = ("36", "32", "33", "35", "34", "96", "92", "93", "95", "94")
+_READER_PATIENCE = 3.0
+
+
+class Console:
+    """With no outlets it shows nothing."""
+
+    def __init__(
+        self,
+        tasks: Iterable[str],
+        out: Outlet | None = None,
+        err: Outlet | None = None,
+        colours: tuple[bool, bool] = (False, False),
+    ) -> None:
+        self._out, self._err = out, err
+        self._out_colour, self._err_colour = colours
+        self._colours = dict(zip(tasks, itertools.cycle(_TASK_COLOURS)))
+        self._width = max(map(len, self._colours), default=0)
+        self._buffers: dict[str, LineBuffer] = {}
+        self._due: dict[str, float] = {}
+
+    @classmethod
+    def for_command_line(cls, tasks: Iterable[str]) -> "Console":
+        """The tasks' lines go to stdout, and ours to stderr."""
+        out = Outlet(descriptor_writer(1))
+        try:
+            same = os.path.sameopenfile(1, 2)
+        except OSError:
+            same = False
+        # One outlet for one screen keeps the order, with the report last.
+        err = out if same else Outlet(descriptor_writer(2))
+        return cls(tasks, out, err, (_has_colour(1), _has_colour(2)))
+
+    @classmethod
+    def for_library(cls, tasks: Iterable[str]) -> "Console":
+        out = Outlet(write_to_stdout)
+        return cls(tasks, out, out)
+
+    @property
+    def holds_lines(self) -> bool:
+        """Whether `show_overdue` will have something to show."""
+        return bool(self._due)
+
+    def show(self, task: str, data: bytes) -> None:
+        if not self._out:
+            return
+        buffer = self._buffers.setdefault(task, LineBuffer())
+        self._print(task, buffer.feed(data))
+        if not buffer.has_news:
+            self._due.pop(task, None)
+        elif task not in self._due or not buffer.is_progress_bar:
+            # A line is shown once it has stopped growing, and a progress bar at a steady pace.
+            self._due[task] = time.monotonic() + PATIENCE
+
+    def show_overdue(self) -> None:
+        for task in [task for task, due in self._due.items() if due <= time.monotonic()]:
+            self.show_unfinished(task)
+
+    def show_unfinished(self, task: str) -> None:
+        if self._due.pop(task, None):
+            self._print(task, self._buffers[task].flush())
+
+    def say(self, text: str, alarming: bool = False) -> None:
+        if self._err:
+            first, newline, rest = f"tfcluster: {text}".partition("\n")
+            if self._err_colour:
+                first = f"\x1b[{'1;31' if alarming else '1'}m{first}\x1b[0m"
+            self._err.put(f"{first}{newline}{rest}\n", essential=True)
+
+    def flush(self, patience: float = _READER_PATIENCE) -> None:
+        if self._out:
+            self._out.flush(patience)
+
+    def close(self) -> None:
+        for outlet in filter(None, dict.fromkeys([self._out, self._err])):
+            outlet.close(_READER_PATIENCE)
+
+    def _print(self, task: str, lines: str) -> None:
+        if self._out and (lines := clean(lines, self._out_colour)):
+            prefix, end = f"{task:{self._width}} | ", "\n"
+            if self._out_colour:
+                prefix = f"\x1b[{self._colours.get(task, '2')}m{prefix}\x1b[0m"
+                end = "\x1b[0m\n" if "\x1b" in lines else end
+            self._out.put(prefix + lines[:-1].replace("\n", end + prefix) + end)
+
+
+def _has_colour(fd: int) -> bool:
+    return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

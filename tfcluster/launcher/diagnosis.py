@@ -1,0 +1,69 @@
+"""Reads failures: which only noticed another, and which have a known cure."""
+
+import re
+
+from tfcluster.launcher.records import Attempt, exception_line
+
+_NOTICED = re.compile(
+    r"\b(UnavailableError|AbortedError|PSUnavailableError|PeerLost|BarrierBroken|UNAVAILABLE)\b"
+    r"|Connection reset by peer|Socket closed|failed to connect to all addresses"
+    r"|Collective ops is aborted|[cC]oordination service .*(error|fail|unavailable)"
+)
+_LINES_TO_READ = 25
+
+PS_UNDER_MIRRORED = (
+    "MultiWorkerMirroredStrategy waits for every task in TF_CONFIG, and a ps never joins it. "
+    "Remove the ps job from the spec."
+)
+
+_HINTS = {
+    r"create_per_worker_dataset|Attempt to convert a value \(PerReplica": (
+        "Keras 3's fit() does not work under TensorFlow's multi-process strategies. Write a custom "
+        "training loop, or install tf-keras and put TF_USE_LEGACY_KERAS: 1 in the spec's env."
+    ),
+    r"Could not start gRPC server": (
+        "The task's port was taken twice. A task can have only one server, and "
+        "MultiWorkerMirroredStrategy and a chief's ParameterServerStrategy start their own. Start "
+        "no second one, and give a resident job that needs such a strategy `server: false`."
+    ),
+    r"must be configured at program startup": (
+        "Create MultiWorkerMirroredStrategy before any other TensorFlow op, and only once in a "
+        "process. A resident job needs `server: false` for it."
+    ),
+    r"No module named 'tensorflow'": (
+        "TensorFlow is missing from the Python that ran. A command that starts with `python` "
+        "runs the one that tfcluster is installed in."
+    ),
+}
+
+
+def is_consequence(life: Attempt, last_output: str) -> bool:
+    """Whether the task failed of a peer's absence, rather than of a fault of its own."""
+    if life.traceback:
+        last_exception = life.traceback.rpartition("Traceback (most recent call last):")[2]
+        return is_consequence_traceback(last_exception)
+    if life.signal_name not in (None, "SIGABRT"):
+        return False
+    return bool(_NOTICED.search("\n".join(last_output.splitlines()[-_LINES_TO_READ:])))
+
+
+def is_consequence_traceback(traceback: str) -> bool:
+    # Not the frames, whose source lines may name these errors just to handle them.
+    message = "\n".join(line for line in traceback.splitlines() if not line.startswith("  "))
+    return bool(_NOTICED.search(f"{exception_line(traceback)}\n{message}"))
+
+
+def hints_for_text(text: str) -> list[str]:
+    return [hint for pattern, hint in _HINTS.items() if re.search(pattern, text)]
+
+
+def hints_for_failure(life: Attempt, last_output: str) -> list[str]:
+    if life.signal_name == "SIGKILL" and not life.ended_by and not life.traceback:
+        return ["If nobody killed it, the system probably ran out of memory: see `dmesg`."]
+    return hints_for_text(
+        life.traceback or "\n".join(last_output.splitlines()[-4 * _LINES_TO_READ :])
+    )
+
+
+def waits_in_mirrored_strategy(stacks: str) -> bool:
+    return bool(re.search(r'collective_all_reduce_strategy\.py", line \d+ in _initialize', stacks))

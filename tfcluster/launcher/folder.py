@@ -1,0 +1,75 @@
+"""A run's folder: logs/ and summary.json."""
+
+import itertools
+import json
+import os
+import time
+from pathlib import Path
+
+from tfcluster.errors import SpecError
+from tfcluster.launcher.records import Outcome
+from tfcluster.launcher.roster import Roster
+
+SUMMARY_FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, name: str, path: Path | None = None) -> None:
+        """Without a path it gets a new one under .tfcluster/runs. Nothing is made yet."""
+        self._name, self._chosen = name, path is not None
+        default = Path(".tfcluster", "runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        self.path = (path or default).absolute()
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    def create(self) -> None:
+        try:
+            if not self._chosen:
+                self._claim_new_path()
+            self.logs.mkdir(parents=True, exist_ok=True)
+            # An earlier run's summary would pass for this one's if the launcher is killed.
+            (self.path / "summary.json").unlink(missing_ok=True)
+        except OSError as error:
+            raise SpecError(
+                f"The run's folder {self.path} cannot be made: {error.strerror}. "
+                "Choose another with --run-dir."
+            ) from None
+
+    def write_summary(self, outcome: Outcome, roster: Roster, seconds: float) -> None:
+        summary = {
+            "format": SUMMARY_FORMAT,
+            "name": self._name,
+            "status": outcome.status,
+            "exit_code": outcome.exit_code,
+            "cause": outcome.cause,
+            "seconds": round(seconds, 3),
+            "tasks": {
+                task.name: {
+                    "exit_code": task.now.exit_code,
+                    "signal": task.now.signal_name,
+                    "restarts": task.restarts,
+                    "stopped": task.now.ended_by == "launcher",
+                    "pid": task.now.pid,
+                    "log": os.path.relpath(task.peer.log, self.path),
+                }
+                for task in roster
+            },
+        }
+        draft = self.path / "summary.json.part"
+        try:
+            draft.write_text(json.dumps(summary, indent=2) + "\n")
+            draft.replace(self.path / "summary.json")
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _claim_new_path(self) -> None:
+        first = self.path
+        first.parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(2):
+            try:
+                self.path.mkdir()
+                return
+            except FileExistsError:  # another launch in the same second
+                self.path = first.with_name(f"{first.name}-{number}")

@@ -1,0 +1,95 @@
+"""Runs a spec for the command line: it owns the signals, and has the last word on the screen."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from tfcluster.backends.local import AgentPool
+from tfcluster.launcher import events as e
+from tfcluster.launcher.console import Console
+from tfcluster.launcher.folder import RunFolder
+from tfcluster.launcher.records import Outcome
+from tfcluster.launcher.report import describe_aftermath, describe_outcome
+from tfcluster.launcher.run import Run
+from tfcluster.protocol.messages import Interrupted, Ready
+from tfcluster.spec import Spec
+
+
+def run_in_foreground(spec: Spec, run_dir: Path | None) -> int:
+    """Returns the exit status. Raises if nothing could be started."""
+    console, folder = Console.for_command_line(spec.tasks), RunFolder(spec.name, run_dir)
+    run = Run(spec, console, folder, AgentPool())
+    run.observers.append(partial(_narrate, run, folder))
+    began = time.monotonic()
+    try:
+        with _signals_go_to(run):
+            outcome = run.execute()
+        seconds = time.monotonic() - began
+        console.flush()
+        console.say(_last_word(run, folder, outcome, seconds), alarming=_is_bad(outcome))
+    finally:
+        console.close()
+    return outcome.exit_code
+
+
+@contextmanager
+def _signals_go_to(run: Run) -> Iterator[None]:
+    def handler(number: int, _: object) -> None:
+        run.loop.post(partial(run.dispatch, Interrupted(number)))
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    # The console's thread may be the one that gets a signal, and that wakes nobody by itself.
+    wake_fd = os.dup(run.loop.wake_fd)
+    signal.set_wakeup_fd(wake_fd, warn_on_full_buffer=False)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(-1)
+        os.close(wake_fd)
+        for number, handler_before in previous.items():
+            signal.signal(number, handler_before)
+
+
+def _narrate(run: Run, folder: RunFolder, event: e.Event | e.Conclude) -> None:
+    spec, roster = run.spec, run.supervisor.roster
+    if isinstance(event, e.Begin):
+        jobs = ", ".join(f"{job.replicas} {name}" for name, job in spec.jobs.items())
+        run.console.say(f"Starting {spec.name} ({jobs}). Logs: {_shortest(folder.logs)}")
+    elif isinstance(event, Ready) and not spec.wait_for and event.task in spec.tasks:
+        if all(task.now.ready for task in roster):
+            jobs = "".join(f"\n  {j}: {','.join(at)}" for j, at in run.layout.addresses.items())
+            run.console.say(f"Serving until stopped.{jobs}")
+    elif isinstance(event, e.Conclude) and _is_bad(event.outcome):
+        # The details come last, where the other tasks' output cannot push them off the screen.
+        headline = describe_outcome(event.outcome, roster, run.logs).partition("\n")[0]
+        run.console.say(f"{headline}\nStopping the tasks.", alarming=True)
+
+
+def _last_word(run: Run, folder: RunFolder, outcome: Outcome, seconds: float) -> str:
+    roster = run.supervisor.roster
+    lines = [f"{run.spec.name} {outcome.status.replace('_', ' ')} after {seconds:.1f} s."]
+    if run.logs.folder:
+        lines[0] += f" Logs and summary: {_shortest(folder.path)}"
+    lines += describe_aftermath(outcome, roster)
+    if _is_bad(outcome):
+        label = "Root cause: " if outcome.status == "failed" else ""
+        lines.append(label + describe_outcome(outcome, roster, run.logs))
+    return "\n".join(lines)
+
+
+def _is_bad(outcome: Outcome) -> bool:
+    return outcome.status in ("failed", "timed_out")
+
+
+def _shortest(path: Path) -> str:
+    try:
+        return str(path.relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(path)

@@ -1,0 +1,87 @@
+"""Says how a run came out: the root cause first, and its consequences apart."""
+
+import textwrap
+from collections.abc import Iterator
+
+from tfcluster.launcher import diagnosis
+from tfcluster.launcher.lines import readable_lines
+from tfcluster.launcher.logs import Logs
+from tfcluster.launcher.records import Outcome, TaskRecord
+from tfcluster.launcher.roster import Roster
+from tfcluster.launcher.stacks import format_stacks
+from tfcluster.names import job_of, list_tasks
+
+_LOG_LINES = 15
+_TRACEBACK_LINES = 70
+_MOST_CONSEQUENCES = 8
+
+
+def describe_outcome(outcome: Outcome, roster: Roster, logs: Logs) -> str:
+    """The first line stands on its own."""
+    if outcome.status == "failed" and outcome.cause:
+        return describe_failure(roster[outcome.cause], roster, logs)
+    lines = [outcome.headline or "Succeeded."]
+    if outcome.stacks:
+        lines.append(format_stacks(outcome.stacks))
+    has_ps = any(job_of(task.name) == "ps" for task in roster)
+    if has_ps and any(map(diagnosis.waits_in_mirrored_strategy, outcome.stacks.values())):
+        lines.append(f"Hint: {diagnosis.PS_UNDER_MIRRORED}")
+    return "\n".join(lines)
+
+
+def describe_failure(task: TaskRecord, roster: Roster, logs: Logs) -> str:
+    life, output = task.now, logs.tail(task.name)
+    on_purpose = ", on purpose" if life.ended_by == "user" else ""
+    lines = [f"{task.name} {life.fate}{on_purpose}"]
+    log = readable_lines(output)
+    traceback = readable_lines(life.traceback)
+    if traceback:
+        shown = set(traceback)
+        log = [line for line in log if line not in shown]
+    if log:
+        # A traceback that only the log has must not lose its top.
+        tops = [i for i, line in enumerate(log) if line.startswith(("Traceback (", "Fatal Python"))]
+        first = (
+            len(log) - _LOG_LINES if traceback or not tops else min(tops[-1], len(log) - _LOG_LINES)
+        )
+        lines += [f"Last lines of {task.name}:", _indented(log[max(0, first) :])]
+    if traceback:
+        lines += [f"Error in {task.name}:", _indented(traceback)]
+    hints = diagnosis.hints_for_failure(life, output)
+    if diagnosis.is_consequence(life, output) and (
+        early := [other.name for other in roster if other.done]
+    ):
+        hints.append(f"It lost a peer, and {list_tasks(early)} had already exited with code 0.")
+    lines += [f"Hint: {hint}" for hint in hints]
+    if logs.path(task.name):
+        lines.append(f"Log: {logs.path(task.name)}")
+    return "\n".join(lines)
+
+
+def describe_aftermath(outcome: Outcome, roster: Roster) -> Iterator[str]:
+    """What became of the other tasks."""
+    cause = outcome.cause if outcome.status == "failed" else None
+    others = [task for task in roster if task.name != cause]
+    failed = sorted(
+        (task for task in others if task.now.failed_at is not None),
+        key=lambda task: task.now.failed_at or 0,
+    )
+    if failed:
+        yield "Consequences:" if cause else "Tasks that failed on the way out:"
+        yield from (f"  {task.name} {task.now.fate}" for task in failed[:_MOST_CONSEQUENCES])
+        if rest := failed[_MOST_CONSEQUENCES:]:
+            yield f"  and {list_tasks([task.name for task in rest])}"
+    stopped = [
+        task.name + (" (killed)" if task.now.forced else "")
+        for task in others
+        if task.now.ended_by == "launcher" and not task.resident and task not in failed
+    ]
+    if stopped:
+        yield f"Had to be stopped: {', '.join(stopped)}"
+
+
+def _indented(lines: list[str]) -> str:
+    if len(lines) > _TRACEBACK_LINES:
+        half = _TRACEBACK_LINES // 2
+        lines = [*lines[:half], f"[{len(lines) - 2 * half} more lines]", *lines[-half:]]
+    return textwrap.indent("\n".join(line[:1000] for line in lines), "    ")

@@ -1,0 +1,53 @@
+"""Keeps the record of each task up to date, and tells the other tasks who has come and gone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from tfcluster.launcher.events import Decision, StartTask
+from tfcluster.launcher.records import Attempt, TaskRecord
+from tfcluster.names import STATE_TASK, job_of
+from tfcluster.protocol.messages import News
+from tfcluster.spec import Spec
+
+
+class Roster:
+    def __init__(
+        self, spec: Spec, log_path: Callable[[str], str], decide: Callable[[Decision], None]
+    ) -> None:
+        self._log_path, self._decide = log_path, decide
+        self._tasks: dict[str, TaskRecord] = {}
+        for name in spec.tasks:
+            job = spec.jobs[job_of(name)]
+            waited_for = job_of(name) in spec.wait_for
+            self._tasks[name] = TaskRecord(name, job.command is None, waited_for, job.restarts)
+        if "ps" not in spec.jobs:
+            self._tasks[STATE_TASK] = TaskRecord(STATE_TASK, True, False, 0)
+
+    def __getitem__(self, name: str) -> TaskRecord:
+        return self._tasks[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tasks
+
+    def __iter__(self) -> Iterator[TaskRecord]:
+        """The tasks that have ever been started, which the spare state server may not be."""
+        return (task for task in self._tasks.values() if task.starts)
+
+    def start(self, task: TaskRecord) -> None:
+        task.now = Attempt(running=True, cleared=False)
+        self._tell(task, attempt=task.starts, alive=True, gone=False, log=self._log_path(task.name))
+        self._decide(StartTask(task.name, task.starts))
+        task.starts += 1
+
+    def left(self, task: TaskRecord, reason: str, *, alive: bool, gone: bool = True) -> None:
+        departures = task.peer.departures + 1
+        self._tell(task, alive=alive, gone=gone, reason=reason, departures=departures)
+
+    def came_back(self, task: TaskRecord) -> None:
+        if task.peer.gone and task.peer.alive:
+            self._tell(task, gone=False)
+
+    def _tell(self, task: TaskRecord, **changes: Any) -> None:
+        task.peer = replace(task.peer, **changes)
+        self._decide(News(task.name, asdict(task.peer)))

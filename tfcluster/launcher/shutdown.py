@@ -1,0 +1,77 @@
+"""Stops a cluster: TERM, a grace, then KILL, with the servers of shared state last."""
+
+from collections.abc import Callable
+
+from tfcluster.launcher.alarms import Alarms
+from tfcluster.launcher.events import Decision, Say
+from tfcluster.launcher.records import TaskRecord
+from tfcluster.launcher.roster import Roster
+from tfcluster.names import STATE_TASK, job_of, list_tasks
+from tfcluster.protocol.messages import Signal
+
+_KILL_PATIENCE = 10.0
+_UNCLAIMED = ""  # the agent's name for processes that it can tie to no task
+
+
+class Shutdown:
+    def __init__(
+        self,
+        roster: Roster,
+        alarms: Alarms,
+        grace: float,
+        decide: Callable[[Decision], None],
+        done: Callable[[], None],
+    ) -> None:
+        self._alarms, self._grace, self._decide, self._done = alarms, grace, decide, done
+        last = [task for task in roster if job_of(task.name) == "ps" or task.name == STATE_TASK]
+        first = [task for task in roster if task not in last]
+        # A task that saves on TERM still needs the ps.
+        self._waves = [first, last]
+        self._wave: list[TaskRecord] = []
+        self._over = False
+
+    def advance(self) -> None:
+        """To be called at the start, and whenever a task has no process left."""
+        while not self._over and all(task.now.cleared for task in self._wave):
+            if not self._waves:
+                self._finish()
+                return
+            self._wave = self._waves.pop(0)
+            self._signal("SIGTERM", [_UNCLAIMED] if self._waves else [])
+            self._alarms.set("stop", self._grace, self._out_of_grace)
+
+    def kill_all(self) -> None:
+        self._wave += [task for wave in self._waves for task in wave]
+        self._waves.clear()
+        self._kill()
+        self.advance()
+
+    def _out_of_grace(self) -> None:
+        names = list_tasks([task.name for task in self._wave if not task.now.cleared])
+        self._decide(Say(f"Killing what is left of {names}, {self._grace:g} s after TERM."))
+        self._kill()
+
+    def _kill(self) -> None:
+        for task in self._wave:
+            task.now.forced = task.now.running
+        self._signal("SIGKILL", [])
+        self._alarms.set("stop", _KILL_PATIENCE, self._give_up)
+
+    def _give_up(self) -> None:
+        names = list_tasks([task.name for task in self._wave if not task.now.cleared])
+        self._decide(Say(f"{names} did not end on KILL. Look for a hung disk or device driver."))
+        self._wave = []
+        self.advance()
+
+    def _signal(self, name: str, others: list[str]) -> None:
+        targets = [task for task in self._wave if not task.now.cleared]
+        for task in targets:
+            if task.now.running and task.now.ended_by is None:
+                task.now.ended_by = "launcher"
+        if targets or others:
+            self._decide(Signal([task.name for task in targets] + others, name))
+
+    def _finish(self) -> None:
+        self._over = True
+        self._alarms.cancel("stop")
+        self._done()

@@ -1,0 +1,47 @@
+"""Turns faulthandler's dumps into stacks that read like tracebacks."""
+
+import linecache
+import re
+from collections import defaultdict
+
+from tfcluster.names import list_tasks
+
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_PLUMBING = re.compile(
+    r"<frozen |/(threading|runpy)\.py$"
+    r"|/tfcluster/(task/(fork_server|preloaded|resident|link)|protocol/connection)\.py$"
+)
+
+
+def format_stacks(dumps: dict[str, str]) -> str:
+    """Tasks with the same stacks share a section."""
+    sections = defaultdict(list)
+    for task, dump in dumps.items():
+        sections[_format_dump(dump)].append(task)
+    return "\n".join(
+        f"{list_tasks(tasks)} {text}"
+        if text.startswith("(")
+        else f"Stack of {list_tasks(tasks)}:\n{text}"
+        for text, tasks in sections.items()
+    )
+
+
+def _format_dump(dump: str) -> str:
+    if dump.startswith("("):  # the reason why there is none
+        return dump
+    # faulthandler lists the main thread last, and the most recent call first.
+    threads = [_format_thread(text) for text in reversed(re.split(r"(?m)^.*hread 0x.*$", dump))]
+    distinct = list(dict.fromkeys(filter(None, threads)))
+    if distinct:
+        return "\n  Another thread:\n".join(distinct)
+    return "(idle)" if "resident.py" in dump else "(waiting for TensorFlow to be imported)"
+
+
+def _format_thread(text: str) -> str:
+    lines = []
+    for file, number, function in reversed(_FRAME.findall(text)):
+        if not _PLUMBING.search(file):
+            lines.append(f'  File "{file}", line {number}, in {function}')
+            if source := linecache.getline(file, int(number)).strip():
+                lines.append(f"    {source}")
+    return "\n".join(lines)

@@ -1,0 +1,273 @@
+"""Decides what happens in a run. Events go in and decisions come out; it does no I/O."""
+
+import signal
+from collections.abc import Callable
+from functools import partial
+
+from tfcluster.launcher import events as e
+from tfcluster.launcher.alarms import Alarms
+from tfcluster.launcher.deadlines import Deadlines
+from tfcluster.launcher.diagnosis import is_consequence
+from tfcluster.launcher.records import Outcome, TaskRecord, signal_name
+from tfcluster.launcher.roster import Roster
+from tfcluster.launcher.shutdown import Shutdown
+from tfcluster.names import STATE_TASK
+from tfcluster.protocol import messages as m
+from tfcluster.spec import Spec
+
+_CAUSE_PATIENCE = 1.0  # for the real cause to show, when the first failure only noticed it
+_NEWS_TIME = 0.5  # for the other tasks to hear of a failure before they get TERM
+_EXIT_PATIENCE = 3.0  # for a task that has raised to get through its exit handlers
+_LONGEST_BACK_OFF = 30.0
+
+
+class Supervisor:
+    """A run is live until it has an `outcome`, or while a failure is turned into a restart.
+
+    Success waits for `linger`, and a failure for the news to spread. Then comes the `Shutdown`,
+    and after it `Finish` or the next attempt.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        log_path: Callable[[str], str],
+        last_output: Callable[[str], str],
+        until_closed: bool = False,
+    ) -> None:
+        """With `until_closed` the cluster outlives its commands, for its owner to go on using."""
+        self._until_closed = until_closed
+        self.outcome: Outcome | None = None
+        self._spec, self._last_output = spec, last_output
+        self._decisions: list[e.Decision] = []
+        self._decide = self._decisions.append
+        self._alarms = Alarms()
+        self.roster = Roster(spec, log_path, self._decide)
+        self._deadlines = Deadlines(spec, self.roster, self._alarms, self._decide, self._end)
+        self._shutdown: Shutdown | None = None
+        self._cluster_restarts = 0
+        self.restarting = False
+        self._interrupted = False
+
+    @property
+    def deadline(self) -> float | None:
+        """When to send a `Tick`."""
+        return self._alarms.next
+
+    @property
+    def work_is_done(self) -> bool:
+        return bool(self._spec.wait_for) and all(t.done for t in self.roster if t.waited_for)
+
+    def handle(self, event: e.Event, now: float) -> list[e.Decision]:
+        self._alarms.now = now
+        match event:
+            case e.Begin() if not self.outcome:
+                self._deadlines.watch_run()
+                self._start_all()
+            case e.Tick():
+                self._alarms.ring()
+            case m.Started():
+                task = self.roster[event.task]
+                task.now.pid, task.now.ready = event.pid, task.now.ready or not task.resident
+            case m.Ready():
+                self.roster[event.task].now.ready = True
+            case m.Raised() if event.task in self.roster:
+                self._on_raised(self.roster[event.task], event)
+            case m.Exited():
+                self._on_exited(self.roster[event.task], event.code)
+            case m.Cleared():
+                self._on_cleared(self.roster[event.task])
+            case m.NeedState() if STATE_TASK in self.roster and not self._shutdown:
+                if not self.roster[STATE_TASK].starts:
+                    self._start(self.roster[STATE_TASK])
+            case e.Kill() if self._live:
+                self._on_kill(self.roster[event.task], event.restart)
+            case e.CallRaised():
+                task = self.roster[event.task]
+                self.roster.left(task, event.reason, alive=True, gone=not event.has_next_call)
+            case e.CallSent():
+                self.roster.came_back(self.roster[event.task])
+            case e.Inspected() if self._live:
+                self._deadlines.on_stacks(event.stacks)
+            case m.Interrupted():
+                self._on_interrupt(event.number)
+            case e.Close():
+                self._on_close(event.at_once)
+            case e.AgentLost():
+                self._conclude(Outcome("failed", 1, headline=event.reason))
+                self._alarms.clear()
+                self._decide(e.Finish())
+        decisions = self._decisions[:]
+        self._decisions.clear()
+        return decisions
+
+    @property
+    def _live(self) -> bool:
+        return not self.outcome and not self.restarting
+
+    def _start_all(self) -> None:
+        self._shutdown, self.restarting = None, False
+        for name in [task.name for task in self.roster] or self._spec.tasks:
+            self.roster.start(self.roster[name])
+        self._deadlines.watch_start()
+
+    def _start(self, task: TaskRecord) -> None:
+        self.roster.start(task)
+        self._deadlines.watch_start()
+
+    def _on_raised(self, task: TaskRecord, event: m.Raised) -> None:
+        # Any other process of the task may be a helper, whose failure its parent deals with.
+        if task.now.running and event.pid == task.now.pid:
+            task.now.traceback = event.traceback
+            self.roster.left(task, task.now.fate, alive=True)
+            self._on_failure(task)
+
+    def _on_exited(self, task: TaskRecord, code: int) -> None:
+        life = task.now
+        life.running, life.code = False, code
+        self.roster.left(task, life.fate, alive=False)
+        if life.ended_by is None and (code != 0 or task.resident):
+            self._on_failure(task)
+        if life.restart_due:
+            self._decide(m.Signal([task.name], "SIGKILL"))  # its children may hold the port
+        self._check_success()
+
+    def _on_cleared(self, task: TaskRecord) -> None:
+        task.now.cleared = True
+        if self._shutdown:
+            self._shutdown.advance()
+        elif self._live and task.now.restart_due:
+            delay = 0 if task.now.ended_by == "user" else _back_off(task.restarts)
+            self._alarms.set(f"restart {task.name}", delay, partial(self._start, task))
+
+    def _on_kill(self, task: TaskRecord, restart: bool) -> None:
+        self._alarms.cancel(f"restart {task.name}")
+        task.now.restart_due = restart
+        if task.now.running or task.now.failed_at is not None:
+            task.now.ended_by = "user"
+        if not task.now.cleared:
+            self._decide(m.Signal([task.name], "SIGKILL"))
+        elif restart:
+            self._start(task)
+
+    def _check_success(self) -> None:
+        if self._live and self.work_is_done and self._until_closed:
+            self._alarms.cancel("run")
+        elif self._live and self.work_is_done:
+            self._conclude(Outcome("succeeded", 0))
+            self._alarms.set("pause", self._spec.timeouts.linger, self._stop)
+        if self._live or self._shutdown:
+            return
+        if self.outcome and self.outcome.status == "succeeded":
+            if not any(task.now.running and not task.resident for task in self.roster):
+                self._stop()
+        elif not any(task.now.running for task in self.roster):
+            self._stop()
+
+    def _on_failure(self, task: TaskRecord) -> None:
+        if task.now.failed_at is not None:
+            return
+        task.now.failed_at = self._alarms.now
+        if not self._live or task.now.ended_by or (self.work_is_done and not task.resident):
+            return
+        if task.restarts_left:
+            task.restarts_left -= 1
+            task.now.restart_due = True
+            left = f"{task.restarts_left} more left"
+            self._decide(e.Say(f"{task.name} {task.now.fate}. Restarting it ({left})."))
+            kill = partial(self._kill_if_stuck, task, task.starts)
+            self._alarms.set(f"exit {task.name}", _EXIT_PATIENCE, kill)
+        elif not self._only_noticed(task):
+            self._fail(task)
+        elif sum(t.now.failed_at is not None and not t.now.restart_due for t in self.roster) == 1:
+            self._alarms.set("blame", _CAUSE_PATIENCE, partial(self._blame_the_absent, task))
+
+    def _kill_if_stuck(self, task: TaskRecord, starts: int) -> None:
+        if task.starts == starts and task.now.running:
+            self._decide(m.Signal([task.name], "SIGKILL"))
+
+    def _only_noticed(self, task: TaskRecord) -> bool:
+        return is_consequence(task.now, self._last_output(task.name))
+
+    def _blame_the_absent(self, witness: TaskRecord) -> None:
+        """A task that is down on purpose, or between two attempts, is what the witness noticed."""
+        absent = (
+            task
+            for task in self.roster
+            if (task.now.ended_by == "user" or task.now.restart_due)
+            and task.now.exit_code
+            and not self._only_noticed(task)
+        )
+        self._fail(next(absent, witness))
+
+    def _fail(self, cause: TaskRecord) -> None:
+        if self._cluster_restarts < self._spec.restarts:
+            self._cluster_restarts += 1
+            self.restarting = True
+            self._alarms.clear(keep="run")
+            count = f"{self._cluster_restarts} of {self._spec.restarts}"
+            self._decide(e.Say(f"{cause.name} {cause.now.fate}. Restarting the cluster ({count})."))
+        else:
+            self._conclude(Outcome("failed", cause.now.exit_code or 1, cause.name))
+        self._stop_after(cause, self._alarms.now + _EXIT_PATIENCE)
+        self._check_success()
+
+    def _stop_after(self, cause: TaskRecord, latest: float) -> None:
+        def look() -> None:
+            if cause.now.running and self._alarms.now < latest:
+                self._stop_after(cause, latest)
+            else:
+                self._stop()
+
+        self._alarms.set("pause", _NEWS_TIME, look)
+
+    def _on_interrupt(self, number: int) -> None:
+        if self._interrupted and number == signal.SIGINT:
+            self._decide(e.Say("Killing every task."))
+            self._stop().kill_all()
+        elif not self._interrupted:
+            self._interrupted = True
+            again = " Press Ctrl-C again to kill them at once." if number == signal.SIGINT else ""
+            self._decide(e.Say(f"Got {signal_name(number)}. Stopping the tasks.{again}"))
+            headline = f"Interrupted by {signal_name(number)}."
+            self._end(Outcome("interrupted", 128 + number, headline=headline))
+
+    def _on_close(self, at_once: bool) -> None:
+        if self.work_is_done or not self._spec.wait_for:
+            self._end(Outcome("succeeded", 0))
+        else:
+            headline = "The cluster was closed before its commands were done."
+            self._end(Outcome("interrupted", 128 + signal.SIGTERM, headline=headline))
+        if at_once:
+            self._stop().kill_all()
+
+    def _end(self, outcome: Outcome) -> None:
+        resting = self.restarting and not self.outcome and all(t.now.cleared for t in self.roster)
+        self._conclude(outcome)
+        if resting:
+            self._shutdown = None  # that one is over, and led to a restart that will not come
+        self._stop()
+
+    def _conclude(self, outcome: Outcome) -> None:
+        if not self.outcome:
+            self.outcome = outcome
+            self._alarms.clear(keep="stop")
+            self._decide(e.Conclude(outcome))
+
+    def _stop(self) -> Shutdown:
+        if not self._shutdown:
+            self._alarms.cancel("pause")
+            grace = self._spec.timeouts.stop
+            self._shutdown = Shutdown(self.roster, self._alarms, grace, self._decide, self._stopped)
+            self._shutdown.advance()
+        return self._shutdown
+
+    def _stopped(self) -> None:
+        if self.outcome:
+            self._decide(e.Finish())
+        else:
+            self._alarms.set("rest", _back_off(self._cluster_restarts - 1), self._start_all)
+
+
+def _back_off(restarts: int) -> float:
+    return min(0.5 * 2.0 ** min(restarts, 10), _LONGEST_BACK_OFF)

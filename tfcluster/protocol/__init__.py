@@ -1,0 +1,1 @@
+"""How the launcher, the agents and the tasks talk. Nothing here listens on a TCP port."""

@@ -1,0 +1,58 @@
+"""Messages as bytes: two lengths, a JSON list of the kind and its fields, then raw data."""
+
+import json
+import struct
+from collections.abc import Iterator
+from dataclasses import fields
+
+from tfcluster.protocol.messages import Message
+
+_LENGTHS = struct.Struct("!II")
+_LARGEST_HEADER = 1 << 26
+_KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
+_FIELDS = {kind: [f.name for f in fields(kind) if f.name != "data"] for kind in _KINDS.values()}
+_WITH_DATA = {kind for kind in _KINDS.values() if any(f.name == "data" for f in fields(kind))}
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_from_json = json.JSONDecoder().raw_decode
+
+
+class ProtocolError(ValueError):
+    """The other end sent something that is no message."""
+
+
+def encode(message: Message) -> list[bytes]:
+    """Returns the buffers to write in order. Large data is not copied."""
+    kind, values = type(message), vars(message)
+    header = _to_json([kind.__name__, *[values[name] for name in _FIELDS[kind]]]).encode()
+    data = values.get("data", b"")
+    head = _LENGTHS.pack(len(header), len(data)) + header
+    return [head + data] if len(data) < 1 << 17 else [head, data]
+
+
+class Decoder:
+    """Turns a stream that arrives in pieces of any size back into messages."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Message]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTHS.size:
+            header_size, data_size = _LENGTHS.unpack_from(buffer)
+            if header_size > _LARGEST_HEADER:
+                raise ProtocolError(f"not a message: {bytes(buffer[:60])!r}")
+            middle = _LENGTHS.size + header_size
+            end = middle + data_size
+            if len(buffer) < end:
+                return
+            try:
+                name, *values = _from_json(buffer[_LENGTHS.size : middle].decode())[0]
+                kind = _KINDS[name]
+                if kind in _WITH_DATA:
+                    values.append(bytes(memoryview(buffer)[middle:end]))
+                message = kind(*values)
+            except (ValueError, KeyError, TypeError, RecursionError) as error:
+                raise ProtocolError(f"not a message: {bytes(buffer[:60])!r}") from error
+            del buffer[:end]
+            yield message

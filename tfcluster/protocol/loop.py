@@ -1,0 +1,128 @@
+"""A small event loop over descriptors and timers.
+
+asyncio would do the job, but every barrier and call crosses this loop, and asyncio's cost per
+wake-up and at import is several times the work that is done here.
+"""
+
+import contextlib
+import heapq
+import itertools
+import os
+import selectors
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+Callback = Callable[[], object]
+_LONGEST_SLEEP = 3600.0  # epoll refuses a timeout of weeks
+
+
+class Timer:
+    def __init__(self, callback: Callback) -> None:
+        self.callback: Callback | None = callback
+
+    def cancel(self) -> None:
+        self.callback = None
+
+
+class Loop:
+    """Sleeps until there is work. Only `post` may be called from another thread."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._readers: dict[int, Callback] = {}
+        self._writers: dict[int, Callback] = {}
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._order = itertools.count()
+        self._posted: deque[Callback] = deque()
+        self._running = True
+        self._closed = False
+        # Re-entrant, because a signal handler may post while its thread is already posting.
+        self._post_lock = threading.RLock()
+        self._woken, self.wake_fd = os.pipe()
+        os.set_blocking(self.wake_fd, False)
+        self.on_readable(self._woken, self._run_posted)
+
+    def on_readable(self, fd: int, callback: Callback | None) -> None:
+        self._watch(self._readers, fd, callback)
+
+    def on_writable(self, fd: int, callback: Callback | None) -> None:
+        self._watch(self._writers, fd, callback)
+
+    def later(self, seconds: float, callback: Callback) -> Timer:
+        timer = Timer(callback)
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), timer))
+        return timer
+
+    def post(self, callback: Callback) -> bool:
+        """Has the loop run `callback` soon. Returns False if the loop is closed."""
+        with self._post_lock:
+            if self._closed:
+                return False
+            self._posted.append(callback)
+            with contextlib.suppress(BlockingIOError):
+                os.write(self.wake_fd, b"\0")
+            return True
+
+    def run(self) -> None:
+        while self._running:
+            timeout = self._run_timers()
+            if not self._running:
+                return
+            for key, events in self._selector.select(timeout):
+                # Looked up anew, since an earlier callback of this batch may have closed it.
+                if events & selectors.EVENT_READ and (reader := self._readers.get(key.fd)):
+                    reader()
+                if events & selectors.EVENT_WRITE and (writer := self._writers.get(key.fd)):
+                    writer()
+
+    def stop(self) -> None:
+        self._running = False
+
+    def close(self) -> None:
+        """Runs what was posted too late for `run`, so that no poster is left waiting."""
+        with self._post_lock:
+            self._closed = True
+        try:
+            while self._posted:
+                self._posted.popleft()()
+        finally:
+            self._selector.close()
+            os.close(self._woken)
+            os.close(self.wake_fd)
+
+    def _watch(self, table: dict[int, Callback], fd: int, callback: Callback | None) -> None:
+        before = self._events(fd)
+        if callback is None:
+            table.pop(fd, None)
+        else:
+            table[fd] = callback
+        after = self._events(fd)
+        if before == after:
+            return
+        if not before:
+            self._selector.register(fd, after)
+        elif after:
+            self._selector.modify(fd, after)
+        else:
+            self._selector.unregister(fd)
+
+    def _events(self, fd: int) -> int:
+        reading = selectors.EVENT_READ if fd in self._readers else 0
+        return reading | (selectors.EVENT_WRITE if fd in self._writers else 0)
+
+    def _run_timers(self) -> float | None:
+        while self._timers:
+            when, _, timer = self._timers[0]
+            if timer.callback and (left := when - time.monotonic()) > 0:
+                return min(left, _LONGEST_SLEEP)
+            heapq.heappop(self._timers)
+            if timer.callback:
+                timer.callback()
+        return None
+
+    def _run_posted(self) -> None:
+        os.read(self._woken, 4096)
+        while self._posted:
+            self._posted.popleft()()

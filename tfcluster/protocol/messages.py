@@ -1,0 +1,272 @@
+"""The messages between launcher, agent, fork server and task.
+
+A field holds what JSON can, except a last one named `data`, which travels as raw bytes.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+Addresses = dict[str, list[str]]
+
+
+@dataclass
+class Message:
+    pass
+
+
+# From the launcher to an agent.
+
+
+@dataclass
+class Plan(Message):
+    """Describes one task of the cluster that the next `Open` brings up."""
+
+    task: str
+    program: str | None
+    """The command's first word. None for a resident task."""
+    server: bool
+    port: int | None
+    threads: int | None
+    hide_gpus: bool
+    env: dict[str, str]
+
+
+@dataclass
+class Open(Message):
+    """Checks the planned tasks and holds their ports. Answered by `Opened` or `Refused`."""
+
+    workdir: str
+    environ: dict[str, str]
+
+
+@dataclass
+class Layout(Message):
+    """The whole cluster. Passed on to each task that connects."""
+
+    addresses: Addresses
+    state_servers: dict[str, str]
+    sync_timeout: float
+
+
+@dataclass
+class Start(Message):
+    task: str
+    attempt: int
+    tf_config: str
+    argv: list[str] | None
+    preload: dict[str, Any] | None
+    """The parts of a `python ...` command, if it is to be forked."""
+
+
+@dataclass
+class Signal(Message):
+    """Signals every process of the tasks. Answered by a `Reply` if `request` is not 0."""
+
+    tasks: list[str]
+    name: str
+    request: int = 0
+
+
+@dataclass
+class DumpStacks(Message):
+    tasks: list[str]
+    idle_only: bool = False
+    request: int = 0
+
+
+@dataclass
+class ListStrays(Message):
+    """Asks for the processes that tasks started and left running."""
+
+    request: int = 0
+
+
+@dataclass
+class News(Message):
+    """A task's new `PeerState`. Passed on to every task."""
+
+    task: str
+    state: dict[str, Any]
+
+
+@dataclass
+class Release(Message):
+    """Kills all that is left of the cluster and frees its ports. The fork servers stay warm."""
+
+
+# From an agent to the launcher.
+
+
+@dataclass
+class Opened(Message):
+    addresses: dict[str, str]
+
+
+@dataclass
+class Refused(Message):
+    reason: str
+    bad_spec: bool
+
+
+@dataclass
+class Started(Message):
+    task: str
+    pid: int
+
+
+@dataclass
+class Output(Message):
+    task: str
+    data: bytes
+
+
+@dataclass
+class Exited(Message):
+    """A task's main process ended. `code` is -n for signal n."""
+
+    task: str
+    code: int
+
+
+@dataclass
+class Cleared(Message):
+    """No process of the task is left."""
+
+    task: str
+
+
+@dataclass
+class Reply(Message):
+    request: int
+    answers: dict[str, str]
+
+
+@dataclass
+class Notice(Message):
+    text: str
+
+
+@dataclass
+class Interrupted(Message):
+    """A signal asked for the run to stop."""
+
+    number: int
+
+
+@dataclass
+class Released(Message):
+    pass
+
+
+# Between a task and its agent, which passes most of them on.
+
+
+@dataclass
+class Hello(Message):
+    """Opens a connection. `role` is "resident", "member", "probe" or "visitor"."""
+
+    task: str
+    pid: int
+    role: str
+
+
+@dataclass
+class Ready(Message):
+    task: str
+
+
+@dataclass
+class Raised(Message):
+    """An exception is ending a Python process of the task."""
+
+    task: str
+    pid: int
+    traceback: str
+
+
+@dataclass
+class NeedState(Message):
+    """A task is about to use shared state, so a cluster without a ps needs its spare server."""
+
+
+@dataclass
+class Part(Message):
+    """A leading piece of the next `Call` or `Result`, so that a large one blocks nothing else."""
+
+    task: str
+    data: bytes
+
+
+@dataclass
+class Call(Message):
+    task: str
+    call: int
+    path: list[str]
+    """The caller's module search path."""
+    data: bytes
+
+
+@dataclass
+class Result(Message):
+    task: str
+    call: int
+    error: str | None
+    """A traceback, or None if `data` is the value."""
+    data: bytes
+
+
+@dataclass
+class Cancel(Message):
+    task: str
+    call: int
+
+
+@dataclass
+class Quit(Message):
+    """Asks a resident task to exit once it is idle."""
+
+
+@dataclass
+class Arrive(Message):
+    """A task is at a barrier. Answered by any number of `Awaiting`, then `Passed` or `Broken`."""
+
+    task: str
+    barrier: str
+    members: list[str]
+    timeout: float
+    remind_after: float
+    data: bytes
+
+
+@dataclass
+class Awaiting(Message):
+    missing: list[str]
+
+
+@dataclass
+class Passed(Message):
+    sizes: list[int]
+    data: bytes
+
+
+@dataclass
+class Broken(Message):
+    missing: list[str]
+    quitter: str | None
+    """The waiter whose timeout broke the round. None if the missing tasks have left."""
+    states: dict[str, dict[str, Any]]
+    """The `PeerState` of each missing task, since news by another connection may lag."""
+
+
+# Between an agent and a fork server, which also sends `Ready`, `Started` and `Exited`.
+
+
+@dataclass
+class Fork(Message):
+    """Comes after a descriptor for the task's output."""
+
+    task: str
+    workdir: str
+    env: dict[str, str]
+    server: bool
+    preload: dict[str, Any] | None

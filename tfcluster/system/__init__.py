@@ -1,0 +1,1 @@
+"""What agents and tasks both need of the operating system."""

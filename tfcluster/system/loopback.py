@@ -1,0 +1,114 @@
+"""Keeps other hosts away from a TensorFlow server.
+
+Such a server listens on every interface whatever its address says, and runs any op for anyone,
+reading files included. Binding its listening socket to the loopback device closes that, and needs
+no privilege.
+"""
+
+import contextlib
+import errno
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+
+from tfcluster.system.linux import LINUX, copy_descriptor
+
+_SO_BINDTOIFINDEX = 62
+_NO_SUCH_DEVICE = 1 << 30
+
+
+def wildcard_socket() -> socket.socket:
+    """A TCP socket that covers IPv4 and, where the system has it, IPv6."""
+    try:
+        sock = socket.socket(socket.AF_INET6)
+    except OSError:
+        return socket.socket(socket.AF_INET)
+    sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    return sock
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host.strip("[]").partition("%")[0])
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_exposed(port: int) -> bool:
+    """Whether an unguarded socket listens on the port. Cheap enough to ask many times a second.
+
+    A socket that is tied to a device of its own can share a port with a listener that is tied to
+    another device, but not with one that is tied to none. Raises OSError if the system cannot tell.
+    """
+    _require_linux()
+    with wildcard_socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_SUCH_DEVICE)
+        try:
+            probe.bind(("", port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            return True
+    return False
+
+
+def confine(pid: int, port: int) -> bool:
+    """Ties the process's listeners on the port to loopback, and cuts off other hosts.
+
+    Returns whether it has such a listener. Raises OSError if the system refuses.
+    """
+    _require_linux()
+    found = False
+    for sock in _sockets_on(pid, port):
+        if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            found = True
+            if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    # A second pass, so that it sees what was accepted during the first.
+    for sock in _sockets_on(pid, port) if found else ():
+        with contextlib.suppress(OSError):  # not connected
+            peer = sock.getpeername()[0]
+            if not is_loopback(peer) and peer != sock.getsockname()[0]:
+                sock.shutdown(socket.SHUT_RDWR)
+    return found
+
+
+def refusal_warning(error: OSError) -> str:
+    return (
+        f"This system would not tie the cluster's ports to loopback ({error.strerror}), so any "
+        "host that can reach this one can run code on the TensorFlow servers. Use a firewall, or "
+        "Linux 5.7 or later with ptrace allowed."
+    )
+
+
+def _require_linux() -> None:
+    if not LINUX:
+        raise OSError(errno.ENOSYS, "this needs Linux")
+
+
+def _sockets_on(pid: int, port: int) -> Iterator[socket.socket]:
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    except (FileNotFoundError, ProcessLookupError):
+        return
+    for fd in descriptors:
+        try:
+            if not os.readlink(f"/proc/{pid}/fd/{fd}").startswith("socket:"):
+                continue
+            copy = copy_descriptor(pid, int(fd))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESRCH, errno.EBADF):
+                continue  # closed since the listing
+            raise
+        try:
+            # Declared non-blocking so that Python leaves alone the mode, which the owner shares.
+            sock = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=copy)
+        except OSError:
+            os.close(copy)
+            continue
+        with sock:
+            if sock.family in (socket.AF_INET, socket.AF_INET6) and sock.getsockname()[1] == port:
+                yield sock

@@ -1,0 +1,100 @@
+"""Carries barriers through the agent, which needs no TensorFlow and no trip over gRPC."""
+
+import itertools
+import socket
+import struct
+import threading
+import time
+
+from tfcluster.errors import BarrierBroken, ClusterTimeout, LaunchError
+from tfcluster.peers import Peers, PeerState
+from tfcluster.protocol.connection import Connection
+from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Passed
+from tfcluster.sync import barrier
+from tfcluster.task.link import Link
+
+_AGENT_PATIENCE = 5.0  # the agent keeps the deadline; this is for when it is frozen itself
+# A signal that another thread caught does not end a receive, so Python gets a turn this often.
+_WAKE_UP = struct.pack("ll", 0, 250_000)
+
+
+class AgentCarrier:
+    """Each wait has a connection to itself, so the answer wakes the waiting thread directly."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._spare: list[Connection] = []
+        self._waiting: dict[tuple[str, tuple[str, ...]], int] = {}
+
+    def meet(
+        self, name: str, members: tuple[str, ...], value: bytes, timeout: float
+    ) -> list[bytes]:
+        key, thread = (name, members), threading.get_ident()
+        try:
+            if self._waiting.setdefault(key, thread) != thread:
+                raise barrier.second_waiter_error(name, self._link.task)
+            return self._meet(name, members, value, timeout)
+        except (OSError, EOFError) as error:
+            if getattr(error, "errno", True) is None:
+                raise  # such as a TimeoutError from the user's alarm handler
+            raise LaunchError(
+                f'{self._link.task} lost its agent at barrier "{name}": the run is ending.'
+            ) from error
+        finally:
+            if self._waiting.get(key) == thread:
+                del self._waiting[key]
+
+    def _meet(
+        self, name: str, members: tuple[str, ...], value: bytes, timeout: float
+    ) -> list[bytes]:
+        began, task = time.monotonic(), self._link.task
+        connection = self._connection()
+        try:
+            connection.send(Arrive(task, name, list(members), timeout, barrier.SLOW_WAIT, value))
+            answer = self._await_answer(connection, name, began, timeout)
+        except BaseException:
+            connection.close()  # which takes the arrival back
+            raise
+        self._spare.append(connection)
+        if isinstance(answer, Broken):
+            raise self._error(name, time.monotonic() - began, answer)
+        if not answer.data:
+            return [b""] * len(members)
+        ends = itertools.pairwise(itertools.accumulate(answer.sizes, initial=0))
+        return [answer.data[start:end] for start, end in ends]
+
+    def _connection(self) -> Connection:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            connection = self._link.dial("visitor")
+            connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _WAKE_UP)
+            return connection
+
+    def _await_answer(
+        self, connection: Connection, name: str, began: float, timeout: float
+    ) -> Passed | Broken:
+        while True:
+            try:
+                answer = connection.receive()
+            except BlockingIOError:
+                if time.monotonic() > began + timeout + _AGENT_PATIENCE:
+                    raise ClusterTimeout(
+                        f'Barrier "{name}" got no answer from the agent of {self._link.task}. '
+                        "Check whether that process is stopped or its host is overloaded."
+                    ) from None
+                continue
+            if isinstance(answer, (Passed, Broken)):
+                return answer
+            if isinstance(answer, Awaiting):
+                barrier.warn_slow(name, time.monotonic() - began, answer.missing, self._link.peers)
+
+    def _error(self, name: str, waited: float, broken: Broken) -> BarrierBroken:
+        peers = Peers()
+        for task, state in broken.states.items():
+            peers.update(task, PeerState(**state))
+        if broken.quitter is None:
+            return barrier.broken_error(name, waited, broken.missing, peers)
+        if broken.quitter == self._link.task:
+            return barrier.timeout_error(name, waited, broken.missing, peers)
+        return barrier.abandoned_error(name, waited, broken.missing, peers, quitter=broken.quitter)

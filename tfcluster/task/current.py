@@ -1,0 +1,37 @@
+"""The one `Task` of this process."""
+
+import os
+import threading
+
+from tfcluster.task.handle import Task
+from tfcluster.task.identity import read_tf_config
+from tfcluster.task.link import Link
+
+_lock = threading.RLock()
+_task: Task | None = None
+
+
+def current_task() -> Task:
+    """Returns this process's task. It needs only TF_CONFIG, and raises SpecError without it."""
+    with _lock:
+        if _task:
+            return _task
+        agent, name = os.environ.get("TFCLUSTER_AGENT"), os.environ.get("TFCLUSTER_TASK")
+        return become(Link(agent, name) if agent and name else None)
+
+
+def become(link: Link | None) -> Task:
+    global _task
+    identity = read_tf_config(os.environ.get("TF_CONFIG"))
+    attempt = os.environ.get("TFCLUSTER_ATTEMPT", "")
+    _task = Task(identity, int(attempt) if attempt.isdecimal() else 0, link)
+    return _task
+
+
+def _forget() -> None:
+    # A forked child has none of the threads, and must not talk on its parent's connections.
+    global _lock, _task
+    _lock, _task = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_forget)

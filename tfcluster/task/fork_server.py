@@ -1,0 +1,120 @@
+"""Imports TensorFlow once and forks tasks from that: `python -m tfcluster.task.fork_server FD`.
+
+It must never run an op. TensorFlow starts its threads at the first one, and a child would have
+their locks and none of the threads.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+
+import threadpoolctl
+
+from tfcluster.protocol.connection import Connection
+from tfcluster.protocol.messages import Exited, Fork, Ready, Started
+from tfcluster.system.linux import die_with
+from tfcluster.task import preloaded, probe, resident
+
+
+def main() -> None:
+    agent = Connection(socket.socket(fileno=int(sys.argv[1])))
+    if not getattr(sys.flags, "safe_path", False):
+        del sys.path[0]  # the folder that tfcluster was found in
+    before = dict(os.environ)
+    gc.disable()  # an import makes little garbage, and looking for it is a tenth of the time
+    for module in ("tensorflow", *os.environ.get("TFCLUSTER_IMPORTS", "").split()):
+        importlib.import_module(module)
+    set_by_import = {name: value for name, value in os.environ.items() if before.get(name) != value}
+    thread_pools = threadpoolctl.ThreadpoolController()
+    gc.freeze()  # or each child's collector would write to, and so copy, every page of objects
+    gc.enable()
+
+    request = _serve(agent)
+    os.environ.clear()
+    os.environ.update({**request.env, **set_by_import})
+    os.chdir(request.workdir)
+    probe.install()
+    with contextlib.suppress(ValueError):  # not a plain number
+        if (threads := int(os.environ["OMP_NUM_THREADS"])) > 1:
+            _raise_thread_limits(thread_pools, threads)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()  # Python's own generator reseeds itself at a fork
+    if request.preload:
+        preloaded.run(request.preload["kind"], request.preload["target"], request.preload["args"])
+    else:
+        resident.serve(request.server)
+
+
+def _raise_thread_limits(pools: threadpoolctl.ThreadpoolController, threads: int) -> None:
+    for pool in pools.lib_controllers:
+        if f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ:  # such as OPENBLAS_
+            pool.set_num_threads(threads)
+
+
+def _serve(agent: Connection) -> Fork:
+    """Returns only in a child, which can then end the way any Python program does."""
+    children: dict[int, str] = {}
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # A TERM for every process of a job must not take the tasks' grace with it.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    poller = select.poll()
+    poller.register(woken, select.POLLIN)
+    poller.register(agent.socket, select.POLLIN)
+    parent = os.getpid()
+    agent.send(Ready(""))
+    while True:
+        if any(fd == woken for fd, _ in poller.poll()):
+            os.read(woken, 4096)
+            _report_exits(agent, children)
+            continue
+        _, descriptors, _, _ = socket.recv_fds(agent.socket, 1, 1)
+        if not descriptors:
+            os._exit(0)
+        request = agent.receive()
+        assert isinstance(request, Fork)
+        # Held until the child has put back the default action, or it could swallow its own TERM.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            pid = os.fork()
+        except OSError as error:
+            os.write(descriptors[0], f"tfcluster: could not fork: {error}\n".encode())
+            pid = -1
+        if pid == 0:
+            os.setsid()
+            die_with(parent)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.dup2(descriptors[0], 1)
+            os.dup2(descriptors[0], 2)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        os.close(descriptors[0])
+        if pid == 0:
+            agent.close()
+            os.close(woken)
+            os.close(wake)
+            return request
+        if pid > 0:
+            children[pid] = request.task
+        agent.send(Started(request.task, pid) if pid > 0 else Exited(request.task, 126))
+
+
+def _report_exits(agent: Connection, children: dict[int, str]) -> None:
+    while children and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+        # Told first and reaped second: if we die in between, the agent inherits the status.
+        if task := children.pop(ended.si_pid, None):
+            code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+            agent.send(Exited(task, code))
+        os.waitpid(ended.si_pid, 0)
+
+
+if __name__ == "__main__":
+    main()

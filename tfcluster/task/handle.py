@@ -1,0 +1,171 @@
+"""What code inside a task knows of the cluster, and can do with it."""
+
+import copy
+import logging
+import threading
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Literal
+
+from tfcluster.names import index_of, job_of, select_tasks, task_name
+from tfcluster.protocol.messages import Notice
+from tfcluster.sync import Barrier, Carrier, SharedState
+from tfcluster.task.agent_barrier import AgentCarrier
+from tfcluster.task.identity import Identity
+from tfcluster.task.link import Link
+from tfcluster.task.server import start_server
+from tfcluster.task.state_servers import find_state_servers
+
+if TYPE_CHECKING:
+    from tfcluster.sync.variable import Variable
+
+Group = str | Iterable[str] | None
+
+_DEFAULT_TIMEOUT = 600.0  # as in a spec that sets no `timeouts.sync`
+
+
+class Task:
+    """What functions are handed, and what `tfcluster.current_task()` returns."""
+
+    def __init__(self, identity: Identity, attempt: int, link: Link | None) -> None:
+        self.job, self.index = identity.job, identity.index
+        self.name = task_name(self.job, self.index)
+        self.attempt = attempt
+        """How often this task has been restarted."""
+        self.state: dict[Any, Any] = {}
+        """For whatever should last from one call to the next."""
+        self._identity, self._link = identity, link
+        self._timeout = link.layout.sync_timeout if link else _DEFAULT_TIMEOUT
+        self._ranked = [
+            task_name(job, index)
+            for job in ("chief", "master", "worker")  # "master" is the chief's name of old
+            for index in range(len(identity.cluster.get(job, ())))
+        ]
+        self._lock = threading.RLock()
+        self._server: Any = None
+        self._shared: SharedState | None = None
+        self._agent = AgentCarrier(link) if link else None
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Task stays in its own process")
+
+    @property
+    def cluster_spec(self) -> dict[str, list[str]]:
+        return copy.deepcopy(self._identity.cluster)
+
+    @property
+    def is_chief(self) -> bool:
+        """True for the chief, or for worker:0 where there is none."""
+        return self._ranked[:1] == [self.name]
+
+    @property
+    def rank(self) -> int | None:
+        """The place among the chief and the workers, in that order. None for other jobs."""
+        return self._ranked.index(self.name) if self.name in self._ranked else None
+
+    @property
+    def world_size(self) -> int:
+        return len(self._ranked)
+
+    @property
+    def server(self) -> Any:
+        """This task's tf.distribute.Server. Raises LaunchError if its port is taken."""
+        with self._lock:
+            if self._server is None:
+                self._server = start_server(self._identity, self._warn)
+            return self._server
+
+    def session(
+        self, graph: Any = None, *, config: Any = None, timeout: float | None = None
+    ) -> Any:
+        """A tf.compat.v1.Session on this task's server, whose calls end after `timeout` seconds.
+
+        It sees this task and the ps only, since a session waits for every task that it sees.
+        Filters and a deadline in `config` win.
+        """
+        import tensorflow as tf
+
+        merged = tf.compat.v1.ConfigProto()
+        if config is not None:
+            merged.CopyFrom(config)
+        if not merged.device_filters:
+            merged.device_filters.extend(["/job:ps", f"/job:{self.job}/task:{self.index}"])
+        if not merged.operation_timeout_in_ms:
+            seconds = self._timeout if timeout is None else timeout
+            merged.operation_timeout_in_ms = max(1, round(seconds * 1000))
+        return tf.compat.v1.Session(self.server.target, graph=graph, config=merged)
+
+    def barrier(
+        self, name: str, among: Group = None, via: Literal["auto", "server"] = "auto"
+    ) -> Barrier:
+        """A reusable meeting point of the jobs or tasks in `among`: by default chief and workers.
+
+        "auto" goes through the launcher's agent if there is one, and needs no TensorFlow.
+        """
+        if via not in ("auto", "server"):
+            raise ValueError(f'via must be "auto" or "server", not {via!r}.')
+        members = self._members(among)
+        carrier: Carrier = self._agent if self._agent and via == "auto" else self._state().carrier
+        return Barrier(carrier, name, members, self.name, self._timeout)
+
+    def gather(
+        self,
+        name: str,
+        value: object,
+        *,
+        among: Group = None,
+        via: Literal["auto", "server"] = "auto",
+        timeout: float | None = None,
+    ) -> list[Any]:
+        """Waits at a barrier, and returns every member's small value in rank order."""
+        return self.barrier(name, among, via).gather(value, timeout)
+
+    def lock(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+        """Excludes other tasks and threads. ClusterTimeout names the holder."""
+        return self._state().lock(name, timeout)
+
+    def variable(
+        self,
+        name: str,
+        initial: Any = None,
+        *,
+        shape: Any = None,
+        dtype: Any = None,
+        consistent: bool = True,
+    ) -> "Variable":
+        """Opens a variable on the ps tasks, and creates it if no task has.
+
+        `initial` is a value, or a callable that only the first task to arrive runs. With `shape`
+        and `dtype` alone it starts as zeros. With the name alone, this waits for another task.
+        """
+        state = self._state()
+        return state.variable(name, initial, shape=shape, dtype=dtype, consistent=consistent)
+
+    def _members(self, among: Group) -> list[str]:
+        if among is None:
+            return self._ranked
+        cluster = self._link.layout.addresses if self._link else self._identity.cluster
+        # One order for all, however each member happens to list the group.
+        leaders = {"chief": 0, "master": 1, "worker": 2}
+        return sorted(
+            select_tasks(cluster, among),
+            key=lambda task: (leaders.get(job_of(task), 3), job_of(task), index_of(task)),
+        )
+
+    def _state(self) -> SharedState:
+        with self._lock:
+            if self._shared is None:
+                link, chief = self._link, next(iter(self._ranked), None)
+                servers = find_state_servers(self._identity, link, chief, lambda: self.server)
+                peers = link.peers if link else None
+                self._shared = SharedState(servers, self.name, self.attempt, peers, self._timeout)
+            return self._shared
+
+    def _warn(self, text: str) -> None:
+        if self._link:
+            self._link.send(Notice(text))  # the launcher says it once for all tasks
+        else:
+            logging.getLogger("tfcluster").warning("%s", text)

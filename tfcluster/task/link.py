@@ -1,0 +1,57 @@
+"""A task's connection to its agent, which brings the cluster's layout and news of its peers."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+
+from tfcluster.errors import LaunchError
+from tfcluster.peers import Peers, PeerState
+from tfcluster.protocol.connection import Connection
+from tfcluster.protocol.messages import Hello, Layout, Message, News
+
+_GREETING_PATIENCE = 60.0
+
+
+class Link:
+    def __init__(
+        self, agent: str, task: str, on_order: Callable[[Message], None] | None = None
+    ) -> None:
+        """`on_order` makes this the line of a resident task. It runs in a background thread."""
+        self.agent, self.task = agent, task
+        self.peers = Peers()
+        self._on_order = on_order
+        try:
+            self._connection = self.dial("resident" if on_order else "member")
+            self._connection.socket.settimeout(_GREETING_PATIENCE)
+            while not isinstance(message := self._connection.receive(), Layout):
+                self._handle(message)
+            self._connection.socket.settimeout(None)
+        except (OSError, EOFError) as error:
+            raise LaunchError(
+                f"{task} cannot reach the tfcluster agent that started it ({error!r}). If this "
+                "process is no part of that run, unset TFCLUSTER_AGENT."
+            ) from None
+        self.layout = message
+        threading.Thread(target=self._listen, name="tfcluster-link", daemon=True).start()
+
+    def dial(self, role: str) -> Connection:
+        connection = Connection.to_agent(self.agent)
+        connection.send(Hello(self.task, os.getpid(), role))
+        return connection
+
+    def send(self, message: Message) -> None:
+        self._connection.send(message)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._handle(self._connection.receive())
+        if self._on_order:
+            os._exit(1)  # with the agent gone, nobody could ever call or stop this task
+
+    def _handle(self, message: Message) -> None:
+        if isinstance(message, News):
+            self.peers.update(message.task, PeerState(**message.state))
+        elif self._on_order:
+            self._on_order(message)

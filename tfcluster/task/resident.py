@@ -1,0 +1,113 @@
+"""The loop of a task without a command: it runs the functions that are sent to it, in order."""
+
+import contextlib
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from tfcluster.protocol.messages import Call, Cancel, Message, Part, Quit, Ready, Result
+from tfcluster.protocol.pieces import unpack
+from tfcluster.protocol.shipping import pack_result
+from tfcluster.task import assertions, probe
+from tfcluster.task.current import become
+from tfcluster.task.link import Link
+
+_INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+
+class CallInterrupted(BaseException):
+    """The caller has stopped waiting for this call. `except Exception` does not swallow it."""
+
+
+def serve(server: bool) -> NoReturn:
+    code = 0
+    try:
+        _Resident().serve(server)
+    except SystemExit as request:  # from a handler of TERM that a function installed
+        code = request.code if isinstance(request.code, int) else int(request.code is not None)
+    except BaseException as error:
+        traceback.print_exc()
+        probe.report(error)
+        code = 1
+    _flush()
+    os._exit(code)  # TensorFlow's servers cannot be shut down, and its exit hooks can hang
+
+
+class _Resident:
+    """Functions run in the main thread, where they can set signal handlers and be interrupted."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[tuple[Call, list[bytes]] | None] = queue.SimpleQueue()
+        self._parts: list[bytes] = []
+        self._cancelled: set[int] = set()
+        self._running: int | None = None
+        self._path: list[str] = []
+        self._link = Link(os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"], self._take)
+        self._task = become(self._link)
+
+    def serve(self, server: bool) -> None:
+        signal.signal(_INTERRUPT, self._interrupt)
+        sys.argv[:] = ["tfcluster"]  # for functions that parse flags
+        if server:
+            _ = self._task.server
+        self._link.send(Ready(self._task.name))
+        while order := self._calls.get():
+            self._answer(*order)
+
+    def _answer(self, call: Call, pieces: list[bytes]) -> None:
+        pid = os.getpid()
+        error, pieces = self._execute(call, pieces)
+        _flush()
+        if os.getpid() != pid:  # the function forked, and the child returned as well
+            os._exit(int(error is not None))
+        for piece in pieces[:-1]:
+            self._link.send(Part(call.task, piece))
+        self._link.send(Result(call.task, call.call, error, pieces[-1]))
+
+    def _take(self, order: Message) -> None:
+        match order:
+            case Part():
+                self._parts.append(order.data)
+            case Call():
+                self._calls.put((order, [*self._parts, order.data]))
+                self._parts.clear()
+            case Cancel():
+                self._cancelled.add(order.call)
+                signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+            case Quit():
+                self._calls.put(None)
+
+    def _interrupt(self, *_: object) -> None:
+        if self._running in self._cancelled:
+            self._running = None
+            raise CallInterrupted
+
+    def _execute(self, call: Call, pieces: list[bytes]) -> tuple[str | None, list[bytes]]:
+        if call.path != self._path:
+            self._path = call.path
+            sys.path[:] = dict.fromkeys([*call.path, *sys.path])
+        try:
+            function, args, kwargs = unpack(pieces)
+            assertions.explain_comparisons()
+            try:
+                self._running = call.call
+                self._interrupt()
+                value = function(self._task, *args, **kwargs)
+            finally:
+                self._running = None
+            return None, pack_result(value)
+        except BaseException as error:
+            trace = error.__traceback__.tb_next if error.__traceback__ else None
+            return "".join(traceback.format_exception(type(error), error, trace)), [b""]
+        finally:
+            self._cancelled.discard(call.call)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

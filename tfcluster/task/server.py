@@ -1,0 +1,39 @@
+"""Starts a task's tf.distribute.Server."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from tfcluster.errors import LaunchError
+from tfcluster.names import task_name
+from tfcluster.system.loopback import confine, is_loopback, refusal_warning
+from tfcluster.system.proxy import bypass_proxy
+from tfcluster.task.identity import Identity
+
+
+def start_server(identity: Identity, warn: Callable[[str], object]) -> Any:
+    import tensorflow as tf
+
+    name = task_name(identity.job, identity.index)
+    if identity.index >= len(identity.cluster.get(identity.job, ())):
+        raise LaunchError(f"{name} has no address in TF_CONFIG, so it cannot have a server.")
+    address = identity.cluster[identity.job][identity.index]
+    everyone = [address for job in identity.cluster.values() for address in job]
+    bypass_proxy(everyone)
+    try:
+        # It listens from here on, but answers nobody until it is started.
+        server = tf.distribute.Server(
+            identity.cluster, identity.job, identity.index, protocol="grpc", start=False
+        )
+    except tf.errors.OpError as error:
+        raise LaunchError(
+            f"{name} could not start a server on {address}: {error.message}. The port is probably "
+            "taken. A task has one server, so use either task.server or a strategy's own."
+        ) from None
+    if all(is_loopback(address.rpartition(":")[0]) for address in everyone):
+        try:
+            confine(os.getpid(), int(address.rpartition(":")[2]))
+        except OSError as error:
+            warn(refusal_warning(error))
+    server.start()
+    return server

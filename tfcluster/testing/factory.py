@@ -1,0 +1,63 @@
+"""Starts the clusters of a pytest run, and ties what happens in them to the test at hand."""
+
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from tfcluster.backends.local import AgentPool
+from tfcluster.client.cluster import Cluster
+from tfcluster.client.launching import SpecSource, launch_from
+from tfcluster.launcher.lines import readable_lines
+from tfcluster.testing.leaks import refuse_leaks
+
+_LOG_LINES = 200
+
+
+class ClusterFactory:
+    """Called like `tfcluster.launch`. It is also a pytest plugin, from its first use on."""
+
+    def __init__(self, echo: bool) -> None:
+        self._echo = echo
+        # A shipped function's asserts need pytest, which each task would otherwise import.
+        self._agents = AgentPool(warm=True, imports=("pytest",))
+        self._clusters: list[Cluster] = []
+        self._log_starts: dict[tuple[Cluster, str], int] = {}
+
+    def __call__(self, spec: SpecSource = None, **keywords: Any) -> Cluster:
+        cluster = launch_from(self._agents, spec, **{"echo": self._echo, **keywords})
+        self._clusters.append(cluster)
+        return cluster
+
+    def close(self) -> None:
+        for cluster in self._clusters:
+            cluster.close()
+        self._agents.close()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logstart(self) -> None:
+        self._clusters = [cluster for cluster in self._clusters if not cluster.closed]
+        # A cluster of a wider scope shows each test only what was printed during it.
+        self._log_starts = {
+            (cluster, task.name): len(task.logs()) for cluster in self._clusters for task in cluster
+        }
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, object, object]:
+        before = set(self._strays())  # a fixture's, and for that fixture to end
+        result = yield
+        refuse_leaks(lambda: [stray for stray in self._strays() if stray not in before])
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        for cluster in self._clusters if report.failed else ():
+            for task in cluster:
+                log = task.logs()[self._log_starts.get((cluster, task.name), 0) :]
+                if lines := readable_lines(log[-_LOG_LINES * 1000 :])[-_LOG_LINES:]:
+                    report.sections.append((f"Captured log of {task.name}", "\n".join(lines)))
+        return report
+
+    def _strays(self) -> list[str]:
+        return [stray for cluster in self._clusters for stray in cluster.strays()]
