@@ -12,9 +12,9 @@ import numpy as np
 from tfcluster.errors import ClusterTimeout, TFClusterError
 from tfcluster.sync import arrays, barrier
 from tfcluster.sync.arrays import Shape
-from tfcluster.sync.bells import Bells
+from tfcluster.sync.bells import RECHECK, Bells
 from tfcluster.sync.cells import Cell, Document, documents_with
-from tfcluster.sync.initializer import Initial, Initializer
+from tfcluster.sync.initializer import HEARTBEAT, Initial, Initializer
 from tfcluster.sync.layout import Layout
 from tfcluster.sync.lines import key_of
 from tfcluster.sync.servers import Deadline, Servers
@@ -25,8 +25,8 @@ from tfcluster.sync.transport import Transport
 from tfcluster.sync.variable import Variable
 
 SILENCE = 10.0
-"""An initializer without a heartbeat for this long loses its claim. Without the launcher's news,
-nothing else shows that it died."""
+"""An initializer without a heartbeat for this long loses its claim, or sooner where the timeout is
+short. Without the launcher's news, nothing else shows that it died."""
 
 _log = logging.getLogger("tfcluster")
 
@@ -36,6 +36,7 @@ class Catalog:
         self._servers, self._bells, self._mover = servers, bells, mover
         self._stores: dict[str, Store] = {}
         self._initializing: set[tuple[str, int]] = set()
+        self._silences: dict[str, tuple[Document, float, float]] = {}
 
     def layouts(self) -> dict[str, Layout]:
         entries = documents_with(self._servers, "variable", self._servers.deadline())
@@ -110,7 +111,8 @@ class Catalog:
         """Returns the entry once the variable exists, or it is this task's turn to create it."""
         bell = self._bells.take(deadline)
         claim: Document | None = None
-        heard, warned = time.monotonic(), False
+        warned = False
+        limit = min(SILENCE, max(self._servers.timeout / 2, 3 * HEARTBEAT))
 
         def enlist(entry: Document) -> Document:
             if "variable" in entry:
@@ -125,9 +127,8 @@ class Catalog:
         try:
             while True:
                 entry = cell.update(enlist, deadline)
-                if entry.get("claim") != claim:
-                    claim, heard = entry.get("claim"), time.monotonic()
-                silent = can_create and time.monotonic() - heard >= SILENCE
+                claim = entry.get("claim")
+                silent = can_create and self._silence(name, claim) >= limit
                 if "variable" in entry or vacant() or silent:
                     return entry
                 if deadline.left <= 0:
@@ -141,6 +142,18 @@ class Catalog:
                 self._bells.wait(bell, deadline.left, vacant)
         finally:
             self._bells.give_back(bell)
+
+    def _silence(self, name: str, claim: Document | None) -> float:
+        """For how long this claim has been seen unchanged, in this wait and in earlier ones."""
+        now = time.monotonic()
+        if claim is None:
+            self._silences.pop(name, None)
+            return 0.0
+        known, seen, silence = self._silences.get(name, (None, now, 0.0))
+        # A long gap between two looks may be the server's, and then no heartbeat could land.
+        silence = silence + min(now - seen, 1.5 * RECHECK) if claim == known else 0.0
+        self._silences[name] = claim, now, silence
+        return silence
 
     def _timeout_error(self, name: str, claim: Document | None, waited: float) -> ClusterTimeout:
         start = f'{self._servers.task} waited {waited:.1f} s for variable "{name}", but'

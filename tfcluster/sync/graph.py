@@ -3,9 +3,10 @@
 A step names nothing: it is fed the keys and the resource handles that it works on. One graph thus
 serves any number of barriers, locks and variables, and a server's memory does not grow with use.
 
-A step is cancelled when its client dies. That stops feeds, transfers between tasks, loops, queue
-operations and the wait for a mutex, but never a plain kernel whose inputs are there. So a section
-that holds only plain kernels, and begins after all its inputs have come, runs whole or not at all.
+A step can be cancelled when its client dies. That stops feeds, transfers between tasks, loops,
+queue operations and the wait for a mutex, but never a plain kernel whose inputs are there. So a
+section that holds only plain kernels, and begins once its inputs have come, runs whole or not at
+all.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -79,6 +79,8 @@ class Link:
                     return step(*feeds)
                 self._compile(program)
             except tf.errors.OpError as error:
+                if line.job.abandoned and isinstance(error, tf.errors.CancelledError):
+                    break
                 if not self._is_transient(error):
                     raise self._explain(line, program, error) from None
                 time.sleep(random.uniform(0, pause))
@@ -149,7 +151,7 @@ class Link:
         return isinstance(error, tf.errors.DeadlineExceededError)
 
     def _explain(self, line: Line, program: Program, error: Any) -> TFClusterError:
-        summary = f"{type(error).__name__}: {error.message.strip().splitlines()[0]}"
+        summary = f"{type(error).__name__}: {' '.join(error.message.split())[:300]}"
         if len(self.tasks) == 1:
             if isinstance(error, tf.errors.AbortedError) and "is not found" in error.message:
                 self.mark_restarted()

@@ -21,6 +21,9 @@ GRACE = 2.0
 
 _PARTING = 1.0
 
+_INTRODUCTION = 30.0
+"""The time that servers get to find each other, once each of them answers us."""
+
 
 class Deadline:
     """The time that one operation has, and the helpers that it walked away from."""
@@ -129,6 +132,8 @@ class Servers:
     def close(self) -> None:
         if self.lines.closed or self.lines.forked:
             return
+        # Lets the ring that follows the release of a lock go out.
+        self.lines.drain(GLANCE)
         self.lines.abandon()
         for link in {*self.links, self.span}:
             self.lines.start(partial(_close, link))
@@ -139,6 +144,7 @@ class Servers:
     def _result(self, link: Link, job: Job[T], deadline: Deadline) -> T:
         if not job.wait(GLANCE):
             end = time.monotonic() + max(deadline.left, GRACE - GLANCE)
+            doubt = time.monotonic() + _INTRODUCTION
             while not job.wait(min(GLANCE, end - time.monotonic())):
                 self.check(link)
                 if self.lines.closed:
@@ -146,6 +152,10 @@ class Servers:
                 if time.monotonic() >= end:
                     job.abandoned = True
                     raise self._silent(link, deadline)
+                if len(link.tasks) > 1 and not link.connected and time.monotonic() >= doubt:
+                    if self._first_silent() is None and not job.wait(GRACE) and not link.connected:
+                        raise self._apart(deadline)
+                    doubt = time.monotonic() + _INTRODUCTION
         try:
             return job.result()
         except StepFailed:
@@ -160,18 +170,27 @@ class Servers:
     def _ping_all(self) -> None:
         self.call_each([(link, link.ping) for link in self.links], Deadline(0))
 
+    def _first_silent(self) -> Link | None:
+        try:
+            self._ping_all()
+        except PeerLost as error:
+            return next(link for link in self.links if link.name == error.task)
+        return None
+
+    def _apart(self, deadline: Deadline) -> PeerLost:
+        return self.home.lost_error(
+            f"A step across {', '.join(self.span.tasks)} did not end within "
+            f"{deadline.waited:.1f} s, though each of them answers. Check that {self.home.name} "
+            'can reach the others: where a proxy is set, start them with grpc_proxy="". '
+            "If they are only busy, raise the `sync` timeout."
+        )
+
     def _silent(self, link: Link, deadline: Deadline) -> PeerLost:
         if len(link.tasks) > 1:
-            try:
-                self._ping_all()
-            except PeerLost as error:
-                link = next(each for each in self.links if each.name == error.task)
-            else:
-                return link.lost_error(
-                    f"A step across {', '.join(link.tasks)} did not end within "
-                    f"{deadline.waited:.1f} s, though each of them answers. Check that they can "
-                    "reach each other, with no proxy set, or raise the `sync` timeout."
-                )
+            culprit = self._first_silent()
+            if culprit is None:
+                return self._apart(deadline)
+            link = culprit
         advice = (
             "It is frozen, overloaded or cut off. Check on it, or raise the `sync` timeout."
             if link.connected

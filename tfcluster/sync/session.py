@@ -27,10 +27,11 @@ class Session:
 
     def __init__(self, address: str, tasks: Sequence[str], timeout: float) -> None:
         _bypass_proxy(address)
+        self._timeout_ms = int(min(timeout, _LONGEST_TIMEOUT) * 1000)
         config = config_pb2.ConfigProto(
             # Without filters, a session waits for every task that the server lists.
             device_filters=[device_of(task) for task in tasks],
-            operation_timeout_in_ms=int(min(timeout, _LONGEST_TIMEOUT) * 1000),
+            operation_timeout_in_ms=self._timeout_ms,
         )
         # The steps depend on the exact order of their operations, and optimizing them is slow.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -67,6 +68,8 @@ class Session:
                 feed=[tensor.name for tensor in feeds],
                 fetch=[tensor.name for tensor in fetches],
                 target=[operation.name for operation in targets],
+                # A server does not always cancel a callable when its client dies.
+                run_options=config_pb2.RunOptions(timeout_in_ms=self._timeout_ms),
             )
         )
         return step
@@ -87,8 +90,8 @@ def _bypass_proxy(address: str) -> None:
     """gRPC would send even loopback traffic to a proxy. This setting affects no other client."""
     if not any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
         return
-    listed = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
+    listed = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))
     hosts = [host for host in listed.split(",") if host]
     host = address.rpartition(":")[0].strip("[]")
     if host not in hosts:
-        os.environ["no_grpc_proxy"] = ",".join([*hosts, host])  # noqa: SIM112
+        os.environ["no_grpc_proxy"] = ",".join([*hosts, host])

@@ -1,0 +1,303 @@
+"""Plain TensorFlow servers and client processes, with the test in the launcher's role.
+
+All of them fork from one process that has imported TensorFlow and run no op.
+"""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import replace
+
+import cloudpickle
+import psutil
+
+from tfcluster.peers import Peers, PeerState
+from tfcluster.sync import Barrier, SharedState
+
+PATIENCE = 60
+
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(["pytest", "psutil", "cloudpickle", "tfcluster.sync.client"])
+
+
+def until(condition, seconds=PATIENCE):
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < end, f"still false after {seconds} s: {condition}"
+        time.sleep(0.005)
+    return result
+
+
+class Task:
+    """The part of a real task's interface that the tests use."""
+
+    def __init__(self, state, workers):
+        self.state = state
+        self.name = state.task
+        self.index = int(state.task.split(":")[1])
+        self.variable, self.lock = state.variable, state.lock
+        self._workers = workers
+
+    def barrier(self, name, among=None, via="server"):
+        members = among or self._workers
+        return Barrier(self.state.carrier, name, members, self.name, self.state.timeout)
+
+
+class Process:
+    def __init__(self, cluster, name):
+        self.cluster, self.name = cluster, name
+        self.news = PeerState()
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        threads = psutil.Process(self.pid).threads
+        until(lambda: all(_is_stopped(thread.id) for thread in threads()))
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self):
+        self.stop()
+        self.depart("was killed by SIGKILL", alive=False)
+
+    def restart(self):
+        if self.news.alive:
+            self.kill()
+        self.announce(attempt=self.news.attempt + 1, alive=True, gone=False)
+        self.start()
+
+    def stop(self):
+        self._process.kill()
+        self._process.join()
+
+    def depart(self, reason, alive):
+        self.announce(alive=alive, gone=True, departures=self.news.departures + 1, reason=reason)
+
+    def announce(self, **changes):
+        self.news = replace(self.news, **changes)
+        for client in self.cluster.clients:
+            client.tell(self)
+
+    def _spawn(self, target, *args):
+        self._process = FORK.Process(target=target, args=args, daemon=True)
+        self._process.start()
+
+
+class Server(Process):
+    def __init__(self, cluster, name):
+        super().__init__(cluster, name)
+        self.holder = socket.socket(socket.AF_INET)
+        self.holder.bind(("127.0.0.1", 0))
+        # Set after the bind, so that the port is ours alone and TensorFlow can still take it.
+        self.holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.address = f"127.0.0.1:{self.holder.getsockname()[1]}"
+        self._process = None
+
+    def start(self, **environment):
+        self._spawn(_serve, self.cluster.spec, self.name, environment)
+
+    def stop(self):
+        if self._process:
+            super().stop()
+
+    @property
+    def memory(self):
+        return psutil.Process(self.pid).memory_info().rss
+
+
+class Client(Process):
+    def start(self):
+        self._calls, calls = FORK.Pipe()
+        self._news, news = FORK.Pipe()
+        cluster = self.cluster
+        attempt = self.news.attempt if cluster.has_news else 0
+        settings = cluster.servers, self.name, attempt, cluster.timeout
+        self._spawn(_work, settings, cluster.names, calls, news)
+        for process in cluster.processes.values():
+            if process.news != PeerState():
+                self.tell(process)
+
+    def tell(self, about):
+        if self.cluster.has_news:
+            with suppress(OSError):
+                self._news.send((about.name, about.news))
+
+    def submit(self, function, *args):
+        # pytest imports test files under names that another process cannot.
+        for each in (function, *args):
+            if callable(each) and each.__module__ != __name__:
+                cloudpickle.register_pickle_by_value(sys.modules[each.__module__])
+        if self.news.gone and self.news.alive:
+            self.announce(gone=False)
+        self._calls.send_bytes(cloudpickle.dumps((function, args)))
+        return Call(self, self._calls)
+
+    def run(self, function, *args):
+        return self.submit(function, *args).result()
+
+    def interrupt(self):
+        os.kill(self.pid, signal.SIGINT)
+
+
+class Call:
+    def __init__(self, client, pipe):
+        self._client, self._pipe = client, pipe
+
+    def done(self):
+        return self._pipe.poll()
+
+    def result(self, timeout=PATIENCE):
+        assert self._pipe.poll(timeout), f"{self._client.name} did not answer in {timeout} s"
+        value, failure = self._pipe.recv()
+        if failure:
+            self._client.depart(f"raised {value}", alive=True)
+            raise AssertionError(f"{self._client.name} raised:\n{failure}")
+        return value
+
+
+class Cluster:
+    def __init__(self, ps=1, worker=2, news=True, timeout=PATIENCE, start_servers=True):
+        self.has_news, self.timeout = news, timeout
+        self.names = [f"worker:{i}" for i in range(worker)]
+        self.ps = [Server(self, f"ps:{i}") for i in range(ps)]
+        self.clients = [Client(self, name) for name in self.names]
+        self.processes = {process.name: process for process in [*self.ps, *self.clients]}
+        self.servers = {server.name: server.address for server in self.ps}
+        # The servers list a worker that runs no server, on a port that we hold.
+        self._absent = Server(self, "worker:0")
+        self.spec = {"ps": list(self.servers.values()), "worker": [self._absent.address]}
+        for process in self.processes.values() if start_servers else self.clients:
+            process.start()
+
+    def __getitem__(self, name):
+        return self.processes[name]
+
+    def submit(self, function, *args, on=None):
+        names = [on] if isinstance(on, str) else on or self.names
+        return [self[name].submit(function, *args) for name in names]
+
+    def run(self, function, *args, on=None):
+        return [call.result() for call in self.submit(function, *args, on=on)]
+
+    def close(self):
+        for process in self.processes.values():
+            process.stop()
+        for server in [*self.ps, self._absent]:
+            server.holder.close()
+
+
+def outcome(task, function, *args):
+    """What a function returns or raises, for tests that expect an error."""
+    try:
+        return function(task, *args)
+    except BaseException as error:
+        return error
+
+
+def inject_aborts(when, every=2):
+    """Makes this process's steps fail as "received twice", "before" or "after" they have run."""
+    import tensorflow as tf
+
+    from tfcluster.sync.session import Session
+
+    compile_step, thread, injected = Session.compile, threading.local(), []
+
+    def compile_flaky(session, build):
+        step = compile_step(session, build)
+
+        def flaky(*feeds):
+            thread.steps = getattr(thread, "steps", 0) + 1
+            if thread.steps % every:
+                return step(*feeds)
+            if when == "after":
+                step(*feeds)
+            injected.append(when)
+            message = "The same RunGraph (Worker) request was received twice."
+            raise tf.errors.AbortedError(None, None, message)
+
+        return flaky
+
+    Session.compile = compile_flaky
+    return injected
+
+
+def shrink_blocks():
+    """Gives variables of a few hundred bytes the paths of large ones."""
+    from tfcluster.sync import layout, split_store
+
+    layout.SPLIT_BYTES, layout.BLOCK_BYTES, split_store._ONE_STEP_BYTES = 64, 256, 300
+
+
+def use_session_run():
+    """Takes TensorFlow's private callables away. Unlike theirs, these steps die with the client."""
+    from tensorflow.python.client.session import BaseSession
+
+    del BaseSession._make_callable_from_options
+
+
+def run_plan(task, plan, *feeds):
+    """Runs a step of the test's own on the first server."""
+    servers = task.state._open().servers
+    return servers.call(
+        servers.home, lambda line: servers.home.run(line, (plan,), *feeds), servers.deadline()
+    )
+
+
+def _is_stopped(thread):
+    try:
+        return psutil.Process(thread).status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _end_with_the_test_run():
+    def watch():
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _serve(spec, name, environment):
+    import tensorflow as tf
+
+    os.environ.update(environment)
+    _end_with_the_test_run()
+    tf.distribute.Server(spec, "ps", int(name.split(":")[1])).join()
+
+
+def _work(settings, workers, calls, news):
+    _end_with_the_test_run()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    servers, name, attempt, timeout = settings
+    peers, reading = Peers(), threading.Lock()
+
+    def read_news():
+        with reading:
+            while news.poll():
+                peers.update(*news.recv())
+
+    def follow_news():
+        with suppress(EOFError):
+            while news.poll(None):
+                read_news()
+
+    threading.Thread(target=follow_news, daemon=True).start()
+    task = Task(SharedState(servers, name, attempt, peers, timeout), workers)
+    while True:
+        function, args = cloudpickle.loads(calls.recv_bytes())
+        read_news()
+        try:
+            calls.send((function(task, *args), None))
+        except BaseException as error:
+            calls.send((f"{type(error).__name__}: {error}", traceback.format_exc()))

@@ -1,0 +1,163 @@
+import logging
+import threading
+
+import pytest
+from sync.harness import outcome, until
+
+from tfcluster.errors import ClusterTimeout, TFClusterError
+
+
+def open_as(task, value):
+    return task.variable("v", value).read().tolist()
+
+
+def initialize_slowly(task, folder):
+    def initial():
+        (folder / "started").touch()
+        until((folder / "finish").exists)
+        return [1] * 100_000
+
+    return int(task.variable("v", initial).read()[0])
+
+
+def take_over(task, silence):
+    from tfcluster.sync import catalog
+
+    catalog.SILENCE = silence
+    return int(task.variable("v", lambda: [2] * 100_000).read()[0])
+
+
+def open_and_tell(task, path, initial):
+    from tfcluster.sync import barrier
+
+    barrier.SLOW_WAIT = 0
+    logging.getLogger("tfcluster").addHandler(logging.FileHandler(path))
+    return task.variable("v", initial).read().tolist()
+
+
+def test_only_the_first_to_arrive_runs_its_initializer(start):
+    def race(task):
+        ran, values = [], []
+        for number in range(20):
+            task.barrier("go").wait()
+            variable = task.variable(f"v{number}", lambda n=number: ran.append(n) or task.index)
+            values.append(int(variable.read()))
+        return ran, values
+
+    results = start(ps=2, worker=4).run(race)
+    winners = sorted((number, index) for index, (ran, _) in enumerate(results) for number in ran)
+    assert [number for number, _ in winners] == list(range(20))
+    assert [values for _, values in results] == [[index for _, index in winners]] * 4
+
+
+def test_threads_of_one_task_initialize_once(start):
+    def race(task):
+        ran = []
+
+        def add():
+            task.variable("v", lambda: ran.append(1) or 0).assign_add(1)
+
+        threads = [threading.Thread(target=add) for _ in range(6)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return len(ran), task.variable("v").read()
+
+    assert start(worker=1).run(race) == [(1, 6)]
+
+
+def test_a_late_or_restarted_task_resets_nothing(start):
+    cluster = start()
+    cluster["worker:0"].run(lambda task: task.variable("v", 1).assign_add(4))
+    cluster["worker:0"].restart()
+    assert cluster.run(open_as, 1) == [5, 5]
+
+
+def test_an_initializer_may_read_another_variable_but_not_its_own(start):
+    def nested(task):
+        return task.variable("outer", lambda: task.variable("inner", 20).read() + 1).read()
+
+    def circular(task):
+        task.variable("loop", lambda: task.variable("loop").read())
+
+    cluster = start()
+    assert cluster.run(nested) == [21, 21]
+    error = cluster["worker:0"].run(outcome, circular)
+    assert type(error) is TFClusterError
+    assert "would wait for itself" in str(error)
+
+
+def test_a_name_alone_waits_for_the_creator(start, tmp_path):
+    cluster, log = start(), tmp_path / "log"
+    log.touch()
+    waiting = cluster["worker:0"].submit(open_and_tell, log, None)
+    assert "for another task to create it" in until(log.read_text)
+    assert cluster["worker:1"].run(open_as, [3, 4]) == waiting.result() == [3, 4]
+
+
+def test_ctrl_c_ends_the_wait_for_a_creator(start, tmp_path):
+    cluster, log = start(worker=1), tmp_path / "log"
+    log.touch()
+    waiting = cluster["worker:0"].submit(outcome, open_and_tell, log, None)
+    until(log.read_text)
+    cluster["worker:0"].interrupt()
+    assert isinstance(waiting.result(2), KeyboardInterrupt)
+
+
+def test_a_timeout_says_who_was_waited_for(start, tmp_path):
+    cluster = start(timeout=1)
+    nobody = cluster["worker:1"].run(outcome, open_as, None)
+    assert isinstance(nobody, ClusterTimeout)
+    assert "no task created it" in str(nobody)
+    cluster["worker:0"].submit(initialize_slowly, tmp_path)
+    until((tmp_path / "started").exists)
+    assert "worker:0 did not finish" in str(cluster["worker:1"].run(outcome, open_as, 0))
+
+
+def test_an_initializer_that_raises_makes_way_at_once(start):
+    cluster = start(news=False)
+    assert isinstance(cluster["worker:0"].run(outcome, open_as, lambda: 1 / 0), ZeroDivisionError)
+    assert cluster["worker:1"].submit(take_over, 60).result(10) == 2
+
+
+@pytest.mark.parametrize(("news", "silence"), [(True, 600), (False, 1)])
+def test_an_initializer_that_dies_blocks_nobody(start, tmp_path, news, silence):
+    cluster = start(ps=2, worker=3, news=news)
+    cluster["worker:0"].submit(initialize_slowly, tmp_path)
+    until((tmp_path / "started").exists)
+    others = cluster.submit(take_over, silence, on=["worker:1", "worker:2"])
+    cluster["worker:0"].kill()
+    assert [call.result(10) for call in others] == [2, 2]
+
+
+def test_a_dead_initializer_is_replaced_even_if_each_wait_is_short(start, tmp_path):
+    cluster = start(news=False, timeout=0.5)
+    cluster["worker:0"].submit(initialize_slowly, tmp_path)
+    until((tmp_path / "started").exists)
+    cluster["worker:0"].kill()
+    assert until(lambda: cluster["worker:1"].run(outcome, take_over, 1.5) == 2)
+
+
+def test_a_slow_initializer_keeps_its_claim(start, tmp_path):
+    def wait_for_long(task):
+        task.state._open().servers.timeout = 5
+        return take_over(task, 3)
+
+    cluster = start(news=False)
+    slow = cluster["worker:0"].submit(initialize_slowly, tmp_path)
+    until((tmp_path / "started").exists)
+    assert isinstance(cluster["worker:1"].run(outcome, wait_for_long), ClusterTimeout)
+    (tmp_path / "finish").touch()
+    assert slow.result() == 1
+
+
+def test_a_frozen_initializer_that_lost_its_claim_overwrites_nothing(start, tmp_path):
+    cluster = start(ps=2, news=False)
+    frozen = cluster["worker:0"].submit(initialize_slowly, tmp_path)
+    until((tmp_path / "started").exists)
+    cluster["worker:0"].pause()
+    assert cluster["worker:1"].run(take_over, 1) == 2
+    (tmp_path / "finish").touch()
+    cluster["worker:0"].resume()
+    assert frozen.result() == 2

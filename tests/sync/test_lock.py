@@ -1,0 +1,159 @@
+import threading
+import time
+
+import pytest
+from sync.harness import inject_aborts, outcome, until
+
+from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
+
+
+def take(task, timeout=None):
+    task.held = task.lock("l", timeout)
+    task.held.__enter__()
+    return task.name
+
+
+def release(task):
+    task.held.__exit__(None, None, None)
+
+
+def queue(task):
+    from tfcluster.sync.cells import Cell
+    from tfcluster.sync.lines import key_of
+
+    servers = task.state._open().servers
+    lock = Cell(servers, key_of("lock", "l")).read(servers.deadline())
+    return [waiter["task"] for waiter in lock.get("waiters", ())]
+
+
+def line_up(cluster, name):
+    """Sends a task to the lock, and returns its call once worker:0 sees it waiting."""
+    call = cluster[name].submit(outcome, take)
+    until(lambda: name in cluster["worker:0"].run(queue))
+    return call
+
+
+@pytest.mark.parametrize("aborts", [None, "before", "after"])
+def test_tasks_and_their_threads_exclude_each_other(start, aborts):
+    def count(task):
+        if aborts:
+            from tfcluster.sync import bells
+
+            # An abort after a waiter's step loses its ring.
+            bells.RECHECK = 0.05
+            inject_aborts(aborts, every=3)
+        total, lock = task.variable("total", 0), task.lock("l")
+
+        def loop():
+            for _ in range(25):
+                with lock:
+                    total.assign(total.read() + 1)
+
+        threads = [threading.Thread(target=loop) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        task.barrier("counted").wait()
+        return total.read()
+
+    assert start(worker=3).run(count) == [150] * 3
+
+
+def test_waiters_are_woken_in_their_order(start):
+    cluster = start(worker=3)
+    cluster["worker:0"].run(take)
+    first, second = line_up(cluster, "worker:2"), line_up(cluster, "worker:1")
+    cluster["worker:0"].run(release)
+    assert first.result() == "worker:2"
+    assert not second.done()
+    cluster["worker:2"].run(release)
+    assert second.result() == "worker:1"
+
+
+def test_a_timeout_names_the_holder_and_leaves_the_queue(start):
+    cluster = start()
+    assert cluster["worker:0"].run(take, 0) == "worker:0"
+    error = cluster["worker:1"].run(outcome, take, 0.2)
+    assert isinstance(error, ClusterTimeout)
+    assert 'Lock "l" timed out' in str(error)
+    assert "worker:0 holds it" in str(error)
+    assert cluster["worker:0"].run(queue) == []
+
+
+def test_a_dead_holders_lock_passes_to_exactly_one_waiter(start):
+    cluster = start(worker=4)
+    cluster["worker:3"].run(take)
+    first, second = line_up(cluster, "worker:1"), line_up(cluster, "worker:2")
+    cluster["worker:3"].kill()
+    assert first.result(2) == "worker:1"
+    assert "worker:1 holds it" in str(cluster["worker:0"].run(outcome, take, 0.5))
+    assert not second.done()
+
+
+def test_a_restarted_holder_does_not_wait_for_its_former_self(start):
+    worker = start(worker=1)["worker:0"]
+    worker.run(take)
+    worker.restart()
+    assert worker.run(take, 1) == "worker:0"
+
+
+@pytest.mark.parametrize(("fault", "news"), [("pause", True), ("kill", False)])
+def test_no_timer_takes_a_lock_away(start, fault, news):
+    cluster = start(news=news)
+    cluster["worker:0"].run(take)
+    getattr(cluster["worker:0"], fault)()
+    assert "worker:0 holds it" in str(cluster["worker:1"].run(outcome, take, 1.5))
+
+
+@pytest.mark.parametrize("fault", ["pause", "kill"])
+def test_a_waiter_that_is_frozen_or_dead_is_passed_over(start, fault):
+    cluster = start(worker=3, news=False)
+    cluster["worker:0"].run(take)
+    line_up(cluster, "worker:1")
+    behind = line_up(cluster, "worker:2")
+    getattr(cluster["worker:1"], fault)()
+    cluster["worker:0"].run(release)
+    assert behind.result(5) == "worker:2"
+
+
+def test_ctrl_c_ends_a_wait_and_leaves_the_queue(start):
+    cluster = start()
+    cluster["worker:0"].run(take)
+    waiting = line_up(cluster, "worker:1")
+    cluster["worker:1"].interrupt()
+    assert isinstance(waiting.result(2), KeyboardInterrupt)
+    assert cluster["worker:0"].run(queue) == []
+
+
+def test_reentry_is_an_error_and_an_error_releases(start):
+    def nested(task):
+        with task.lock("l"), task.lock("other"), task.lock("l"):
+            pass
+
+    cluster = start()
+    error = cluster["worker:0"].run(outcome, nested)
+    assert type(error) is TFClusterError
+    assert "not re-entrant" in str(error)
+    assert cluster["worker:1"].run(take, 0) == "worker:1"
+
+
+def test_a_release_on_a_frozen_server_takes_effect_when_it_thaws(start):
+    cluster = start(timeout=2)
+    cluster["worker:0"].run(take, 60)
+    cluster["ps:0"].pause()
+    assert isinstance(cluster["worker:0"].run(outcome, release), PeerLost)
+    cluster["ps:0"].resume()
+    assert cluster["worker:1"].run(take, 10) == "worker:1"
+
+
+def test_a_waiter_hears_of_a_dead_server_and_a_restarted_one_grants_nothing(start):
+    cluster = start(worker=3)
+    cluster["worker:0"].run(take)
+    waiting = line_up(cluster, "worker:1")
+    killed = time.monotonic()
+    cluster["ps:0"].kill()
+    assert waiting.result().task == "ps:0"
+    assert time.monotonic() - killed < 2
+    cluster["ps:0"].restart()
+    assert "ps:0 was restarted" in str(cluster["worker:2"].run(outcome, take))

@@ -1,0 +1,149 @@
+"""Connecting, closing, and living beside the user's own TensorFlow."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from sync.harness import outcome, until
+
+from tfcluster.errors import PeerLost, TFClusterError
+from tfcluster.sync import SharedState
+
+
+def use_everything(task):
+    with task.lock("l"):
+        task.variable("large", shape=[100_000], dtype="float32").assign_add(1)
+    return task.barrier("b", [task.name]).gather(int(task.variable("large").read()[0]))
+
+
+def test_a_server_that_starts_late_is_waited_for(start):
+    def connecting(task):
+        task.call = threading.Thread(target=task.variable, args=["v", 5])
+        task.call.start()
+        until(lambda: task.state._client and task.state._client.servers.home._session)
+
+    cluster = start(ps=2, worker=1, start_servers=False)
+    cluster.run(connecting)
+    for server in cluster.ps:
+        server.start()
+    assert cluster.run(lambda task: task.variable("v").read()) == [5]
+
+
+def test_a_server_that_never_starts_is_named_and_may_still_come(start):
+    cluster = start(worker=1, timeout=2, start_servers=False)
+    (error,) = cluster.run(outcome, use_everything)
+    assert isinstance(error, PeerLost)
+    assert f"ps:0, which holds shared state, did not answer at {cluster.ps[0].address}" in str(
+        error
+    )
+    assert "Check that it was started" in str(error)
+    cluster.ps[0].start()
+    assert until(lambda: cluster.run(outcome, use_everything) == [[1]])
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "https_proxy", "grpc_proxy"])
+def test_a_proxy_setting_is_bypassed_and_kept(start, variable):
+    def behind_a_proxy(task, proxy):
+        for name in ("no_proxy", "no_grpc_proxy", "grpc_proxy", "https_proxy"):
+            os.environ.pop(name, None)
+        os.environ[variable] = proxy
+        return use_everything(task), os.environ[variable]
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert start(worker=1, timeout=10).run(behind_a_proxy, proxy) == [([1], proxy)]
+
+
+def test_servers_that_a_proxy_keeps_apart_are_reported_early(start):
+    def impatient(task):
+        from tfcluster.sync import servers
+
+        servers._INTRODUCTION = 0.2
+        return outcome(task, use_everything)
+
+    cluster = start(ps=2, worker=1, start_servers=False)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        for server in cluster.ps:
+            server.start(grpc_proxy=proxy, no_grpc_proxy="")
+        error = cluster["worker:0"].submit(impatient).result(30)
+    assert isinstance(error, PeerLost)
+    assert "Check that ps:0 can reach the others" in str(error)
+
+
+def test_the_callers_tensorflow_is_left_alone(start):
+    def beside(task):
+        import tensorflow as tf
+
+        with tf.Graph().as_default() as graph, tf.device("/job:nowhere"):
+            use_everything(task)
+        use_everything(task)
+        # This raises once the eager context has been initialized.
+        tf.config.threading.set_inter_op_parallelism_threads(3)
+        default = tf.compat.v1.get_default_graph()
+        return graph.get_operations(), default.get_operations(), tf.executing_eagerly()
+
+    assert start(ps=2, worker=1).run(beside) == [([], [], True)]
+
+
+def test_close_ends_waits_and_threads_and_keeps_the_state(start):
+    def close(task):
+        use_everything(task)
+        variable, errors = task.variable("large"), []
+        wait = lambda task: task.barrier("never").wait()  # noqa: E731
+        waiter = threading.Thread(target=lambda: errors.append(outcome(task, wait)))
+        waiter.start()
+        until(lambda: task.state.carrier._waiting)
+        task.state.close()
+        task.state.close()
+        waiter.join()
+        until(lambda: all(thread.name != "tfcluster" for thread in threading.enumerate()))
+        return [*errors, outcome(task, lambda _: variable.read()), outcome(task, use_everything)]
+
+    cluster = start(ps=2)
+    errors = cluster["worker:0"].run(close)
+    assert [type(error) for error in errors if not isinstance(error, TFClusterError)] == []
+    assert ["closed" in str(error) for error in errors] == [True] * 3, errors
+    assert cluster["worker:1"].run(use_everything) == [2]
+
+
+def test_use_in_a_fork_is_refused(start):
+    def fork(task):
+        variable = task.variable("v", 0)
+        if (child := os.fork()) == 0:
+            os._exit(7 if "fork" in str(outcome(task, lambda _: variable.read())) else 1)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert start(worker=1).run(fork) == [7]
+
+
+def test_the_interpreter_exits_while_a_call_hangs_on_a_frozen_server(start):
+    script = """
+import sys, threading
+from tfcluster.sync import SharedState
+variable = SharedState({"ps:0": sys.argv[1]}, "client-1:0").variable("v", 0)
+print(variable.read(), flush=True)
+input()
+threading.Thread(target=variable.read, daemon=True).start()
+"""
+    server = start(worker=0)["ps:0"]
+    command = [sys.executable, "-c", script, server.address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+        try:
+            assert client.stdout.readline() == b"0\n"
+            server.pause()
+            begun = time.monotonic()
+            client.communicate(b"\n", timeout=60)
+        finally:
+            client.kill()
+    assert client.returncode == 0
+    assert time.monotonic() - begun < 15
+
+
+def test_state_needs_a_server():
+    with pytest.raises(ValueError, match="at least one server"):
+        SharedState({}, "worker:0")

@@ -1,0 +1,219 @@
+"""Variables when their writers die or freeze."""
+
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+from sync.harness import outcome, run_plan, until, use_session_run
+
+
+def open_both(task):
+    task.small = task.variable("small", 0)
+    task.large = task.variable("large", shape=[300_000], dtype="float32")
+    return distinct_values(task)
+
+
+def distinct_values(task):
+    return np.unique(task.large.read()).tolist()
+
+
+def add_one(task):
+    task.large.assign_add(1)
+    return distinct_values(task)
+
+
+def stall_before_commit(task, folder):
+    from tfcluster.sync.split_store import SplitStore
+
+    commit = SplitStore._commit
+
+    def stalled(*arguments):
+        (folder / "staged").touch()
+        until((folder / "commit").exists)
+        return commit(*arguments)
+
+    SplitStore._commit = stalled
+    task.large.assign_add(1)
+
+
+def read_resource(task, name):
+    """The first element of a resource variable on the first server."""
+    from tfcluster.sync.link import string
+    from tfcluster.sync.transport import read_block
+
+    handle = string(task.state._client.servers.home.handle(name))
+    return run_plan(task, lambda: read_block(np.dtype("float32")), handle)[0][0, 0]
+
+
+def first_block(task):
+    return read_resource(task, task.state.variables()["large"].blocks[0].name)
+
+
+@pytest.mark.parametrize(("next_use", "expected"), [(distinct_values, [1]), (add_one, [2])])
+def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next_use, expected):
+    def cut_off_the_second_server(task):
+        from tfcluster.sync import split_steps
+
+        apply, built = split_steps._apply, []
+
+        def never_on_the_second(count, dtype, kind, inputs):
+            import tensorflow as tf
+
+            built.append(kind)
+            if len(built) == 2:
+                inputs[0] = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool])
+                (inputs[0],) = tf.raw_ops.QueueDequeueV2(
+                    handle=inputs[0], component_types=[tf.bool]
+                )
+            return apply(count, dtype, kind, inputs)
+
+        use_session_run()
+        split_steps._apply = never_on_the_second
+        task.variable("large").assign_add(1)
+
+    cluster = start(ps=2, news=False)
+    writer, other = cluster.clients
+    other.run(open_both)
+    writer.submit(cut_off_the_second_server)
+    until(lambda: other.run(first_block) == 1)
+    assert other.run(lambda task: set(task.variable("large", consistent=False).read())) == {0, 1}
+    writer.kill()
+    assert other.run(next_use) == expected
+
+
+def test_a_frozen_writer_blocks_nobody_and_its_update_counts_later(start, tmp_path):
+    cluster = start(ps=2)
+    writer, other = cluster.clients
+    cluster.run(open_both)
+    call = writer.submit(stall_before_commit, tmp_path)
+    until((tmp_path / "staged").exists)
+    writer.pause()
+    other.run(add_one)
+    assert other.run(open_both) == [1]
+    (tmp_path / "commit").touch()
+    writer.resume()
+    call.result()
+    assert other.run(open_both) == [2]
+
+
+@pytest.mark.parametrize("fault", ["kill", "interrupt"])
+def test_the_stage_of_a_writer_that_stopped_is_freed(start, tmp_path, fault):
+    def open_huge(task):
+        task.large = task.variable("huge", shape=[5_000_000], dtype="float32")
+        return task.large.gather([0]).tolist()
+
+    def stages(task):
+        store = task.large._store
+        store._sweep(store._servers.deadline())
+        return store._stages.read(store._servers.deadline())
+
+    cluster = start()
+    writer, other = cluster.clients
+    cluster.run(open_huge)
+    writer.submit(outcome, stall_before_commit, tmp_path)
+    until((tmp_path / "staged").exists)
+    (entry,) = other.run(stages)
+    assert other.run(read_resource, f"{entry}/0") == 1
+    getattr(writer, fault)()
+    until(lambda: not other.run(stages))
+    assert "Could not find variable" in str(other.run(outcome, read_resource, f"{entry}/0"))
+    assert other.run(open_huge) == [0]
+
+
+def test_a_cancelled_waiter_lets_nobody_into_a_section(start):
+    def scenario(task):
+        import tensorflow as tf
+
+        from tfcluster.sync import graph
+        from tfcluster.sync.link import ints
+        from tfcluster.sync.session import Session
+
+        def latch():
+            return tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], shared_name="latch")
+
+        def hold():
+            def body():
+                return tf.raw_ops.QueueDequeueV2(handle=latch(), component_types=[tf.bool])
+
+            key = graph.feed(tf.int64)
+            return [key], [graph.exclusive(graph.BRIEF, key, [], body)]
+
+        def let_go():
+            return [], [tf.raw_ops.QueueEnqueueV2(handle=latch(), components=[True])]
+
+        def pass_the_mutex():
+            return [], [tf.raw_ops.ConsumeMutexLock(mutex_lock=graph.mutex(graph.BRIEF))]
+
+        open_both(task)
+        holder = threading.Thread(target=run_plan, args=[task, hold, ints(1)])
+        holder.start()
+        until(lambda: run_plan(task, lambda: ([], [graph.occupants(graph.BRIEF).size()]))[0])
+        waiter = Session(task.state.servers["ps:0"], ["ps:0"], 1).compile(pass_the_mutex)
+        with pytest.raises(tf.errors.DeadlineExceededError):
+            waiter()
+        # This is TensorFlow's fault: the mutex is free now, although its holder still runs.
+        until(lambda: outcome(task, lambda _: waiter()) == [], 5)
+
+        adder = threading.Thread(target=task.small.assign_add, args=[1])
+        adder.start()
+        adder.join(0.5)
+        during = int(task.variable("small", consistent=False).read())
+        run_plan(task, let_go)
+        adder.join()
+        return during, int(task.small.read())
+
+    assert start(worker=1).run(scenario) == [(0, 1)]
+
+
+@pytest.mark.parametrize(("ps", "size"), [(1, 1000), (2, 3000)])
+def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, ps, size):
+    def table(task):
+        from tfcluster.sync import layout
+
+        layout.SPLIT_BYTES, layout.BLOCK_BYTES = 8000, 8000
+        return task.variable("table", shape=(size, 2), dtype="int32")
+
+    def write(task):
+        if task.index > 1:
+            use_session_run()
+        variable, everywhere = table(task), np.arange(size)
+        with open(tmp_path / task.name, "ab", buffering=0) as acknowledged:
+            while True:
+                variable.assign_add(1)
+                acknowledged.write(b".")
+                variable.scatter_add(everywhere, 1)
+                acknowledged.write(b".")
+
+    def read(task):
+        values = [np.unique(table(task).read()) for _ in range(5)]
+        assert all(len(each) == 1 for each in values), values
+        return int(values[-1][0])
+
+    def acknowledged(client):
+        path = tmp_path / client.name
+        return path.stat().st_size if path.exists() else 0
+
+    def await_progress(client):
+        seen = acknowledged(client)
+        until(lambda: acknowledged(client) > seen + 3)
+
+    cluster, dice, kills = start(ps=ps, worker=4, news=False), random.Random(ps), 8
+    reader, *writers = cluster.clients
+    cluster.submit(write, on=cluster.names[1:])
+    for _ in range(kills):
+        victim, sleeper, bystander = dice.sample(writers, 3)
+        await_progress(victim)
+        time.sleep(dice.uniform(0, 0.01))
+        victim.kill()
+        sleeper.pause()
+        reader.run(read)
+        await_progress(bystander)
+        sleeper.resume()
+        victim.restart()
+        victim.submit(write)
+    for writer in writers:
+        writer.kill()
+    total = sum(map(acknowledged, writers))
+    assert total <= reader.run(read) <= total + kills + len(writers)
