@@ -130,6 +130,13 @@ def abandoned_error(
     )
 
 
+def second_waiter_error(name: str, task: str) -> TFClusterError:
+    return TFClusterError(
+        f'Another thread of {task} already waits at barrier "{name}". A task has one place at a '
+        "barrier, so give each thread a barrier with its own name."
+    )
+
+
 def warn_slow(name: str, waited: float, missing: Sequence[str], peers: Peers) -> None:
     _log.warning(
         'Barrier "%s" has waited over %.0f s for %s.%s',

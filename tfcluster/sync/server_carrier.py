@@ -4,7 +4,7 @@ import json
 import threading
 from dataclasses import replace
 
-from tfcluster.errors import BarrierBroken, PeerLost, TFClusterError
+from tfcluster.errors import BarrierBroken, PeerLost
 from tfcluster.peers import Peers
 from tfcluster.sync import barrier, barrier_steps
 from tfcluster.sync.barrier_steps import Outcome, framed
@@ -25,10 +25,7 @@ class ServerCarrier:
     ) -> list[bytes]:
         thread = threading.get_ident()
         if self._waiting.setdefault((name, members), thread) != thread:
-            raise TFClusterError(
-                f'Another thread of {self._servers.task} already waits at barrier "{name}". A task '
-                "has one place at a barrier, so give each thread a barrier with its own name."
-            )
+            raise barrier.second_waiter_error(name, self._servers.task)
         try:
             deadline = Deadline(timeout)
             self._servers.home.check()
