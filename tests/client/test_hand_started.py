@@ -1,0 +1,61 @@
+"""Tasks that have nothing but TF_CONFIG."""
+
+import json
+
+import portpicker
+import pytest
+
+import tfcluster
+from tfcluster.task.identity import read_tf_config
+
+WORK = """
+    import tfcluster
+    task = tfcluster.current_task()
+    if task.job == "ps":
+        import tensorflow as tf
+        tf.distribute.Server(task.cluster_spec, "ps", 0).join()
+    total = task.variable("total", 0)
+    with task.lock("total"):
+        total.assign(total.read() + task.rank + 1)
+    task.barrier("added").wait()
+    print("result", task.is_chief, task.gather("totals", int(total.read())))
+"""
+
+
+@pytest.mark.parametrize("jobs", [{"ps": 1, "worker": 2}, {"worker": 2}], ids=["ps", "no ps"])
+def test_shared_state_needs_only_tf_config(run_python, jobs):
+    cluster = {
+        job: [f"localhost:{portpicker.pick_unused_port()}" for _ in range(count)]
+        for job, count in jobs.items()
+    }
+    configs = [
+        {"cluster": cluster, "task": {"type": j, "index": i}} for j in jobs for i in range(jobs[j])
+    ]
+    *_, first, second = [
+        run_python(WORK, env={"TF_CONFIG": json.dumps(config), "http_proxy": "http://127.0.0.1:1"})
+        for config in configs
+    ]
+    assert "result True [3, 3]" in first.finish(seconds=120).screen
+    assert "result False [3, 3]" in second.finish().screen
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "TF_CONFIG is not set"),
+        ("{'cluster': 1}", "TF_CONFIG is wrong"),
+        ("[]", 'no "cluster"'),
+        ('{"cluster": {}}', 'no "task"'),
+        ('{"cluster": {"ps": "a:1"}, "task": {}}', '"ps" is not a list'),
+        ('{"cluster": {"ps": ["a:1"]}, "task": {"type": "ps", "index": -1}}', '"index" from 0'),
+        ('{"cluster": {"ps": ["a:1"]}, "task": {"type": "ps", "index": 1}}', "has no ps:1"),
+    ],
+)
+def test_a_wrong_tf_config_is_explained(text, message):
+    with pytest.raises(tfcluster.SpecError, match=message):
+        read_tf_config(text)
+
+
+def test_an_evaluator_need_not_be_listed_and_an_index_may_be_text():
+    identity = read_tf_config('{"cluster": {}, "task": {"type": "evaluator", "index": "0"}}')
+    assert (identity.job, identity.index) == ("evaluator", 0)

@@ -1,0 +1,50 @@
+import json
+import sys
+import textwrap
+
+import pytest
+from programs import TFCLUSTER, Program
+
+
+@pytest.fixture
+def program(tmp_path):
+    """Starts a program in the test's folder."""
+    started = []
+
+    def start(*argv, folder=tmp_path, **options):
+        started.append(Program(argv, folder, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.close()
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Writes a script that has the usual modules and `me`, its task's name. Returns its command."""
+
+    def write(body, name="script.py"):
+        head = "import json, os, signal, socket, subprocess, sys, time\n"
+        head += "me = os.environ.get('TFCLUSTER_TASK')\n"
+        (tmp_path / name).write_text(head + textwrap.dedent(body))
+        return f"python {name}"
+
+    return write
+
+
+@pytest.fixture
+def run_spec(program, tmp_path):
+    """Starts `tfcluster run` on a spec with these jobs and settings."""
+
+    def run(jobs, *args, environ=None, popen=None, prefix=(), **settings):
+        (tmp_path / "spec.yaml").write_text(json.dumps({"jobs": jobs, **settings}))
+        return program(*prefix, *TFCLUSTER, "run", "spec.yaml", *args, env=environ, **popen or {})
+
+    return run
+
+
+@pytest.fixture
+def run_python(program, script):
+    """Starts a user's program."""
+    return lambda body, **options: program(sys.executable, script(body).split()[1], **options)

@@ -1,0 +1,214 @@
+import os
+import signal
+
+import pytest
+
+import tfcluster
+from tfcluster.launcher.records import exception_line
+
+PS_TRAINING = """
+    import tensorflow as tf
+    strategy = tf.distribute.ParameterServerStrategy(
+        tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    )
+    with strategy.scope():
+        count = tf.Variable(0)
+    print("training")
+    while True:
+        count.assign_add(1).numpy()
+"""
+
+
+def last_report(run):
+    return run.screen.rpartition("\ntfcluster: ")[2]
+
+
+def test_a_failure_is_reported_at_once_and_again_last(run_spec, script):
+    command = script("""
+        def load():
+            raise ValueError("no such data")
+
+        if me == "worker:1":
+            while not os.path.exists("deaf"):
+                time.sleep(0.01)
+            print("loading")
+            load()
+        signal.signal(signal.SIGTERM, lambda *_: print("noise\\n" * 100))
+        open("deaf", "w")
+        signal.pause()
+    """)
+    run = run_spec({"worker": {"replicas": 2, "command": command}}).finish(1)
+    assert run.screen.index("tfcluster: worker:1 raised ValueError") < run.screen.index("noise")
+    report = last_report(run)
+    assert "Root cause: worker:1 raised ValueError: no such data" in report
+    assert "Last lines of worker:1:\n    loading\n" in report
+    assert ', in load\n        raise ValueError("no such data")' in report
+    assert report.endswith("logs/worker-1.log\n")
+    assert "noise" not in report
+    assert (run.summary["status"], run.summary["cause"]) == ("failed", "worker:1")
+
+
+def test_a_crash_is_named_by_its_signal_with_the_python_stack(run_spec, script):
+    run = run_spec({"worker": {"command": script("import ctypes; ctypes.string_at(0)")}})
+    report = last_report(run.finish(128 + signal.SIGSEGV))
+    assert "Root cause: worker:0 was killed by SIGSEGV" in report
+    assert 'script.py", line 3 in <module>' in report
+    assert run.summary["tasks"]["worker:0"]["signal"] == "SIGSEGV"
+
+
+def test_a_task_that_raised_and_cannot_exit_still_ends_the_run(run_spec, script):
+    command = script(
+        "import threading; threading.Thread(target=time.sleep, args=[600]).start(); 1 / 0"
+    )
+    assert "ZeroDivisionError" in last_report(run_spec({"worker": {"command": command}}).finish(1))
+
+
+def test_an_exception_that_the_task_survives_is_no_failure(run_spec, script):
+    command = script("""
+        if os.fork() == 0:
+            raise ValueError("in a child")
+        os.wait()
+        sys.excepthook(ValueError, ValueError("only printed"), None)
+        time.sleep(0.3)
+    """)
+    assert run_spec({"worker": {"command": command}}).finish().summary["status"] == "succeeded"
+
+
+def test_a_killed_ps_is_blamed_and_not_the_chief_that_noticed(run_spec, script):
+    jobs = {"chief": {"command": script(PS_TRAINING), "preload": True}, "worker": 1, "ps": 1}
+    proxy = {"http_proxy": "http://127.0.0.1:1", "https_proxy": "http://127.0.0.1:1"}
+    run = run_spec(jobs, environ=proxy)
+    run.expect("training")
+    (port,) = run.log("ps:0").decode().rpartition("grpc://127.0.0.1:")[2].split()[:1]
+    (ps,) = [
+        process
+        for process in run.processes()
+        if any(
+            c.status == "LISTEN" and c.laddr.port == int(port) for c in process.net_connections()
+        )
+    ]
+    ps.kill()
+    report = last_report(run.finish(137))
+    assert "Root cause: ps:0 was killed by SIGKILL" in report
+    assert "Hint: If nobody killed it, the system probably ran out of memory" in report
+    assert run.summary["cause"] == "ps:0"
+
+
+def test_consequences_are_listed_apart_even_if_they_come_first(run_spec, script):
+    command = script("""
+        class UnavailableError(Exception): ...
+
+        if me == "chief:0":
+            import atexit
+            atexit.register(open, "noticed", "w")
+            raise UnavailableError("Socket closed")
+        while not os.path.exists("noticed"):
+            time.sleep(0.01)
+        os._exit(9)
+    """)
+    report = last_report(
+        run_spec({"chief": {"command": command}, "ps": {"command": command}}).finish(9)
+    )
+    assert "Consequences:\n  chief:0 raised UnavailableError: Socket closed\n" in report
+    assert "Root cause: ps:0 exited with code 9" in report
+
+
+def test_a_run_timeout_names_who_was_not_done_with_their_stacks(run_spec, script):
+    command = script("""
+        def stuck():
+            time.sleep(600)
+
+        if me != "worker:0":
+            stuck()
+    """)
+    run = run_spec({"worker": {"replicas": 3, "command": command}}, timeouts={"run": 3}).finish(124)
+    report = last_report(run)
+    assert "Timed out after 3 s: worker:1, worker:2 were not done." in report
+    assert "Stack of worker:1, worker:2:" in report
+    assert ", in stuck\n    time.sleep(600)" in report
+    assert run.summary["status"] == "timed_out"
+
+
+def test_a_start_timeout_names_who_was_not_ready_with_their_stacks(run_spec, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import time\ntime.sleep(600)  # a slow file system")
+    jobs = {"ps": {"env": {"PYTHONPATH": "."}}, "worker": {"command": "sleep 600"}}
+    report = last_report(run_spec(jobs, timeouts={"start": 3}).finish(124))
+    assert "Timed out after 3 s: ps:0 was not ready." in report
+    assert "time.sleep(600)  # a slow file system" in report
+
+
+def test_a_tensorflow_that_cannot_be_imported_fails_its_task(run_spec, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise ImportError('libfoo.so is missing')")
+    report = last_report(run_spec({"ps": 2}, env={"PYTHONPATH": "."}).finish(1))
+    assert "Root cause: ps:0" in report
+    assert "ImportError: libfoo.so is missing" in report
+
+
+def failure_of(factory, tmp_path, error, jobs, **settings):
+    with factory(**jobs, workdir=tmp_path, **settings) as cluster, pytest.raises(error) as caught:
+        cluster.wait()
+    return str(caught.value)
+
+
+def test_keras_fit_under_a_strategy_gets_a_hint(tf_cluster_factory, script, tmp_path):
+    command = script("""
+        import keras, numpy as np, tensorflow as tf
+        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+            model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        model.fit(np.ones((8, 1)), np.ones((8, 1)))
+    """)
+    jobs = {"worker": {"replicas": 2, "command": command, "preload": True}}
+    text = failure_of(
+        tf_cluster_factory, tmp_path, tfcluster.TaskFailed, jobs, timeouts={"stop": 0.2}
+    )
+    assert "Hint: Keras 3's fit() does not work" in text
+
+
+def test_a_port_taken_twice_gets_a_hint(tf_cluster_factory, script, tmp_path):
+    command = script("""
+        import tensorflow as tf
+        cluster = json.loads(os.environ["TF_CONFIG"])["cluster"]
+        servers = [tf.distribute.Server(cluster) for _ in range(2)]
+    """)
+    jobs = {"worker": {"command": command, "preload": True}}
+    text = failure_of(tf_cluster_factory, tmp_path, tfcluster.TaskFailed, jobs)
+    assert "Hint: The task's port was taken twice." in text
+
+
+def test_mirrored_strategy_that_hangs_on_a_ps_times_out_with_a_hint(
+    tf_cluster_factory, script, tmp_path
+):
+    tf_cluster_factory(ps=1).close()  # so that the import does not use up the timeout
+    command = script("import tensorflow as tf; tf.distribute.MultiWorkerMirroredStrategy()")
+    jobs = {"ps": 1, "worker": {"replicas": 2, "command": command, "preload": True}}
+    timeouts = {"start": 5, "stop": 0.2, "run": 30}
+    text = failure_of(
+        tf_cluster_factory, tmp_path, tfcluster.ClusterTimeout, jobs, timeouts=timeouts
+    )
+    assert "Timed out after 5 s" in text
+    assert "Remove the ps job from the spec." in text
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_log_that_cannot_be_written_is_warned_of_once(run_spec, tmp_path):
+    (tmp_path / "out/logs").mkdir(parents=True)
+    (tmp_path / "out/logs/worker-0.log").symlink_to("/dev/full")
+    run = run_spec({"worker": {"command": "seq 100000"}}, "--run-dir", "out").finish()
+    assert run.screen.count("No space left on device") == 1
+    assert run.lines_of("worker:0")[-1] == "100000"
+
+
+@pytest.mark.parametrize(
+    ("end", "line"),
+    [
+        ("a.b.Error: first\nsecond\n", "Error: first"),
+        ("KeyboardInterrupt\n", "KeyboardInterrupt"),
+        ("a.Error: \n\nlater\n", "Error"),
+    ],
+)
+def test_the_headline_of_a_traceback_is_its_last_exception(end, line):
+    frames = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\n    g()\n'
+    assert (
+        exception_line(f"{frames}OSError: earlier\n\nDuring handling...\n\n{frames}{end}") == line
+    )

@@ -1,0 +1,14 @@
+"""Waiting on a condition, with a deadline."""
+
+import time
+
+PATIENCE = 60
+
+
+def until(condition, seconds=PATIENCE, explain=lambda: ""):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s\n{explain()}"
+        time.sleep(0.01)
+    return value
