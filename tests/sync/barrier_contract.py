@@ -16,7 +16,7 @@ import time
 import cloudpickle
 import numpy as np
 import pytest
-from sync.harness import PATIENCE, until
+from waiting import PATIENCE, until
 
 from tfcluster.errors import BarrierBroken, BarrierTimeout, ClusterTimeout
 from tfcluster.sync import barrier as barrier_module

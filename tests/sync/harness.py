@@ -9,29 +9,19 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from contextlib import suppress
 from dataclasses import replace
 
 import cloudpickle
 import psutil
+from waiting import PATIENCE, until
 
 from tfcluster.peers import Peers, PeerState
 from tfcluster.sync import Barrier, SharedState
 
-PATIENCE = 60
-
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["pytest", "psutil", "cloudpickle", "tfcluster.sync.client"])
-
-
-def until(condition, seconds=PATIENCE):
-    end = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < end, f"still false after {seconds} s: {condition}"
-        time.sleep(0.005)
-    return result
 
 
 class Task:

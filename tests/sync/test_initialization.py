@@ -2,7 +2,8 @@ import logging
 import threading
 
 import pytest
-from sync.harness import outcome, until
+from sync.harness import outcome
+from waiting import until
 
 from tfcluster.errors import ClusterTimeout, TFClusterError
 

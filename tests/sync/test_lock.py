@@ -2,7 +2,8 @@ import threading
 import time
 
 import pytest
-from sync.harness import inject_aborts, outcome, until
+from sync.harness import inject_aborts, outcome
+from waiting import until
 
 from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
 

@@ -4,7 +4,8 @@ import time
 
 import pytest
 from sync.barrier_contract import BarrierContract, meet, names
-from sync.harness import inject_aborts, outcome, until
+from sync.harness import inject_aborts, outcome
+from waiting import until
 
 from tfcluster.errors import BarrierBroken, BarrierTimeout, PeerLost, TFClusterError
 

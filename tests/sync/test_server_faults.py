@@ -4,7 +4,8 @@ import time
 
 import numpy as np
 import pytest
-from sync.harness import outcome, until
+from sync.harness import outcome
+from waiting import until
 
 from tfcluster.errors import PeerLost, TFClusterError
 

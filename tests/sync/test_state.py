@@ -8,7 +8,8 @@ import threading
 import time
 
 import pytest
-from sync.harness import outcome, until
+from sync.harness import outcome
+from waiting import until
 
 from tfcluster.errors import PeerLost, TFClusterError
 from tfcluster.sync import SharedState

@@ -6,7 +6,8 @@ import time
 
 import numpy as np
 import pytest
-from sync.harness import outcome, run_plan, until, use_session_run
+from sync.harness import outcome, run_plan, use_session_run
+from waiting import until
 
 
 def open_both(task):

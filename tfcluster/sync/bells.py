@@ -16,9 +16,10 @@ import tensorflow as tf
 
 from tfcluster.errors import TFClusterError
 from tfcluster.sync import graph
+from tfcluster.sync.failures import Abandoned
 from tfcluster.sync.graph import Tensor, feed, raw
 from tfcluster.sync.lines import Job, Line, random_key
-from tfcluster.sync.link import Abandoned, string
+from tfcluster.sync.link import string
 from tfcluster.sync.servers import GLANCE, Deadline, Servers
 from tfcluster.sync.session import Plan
 

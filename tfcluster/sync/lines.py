@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from tfcluster.errors import TFClusterError
+from tfcluster.sync.failures import Abandoned
 
 T = TypeVar("T")
 
@@ -96,7 +97,7 @@ class Lines:
 
     def start(self, work: Callable[[Line], T]) -> Job[T]:
         if self.closed:
-            raise TFClusterError("This task's connection to the shared state has been closed.")
+            raise Abandoned
         if self.forked:
             raise TFClusterError(
                 "Barriers, locks and variables cannot be used in a fork of the process that "

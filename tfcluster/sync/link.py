@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tfcluster.errors import PeerLost, TFClusterError
 from tfcluster.peers import Peers
 from tfcluster.sync import graph
+from tfcluster.sync.failures import Abandoned, StepFailed
 from tfcluster.sync.graph import raw
 from tfcluster.sync.lines import Line
 from tfcluster.sync.session import Plan, Session, Step
@@ -36,17 +37,6 @@ def string(value: bytes) -> Array:
 
 def strings(values: Sequence[bytes]) -> Array:
     return np.array(values, object)
-
-
-class Abandoned(TFClusterError):
-    """Ends a helper's work once nobody waits for it."""
-
-    def __init__(self, message: str = "The connection to the shared state was closed.") -> None:
-        super().__init__(message)
-
-
-class StepFailed(TFClusterError):
-    """A step failed for a reason that does not show which server is at fault."""
 
 
 class Link:

@@ -9,8 +9,9 @@ from tfcluster.peers import Peers
 from tfcluster.sync import barrier, barrier_steps
 from tfcluster.sync.barrier_steps import Outcome, framed
 from tfcluster.sync.bells import RECHECK, Bell, Bells
+from tfcluster.sync.failures import Abandoned
 from tfcluster.sync.lines import Job, Line, key_of
-from tfcluster.sync.link import Abandoned, ints, string, strings
+from tfcluster.sync.link import ints, string, strings
 from tfcluster.sync.servers import GLANCE, Deadline, Servers
 
 

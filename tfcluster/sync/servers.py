@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from tfcluster.errors import PeerLost, TFClusterError
 from tfcluster.peers import Peers
+from tfcluster.sync.failures import Abandoned, StepFailed
 from tfcluster.sync.lines import Job, Line, Lines
-from tfcluster.sync.link import Abandoned, Link, StepFailed
+from tfcluster.sync.link import Link
 
 T = TypeVar("T")
 

@@ -12,9 +12,10 @@ import numpy as np
 from tfcluster.errors import ClusterTimeout
 from tfcluster.sync import split_steps, transport
 from tfcluster.sync.cells import Cell, Document
+from tfcluster.sync.failures import StepFailed
 from tfcluster.sync.layout import Block, Layout
 from tfcluster.sync.lines import Line, key_of
-from tfcluster.sync.link import Array, Link, Program, StepFailed, ints, strings
+from tfcluster.sync.link import Array, Link, Program, ints, strings
 from tfcluster.sync.servers import Deadline, Servers
 from tfcluster.sync.split_steps import OPEN, SHUT
 from tfcluster.sync.store import DENSE_UPDATES

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from tfcluster.errors import TFClusterError
 from tfcluster.peers import Peers
 from tfcluster.sync.arguments import checked_name, checked_timeout
 from tfcluster.sync.barrier import Carrier
+from tfcluster.sync.failures import Abandoned
 
 if TYPE_CHECKING:
     from tfcluster.sync.client import Client
@@ -96,7 +96,7 @@ class SharedState:
 
         with self._lock:
             if self._closed:
-                raise TFClusterError("This task's connection to the shared state has been closed.")
+                raise Abandoned
             if self._client is None:
                 self._client = Client(
                     self.servers, self.task, self.attempt, self.peers, self.timeout

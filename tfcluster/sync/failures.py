@@ -1,0 +1,14 @@
+"""Errors of this package's own. A process that unpickles one need not import TensorFlow."""
+
+from tfcluster.errors import TFClusterError
+
+
+class Abandoned(TFClusterError):
+    """Ends a call after `close`, and a helper's work once nobody waits for it."""
+
+    def __init__(self, message: str = "The connection to the shared state was closed.") -> None:
+        super().__init__(message)
+
+
+class StepFailed(TFClusterError):
+    """A step failed for a reason that does not show which server is at fault."""
