@@ -1,4 +1,4 @@
-"""Brings a cluster up, runs functions on it, and takes it down: python examples/launch_cluster.py"""
+"""Brings a cluster up, calls functions on it, and ends it: python examples/launch_cluster.py"""
 
 import tfcluster
 

@@ -1,4 +1,4 @@
-"""A test file to copy. Installing tfcluster is all the setup: pytest examples/test_with_cluster.py"""
+"""A test file to copy. It needs no setup: pytest examples/test_with_cluster.py"""
 
 import pytest
 
