@@ -65,7 +65,7 @@ def test_a_variable_of_three_gigabytes_on_one_server(start):
     np.testing.assert_array_equal(highest, expected)
 
 
-def test_the_servers_memory_is_flat_even_with_ever_new_names(start):
+def test_ever_new_names_leave_nothing_on_the_server(start):
     def churn(task, first, count):
         counter, table = task.variable("n", 0), task.variable("table", np.zeros(20_000))
         for number in range(first, first + count):

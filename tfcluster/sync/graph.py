@@ -1,7 +1,7 @@
 """The pieces from which the steps that run on a server are built.
 
 A step names nothing: it is fed the keys and the resource handles that it works on. One graph thus
-serves any number of barriers, locks and variables, and a server's memory does not grow with use.
+serves any number of barriers, locks and variables, and leaves nothing behind for a name.
 
 A step can be cancelled when its client dies. That stops feeds, transfers between tasks, loops,
 queue operations and the wait for a mutex, but never a plain kernel whose inputs are there. So a

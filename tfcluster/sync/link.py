@@ -133,7 +133,7 @@ class Link:
 
     def _is_transient(self, error: Any) -> bool:
         # About one step in 100,000 is refused as "received twice" on a healthy cluster.
-        if "was received twice" in error.message or graph.BUSY in error.message:
+        if "was received twice" in _text(error) or graph.BUSY in _text(error):
             return True
         if isinstance(error, tf.errors.UnavailableError):
             return not self.connected and len(self.tasks) == 1
@@ -141,9 +141,9 @@ class Link:
         return isinstance(error, tf.errors.DeadlineExceededError)
 
     def _explain(self, line: Line, program: Program, error: Any) -> TFClusterError:
-        summary = f"{type(error).__name__}: {' '.join(error.message.split())[:300]}"
+        summary = f"{type(error).__name__}: {' '.join(_text(error).split())[:300]}"
         if len(self.tasks) == 1:
-            if isinstance(error, tf.errors.AbortedError) and "is not found" in error.message:
+            if isinstance(error, tf.errors.AbortedError) and "is not found" in _text(error):
                 self.mark_restarted()
                 return self.lost_error(self._lost)
             if isinstance(error, tf.errors.UnavailableError):
@@ -158,6 +158,11 @@ class Link:
     def sign_out(self, line: Line, key: int) -> None:
         """Frees the sections in which a kernel's error, say for lack of memory, left `key`."""
         self.run(line, (_sign_out,), ints(key))
+
+
+def _text(error: Any) -> str:
+    """A server appends its latest log lines to an error, and they can be of other steps."""
+    return str(error.message).partition("Recent warning and error logs")[0]
 
 
 def _model_handle() -> Plan:
