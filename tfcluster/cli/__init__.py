@@ -5,12 +5,13 @@ import sys
 import click
 
 import tfcluster
+from tfcluster.cli.bench import bench
 from tfcluster.cli.check import check
 from tfcluster.cli.run import run
 from tfcluster.errors import SpecError, TFClusterError
 
 
-@click.group(commands=[run, check], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[run, check, bench], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(tfcluster.__version__, prog_name="tfcluster")
 def program() -> None:
     """Run distributed TensorFlow like a single script."""

@@ -1,0 +1,1 @@
+"""A file per benchmark. Only the functions that run in tasks import TensorFlow."""

@@ -1,0 +1,167 @@
+"""Torn reads and lost updates, while several workers add to one variable on several ps tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfcluster.bench import arguments, defaults, memory, stock
+from tfcluster.bench.arguments import Values
+from tfcluster.bench.payload import Array, difference
+from tfcluster.bench.result import Metric, Result
+from tfcluster.bench.testbed import Options, Testbed, sweep
+from tfcluster.bench.timing import Pace, Step, Timing, measure
+from tfcluster.bench.units import describe
+from tfcluster.errors import SpecError
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from tfcluster.client.cluster import Cluster
+    from tfcluster.task.handle import Task
+
+# Stock's shares change by chance from run to run, and any share of ours fails the run.
+TORN = Metric("torn_reads", "%", None)
+LOST = Metric("lost_updates", "%", None)
+READS = Metric("reads", "1/s", "higher")
+UPDATES = Metric("updates", "1/s", "higher")
+
+_COPIES_PER_WORKER = 6
+_LARGEST = (
+    256_000_000  # with its indices, this still fits in one row operation
+)
+
+
+def consistency(
+    *,
+    workers: Values | None = None,
+    ps: Values | None = None,
+    size: Values = defaults.CONSISTENCY_SIZES,
+    **options: Unpack[Options],
+) -> Result:
+    """The shares of reads that mix versions, and of additions to an element that get lost.
+
+    Raises WrongValue if either is above zero for tfcluster.
+    """
+    options.setdefault("seconds", defaults.CONSISTENCY_SECONDS)
+    bed = Testbed("consistency", **options)
+    axes = {
+        "workers": bed.counts("workers", workers, "worker", defaults.CONSISTENCY_WORKERS, least=2),
+        "ps": bed.counts("ps", ps, "ps", defaults.CONSISTENCY_SHARDS),
+        "size": arguments.sizes("size", size),
+    }
+    cases = list(sweep(**axes))
+    largest = cases[-1]
+    data = largest["size"] * largest["workers"] * _COPIES_PER_WORKER
+    memory.require(f"The case ({describe(largest)})", data, largest["workers"] + largest["ps"])
+    if largest["size"] > _LARGEST:
+        raise SpecError(f"size: This benchmark goes up to {describe({'size': _LARGEST})}.")
+    bed.expect(len(cases) * 4)
+    with bed:
+        for case in cases:
+            jobs = {"ps": case["ps"], "worker": case["workers"]}
+            with bed.launch(jobs) as cluster:
+                _run_case(bed, cluster, case, "tfcluster")
+            with bed.launch(jobs, malloc="system") as cluster:
+                _run_case(bed, cluster, case, "stock")
+    return bed.result(**axes)
+
+
+def _run_case(bed: Testbed, cluster: Cluster, case: dict[str, Any], name: str) -> None:
+    dense, sparse = {**case, "op": "assign_add"}, {**case, "op": "scatter_add"}
+    rounds = bed.time(cluster, dense, name, _tear, name, case["size"] // 4).rounds
+    bed.add(dense, name, TORN, [100 * each.notes[0] / each.steps[0] for each in rounds])
+    bed.add(dense, name, READS, [each.steps[0] / each.seconds for each in rounds])
+    bed.add(dense, name, UPDATES, [sum(each.steps[1:]) / each.seconds for each in rounds])
+    timing = bed.time(cluster, sparse, name, _lose, name, case["size"] // 4)
+    bed.add(sparse, name, LOST, [100 * each.notes[0] for each in timing.rounds])
+    bed.add(sparse, name, UPDATES, timing.rates(1))
+
+
+@dataclass(frozen=True)
+class _Access:
+    """To a vector of int32 counters. Both additions raise every element by one."""
+
+    assign_add: Step
+    scatter_add: Step
+    read: Callable[[], list[Array]]
+
+
+def _shared(task: Task, name: str, length: int) -> _Access:
+    variable = task.variable(name, shape=length, dtype="int32")
+    ones = np.ones(length, np.int32)
+    return _Access(
+        partial(variable.assign_add, ones),
+        partial(variable.scatter_add, np.arange(length), ones),
+        lambda: [variable.read()],
+    )
+
+
+def _stock(task: Task, name: str, length: int) -> _Access:
+    import tensorflow as tf
+
+    shards, dense, sparse, reads = [], [], [], []
+    with tf.Graph().as_default() as graph:
+        for index, cut in enumerate(stock.shards(length, len(task.cluster_spec["ps"]))):
+            count = cut.stop - cut.start
+            with tf.device(stock.own_device(task)):  # the update travels, as it does for tfcluster
+                ones, rows = tf.fill([count], 1), tf.range(count)
+            with tf.device(stock.ps_device(index)):
+                shards.append(stock.zeros(f"{name}{index}", (count,), "int32"))
+                dense.append(stock.add(shards[-1], ones))
+                scatter = tf.raw_ops.ResourceScatterAdd
+                sparse.append(scatter(resource=shards[-1].handle, indices=rows, updates=ones))
+                value = shards[-1].read_value()
+            with tf.device(stock.own_device(task)):
+                reads.append(tf.identity(value))
+    session = task.session(graph, config=stock.config())
+    if task.is_chief:
+        session.run([shard.initializer for shard in shards])
+    return _Access(*(partial(session.run, outputs) for outputs in (dense, sparse, reads)))
+
+
+_OPEN = {"tfcluster": _shared, "stock": _stock}
+
+
+def _tear(task: Task, pace: Pace, name: str, length: int) -> Timing:
+    """The chief reads and the others add, so a whole read has only one value in it."""
+    access = _OPEN[name](task, "dense", length)
+    torn = [0]  # in each round
+
+    def read() -> None:
+        parts = access.read()
+        torn[-1] += min(part.min() for part in parts) != max(part.max() for part in parts)
+
+    def close_round(steps: int) -> int:
+        torn.append(0)
+        return int(torn[-2])
+
+    timing = measure(task, read if task.is_chief else access.assign_add, pace, note=close_round)
+    if task.is_chief:
+        timing.fault = difference(np.concatenate(access.read()), sum(timing.steps[1:]))
+    if name == "tfcluster" and any(torn):
+        timing.fault = f"{sum(torn):,} of {timing.steps[0]:,} reads mixed two versions"
+    return timing
+
+
+def _lose(task: Task, pace: Pace, name: str, length: int) -> Timing:
+    """All add to the same rows, and after each round the chief counts what arrived."""
+    access = _OPEN[name](task, "sparse", length)
+    totals = [0]
+
+    def lost_share(steps: int) -> float | None:
+        if not task.is_chief:
+            return None
+        totals.append(sum(int(part.sum(dtype=np.int64)) for part in access.read()))
+        return 1 - (totals[-1] - totals[-2]) / (steps * length)
+
+    timing = measure(task, access.scatter_add, pace, note=lost_share)
+    if task.is_chief:
+        found, steps = np.concatenate(access.read()), sum(timing.steps)
+        # Stock may lose updates, but it can neither lose all nor invent one.
+        timing.fault = difference(found, steps if name == "tfcluster" else found.clip(1, steps))
+    return timing

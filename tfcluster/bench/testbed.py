@@ -1,0 +1,166 @@
+"""One run of a benchmark, as the launching process sees it: its clusters, progress and rows."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from datetime import datetime, timezone
+from itertools import product
+from typing import Any, TypedDict
+
+from tfcluster.backends.local import AgentPool
+from tfcluster.bench import arguments, defaults, machine
+from tfcluster.bench.result import Case, Metric, Result, Row
+from tfcluster.bench.timing import Pace, Timing
+from tfcluster.bench.units import describe
+from tfcluster.client.cluster import Cluster
+from tfcluster.client.launching import SpecSource, launch_from
+from tfcluster.errors import SpecError, TFClusterError
+from tfcluster.spec import load_spec, spec_from_dict
+
+Progress = Callable[[int, int, str], object]
+"""Gets the number of measurements that are done, the number of all, and what comes next."""
+
+_JOB_SETTINGS = ("env", "threads", "gpus", "hosts")
+_OF_THE_PROGRAM = ("jobs", "wait_for", "restarts", "checkpoint")
+
+
+class WrongValue(TFClusterError):
+    """A benchmark ended with a value that its steps cannot have given."""
+
+
+class Options(TypedDict, total=False):
+    """What every benchmark that times steps takes besides its own arguments."""
+
+    seconds: float
+    repeats: int
+    warmup: float
+    spec: SpecSource
+    progress: Progress | None
+
+
+class Testbed:
+    """Checks the options when it is made, and starts nothing before `launch`."""
+
+    def __init__(
+        self,
+        benchmark: str,
+        *,
+        seconds: float = defaults.SECONDS,
+        repeats: int = defaults.REPEATS,
+        warmup: float = defaults.WARMUP,
+        spec: SpecSource = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.pace = Pace(
+            arguments.number("seconds", seconds, 0.001, 300),
+            arguments.count("repeats", repeats),
+            arguments.number("warmup", warmup, 0, 3600),
+        )
+        self._benchmark, self._progress = benchmark, progress
+        self._spec = _read(spec)
+        self._origin = os.fspath(spec) if isinstance(spec, (str, os.PathLike)) else None
+        self._hardware = machine.hardware()  # now, while the load is not yet our own
+        self._agents = AgentPool(warm=True)
+        self._rows: list[Row] = []
+        self._done = self._total = 0
+
+    def __enter__(self) -> "Testbed":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._agents.close()
+
+    def counts(
+        self,
+        option: str,
+        given: arguments.Values | None,
+        job: str,
+        default: Sequence[int],
+        least: int = 1,
+    ) -> list[int]:
+        """How many tasks of a job to try: as given, or else as in the spec, or else `default`."""
+        if given is None:
+            given = self._spec.get("jobs", {}).get(job, {}).get("replicas", default)
+        return arguments.counts(option, given, least)
+
+    def layout(self, jobs: Mapping[str, int], **settings: str) -> dict[str, Any]:
+        """The user's spec with these resident jobs in place of its own."""
+        data = {key: value for key, value in self._spec.items() if key not in _OF_THE_PROGRAM}
+        data["jobs"] = {}
+        for name, replicas in jobs.items():
+            theirs = self._spec.get("jobs", {}).get(name, {})
+            kept = {key: theirs[key] for key in _JOB_SETTINGS if key in theirs}
+            data["jobs"][name] = {**kept, "replicas": replicas}
+        return {**data, **settings}
+
+    def launch(self, jobs: Mapping[str, int], **settings: str) -> Cluster:
+        """New processes each time, for the price of one import of TensorFlow."""
+        return launch_from(self._agents, self.layout(jobs, **settings), echo=False)
+
+    def expect(self, measurements: int) -> None:
+        self._total = measurements
+        self._tell("starting TensorFlow")
+
+    def begin(self, case: Case, contender: str) -> None:
+        self._tell(describe({**case, "contender": contender}))
+        self._done += 1
+
+    def time(
+        self,
+        cluster: Cluster,
+        case: Case,
+        contender: str,
+        function: Callable[..., Timing],
+        *args: object,
+        on: str = "worker",
+    ) -> Timing:
+        """Runs `function(task, pace, *args)`, and raises WrongValue if any task finds a fault."""
+        self.begin(case, contender)
+        timings = cluster.run(function, self.pace, *args, on=on)
+        for timing in timings:
+            self.verify(case, contender, timing.fault)
+        return timings[0]
+
+    def verify(self, case: Case, contender: str, fault: str | None) -> None:
+        if fault:
+            raise WrongValue(
+                f"Benchmark {self._benchmark} got a wrong value from {contender} "
+                f"({describe(case)}): {fault}. Its figures would mean nothing, so there are none."
+            )
+
+    def add(self, case: Case, contender: str, metric: Metric, samples: Iterable[float]) -> None:
+        self._rows.append(metric.row(case, contender, samples))
+
+    def result(self, **settings: object) -> Result:
+        """`settings` are what was measured, as the arguments that would repeat it."""
+        self._done = self._total
+        self._tell("done")
+        # Not the whole spec, whose env may hold secrets while results get passed around.
+        cluster = {key: self._spec.get(key, "auto") for key in ("malloc", "transport")}
+        return Result(
+            benchmark=self._benchmark,
+            created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            settings={**settings, **asdict(self.pace), "spec": self._origin, **cluster},
+            versions=machine.versions(),
+            hardware=self._hardware,
+            rows=self._rows,
+        )
+
+    def _tell(self, text: str) -> None:
+        if self._progress:
+            self._progress(self._done, self._total, text)
+
+
+def sweep(**axes: Sequence[int | str]) -> Iterator[dict[str, Any]]:
+    """Every combination, with the last axis changing fastest."""
+    return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def _read(source: SpecSource) -> dict[str, Any]:
+    if source is None:
+        return {}
+    is_path = isinstance(source, (str, os.PathLike))
+    spec = load_spec(source) if isinstance(source, (str, os.PathLike)) else spec_from_dict(source)
+    if problems := replace(spec, checkpoint=None).unsupported():
+        raise SpecError(f"{source}: {problems[0]}" if is_path else problems[0])
+    return replace(spec, timeouts=replace(spec.timeouts, run=None)).to_data()
