@@ -37,11 +37,12 @@ def tf_cluster(
     request: pytest.FixtureRequest, tf_cluster_factory: "ClusterFactory"
 ) -> Iterator["Cluster"]:
     """Fresh processes for one test, as its tfcluster marker says: by default 1 ps, 2 workers."""
+    from tfcluster.client.launching import names_jobs
     from tfcluster.testing.leaks import no_new_children
 
     marker = request.node.get_closest_marker("tfcluster")
     args, kwargs = (marker.args, marker.kwargs) if marker else ((), {})
-    if not args and not kwargs:
-        kwargs = {"ps": 1, "worker": 2}
+    if not args and not names_jobs(kwargs):
+        kwargs = {"ps": 1, "worker": 2, **kwargs}
     with no_new_children(), tf_cluster_factory(*args, **kwargs) as cluster:
         yield cluster

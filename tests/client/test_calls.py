@@ -1,13 +1,16 @@
 import concurrent.futures
 import dataclasses
+import functools
 import importlib
 import linecache
 import os
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
+from waiting import until
 
 import tfcluster
 
@@ -17,6 +20,11 @@ LOCK = threading.Lock()
 @dataclasses.dataclass
 class Point:
     x: int
+
+
+@functools.cache
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
 
 
 def name(task):
@@ -223,3 +231,40 @@ def test_a_session_reaches_the_ps_without_waiting_for_tasks_that_have_no_server(
         return value
 
     assert cluster.run(through_the_ps, on="worker:0", timeout=60) == [7]
+
+
+def test_cached_functions_and_properties_travel(cluster):
+    class Holder:
+        @functools.cached_property
+        def value(self):
+            return fibonacci(30)
+
+    assert cluster.run(lambda task: Holder().value, on="ps") == [832040]
+
+
+def test_a_test_module_travels_without_its_fixtures(cluster):
+    helpers = types.ModuleType("helpers")
+    vars(helpers).update({"__file__": __file__, "@pytest_ar": LOCK, "name": name})
+    helpers.fixture = globals()["cluster"]
+    assert cluster.run(lambda task: helpers.name(task), on="ps") == ["ps:0"]
+
+
+def test_a_huge_error_message_is_cut(cluster):
+    with pytest.raises(tfcluster.TaskFailed, match=r"KeyError") as caught:
+        cluster.run(lambda task: {}["x" * 70_000_000], on="ps")
+    assert len(str(caught.value)) < 200_000
+
+
+def test_run_in_a_callback_is_refused_rather_than_stuck(cluster, tmp_path):
+    outcome = concurrent.futures.Future()
+
+    def callback(_):
+        try:
+            cluster.run(name)
+        except RuntimeError as error:
+            outcome.set_result(str(error))
+
+    (call,) = cluster.submit(lambda task: until((tmp_path / "go").exists), on="ps")
+    call.add_done_callback(callback)
+    (tmp_path / "go").touch()
+    assert "use submit" in outcome.result(60)

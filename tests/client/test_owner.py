@@ -168,3 +168,30 @@ def test_200_launches_leak_nothing(tf_cluster_factory):
     for number in range(200):
         cycle(number)
     assert holdings() == before
+
+
+def test_a_failure_that_no_call_raised_comes_out_of_the_with_block():
+    cluster = tfcluster.launch(worker={"command": "false"}, echo=False)
+    with pytest.raises(tfcluster.TaskFailed, match="worker:0 exited with code 1"), cluster:
+        until(lambda: cluster.closed)
+
+
+def test_files_kept_in_a_task_are_closed_and_its_term_handler_runs(tf_cluster, tmp_path):
+    def keep(task):
+        task.state["file"] = file = (tmp_path / "kept").open("w")
+        file.write("buffered")
+        signal.signal(signal.SIGTERM, lambda *_: task.state["file"].write(", saved"))
+
+    tf_cluster.run(keep, on="ps")
+    tf_cluster.close()
+    assert (tmp_path / "kept").read_text() == "buffered, saved"
+
+
+def test_a_module_may_launch_while_it_is_imported(run_python, tmp_path):
+    (tmp_path / "experiment.py").write_text(
+        "import os, tfcluster\n"
+        "assert 'TFCLUSTER_TASK' not in os.environ\n"
+        "def name(task): return task.name\n"
+        "with tfcluster.launch(worker=1) as cluster: print(cluster.run(name))\n"
+    )
+    assert run_python("import experiment").finish().screen == "['worker:0']\n"

@@ -36,6 +36,19 @@ def test_tidy_up():
 def test_bad_marker(tf_cluster):
     pass
 
+def test_leak_in_a_cluster_of_its_own(tf_cluster_factory):
+    with tf_cluster_factory(worker=1) as cluster:
+        cluster.run(lambda task: subprocess.Popen(["sleep", "603"]).pid)
+
+@pytest.mark.tfcluster(timeouts={"stop": 1})
+def test_unheard_crash(tf_cluster):
+    os.kill(tf_cluster["ps:0"].pid, 9)
+    while not tf_cluster.closed:
+        pass
+
+def test_skip(tf_cluster):
+    tf_cluster.run(lambda task: pytest.importorskip("no_such_module"))
+
 @pytest.fixture(scope="module")
 def wide(tf_cluster_factory):
     return tf_cluster_factory(ps=1)  # never closed
@@ -52,7 +65,9 @@ def test_wide_fails(wide):
 def test_a_suite_that_uses_the_plugin(program, tmp_path):
     (tmp_path / "test_suite.py").write_text(SUITE)
     screen = program(sys.executable, "-m", "pytest", "--strict-markers").finish(1, 200).screen
-    assert "3 failed, 5 passed, 2 errors" in screen
+    assert "5 failed, 5 passed, 1 skipped, 2 errors" in screen
+    assert "ps:0 was killed by SIGKILL" in screen
+    assert ": sleep 603" in screen
     assert "assert [1, 2, 3] == [1, 2, 4]" in screen
     assert "At index 2 diff: 3 != 4" in screen
     assert " Captured log of worker:0 " in screen

@@ -197,3 +197,12 @@ def test_the_whole_cluster_restarts_after_a_failure(run_spec, script):
     run = run_spec({"worker": {"replicas": 2, "command": command}}, restarts=1).finish()
     assert [task["restarts"] for task in run.summary["tasks"].values()] == [1, 1]
     assert "worker:0 exited with code 1. Restarting the cluster (1 of 1)" in run.screen
+
+
+def test_ctrl_z_pauses_the_tasks_too(run_spec, script):
+    run = run_spec({"worker": {"command": script("print('pid', os.getpid()); signal.pause()")}})
+    both = [psutil.Process(run.process.pid), psutil.Process(int(run.expect(r"pid (\d+)")[0]))]
+    run.process.send_signal(signal.SIGTSTP)
+    until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in both))
+    run.process.send_signal(signal.SIGCONT)
+    until(lambda: all(process.status() != psutil.STATUS_STOPPED for process in both))

@@ -129,3 +129,15 @@ def test_lines_do_not_depend_on_how_the_output_arrives(pieces):
     text = "".join(buffer.feed(piece) for piece in [*pieces, b"\n"])
     states = [line.rstrip(b"\r").rpartition(b"\r")[2] for line in b"".join(pieces).split(b"\n")]
     assert text == (b"\n".join(states) + b"\n").decode(errors="replace")
+
+
+def test_a_pager_that_reads_late_still_gets_the_report(run_spec, tmp_path):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    run = run_spec(worker("sh -c 'seq 20000; exit 3'"), popen=streams)
+    until(lambda: list(tmp_path.glob(".tfcluster/runs/*/summary.json")))
+    with pytest.raises(subprocess.TimeoutExpired):
+        run.process.wait(6)  # longer than it waits for a reader of stdout alone
+    with run.process.stdout as pipe:
+        text = pipe.read().decode()
+    assert "worker:0 | 20000\n" in text
+    assert "Root cause: worker:0 exited with code 3" in text

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -204,7 +205,8 @@ def test_a_log_that_cannot_be_written_is_warned_of_once(run_spec, tmp_path):
     [
         ("a.b.Error: first\nsecond\n", "Error: first"),
         ("KeyboardInterrupt\n", "KeyboardInterrupt"),
-        ("a.Error: \n\nlater\n", "Error"),
+        ("a.Error: \n\nlater\n", "Error: later"),
+        ("E: Graph execution error:\n\nDetected at node x\n  File a\n\nwhy\n\t [[x]]\n", "E: why"),
     ],
 )
 def test_the_headline_of_a_traceback_is_its_last_exception(end, line):
@@ -212,3 +214,46 @@ def test_the_headline_of_a_traceback_is_its_last_exception(end, line):
     assert (
         exception_line(f"{frames}OSError: earlier\n\nDuring handling...\n\n{frames}{end}") == line
     )
+
+
+def test_the_headline_of_an_exception_group_is_the_group():
+    text = (
+        "  + Exception Group Traceback (most recent call last):\n"
+        '  |   File "a.py", line 5, in f\n'
+        "  | ExceptionGroup: both (1 sub-exception)\n"
+        "  +-+---- 1 ----\n    | Traceback (most recent call last):\n    | ValueError: x\n"
+    )
+    assert exception_line(text) == "ExceptionGroup: both (1 sub-exception)"
+
+
+def test_a_tasks_own_network_error_is_a_cause_and_its_peers_exit_is_not(run_spec, script):
+    command = script("""
+        import tfcluster
+        barrier = tfcluster.current_task().barrier("b")
+        barrier.wait()
+        if me == "worker:1":
+            raise ConnectionResetError(104, "Connection reset by peer")
+        try:
+            barrier.wait()
+        except tfcluster.BarrierBroken:
+            os._exit(5)
+    """)
+    run = run_spec({"worker": {"replicas": 2, "command": command}}).finish(1)
+    assert run.summary["cause"] == "worker:1"
+
+
+def test_last_lines_hold_neither_an_old_traceback_nor_pieces_of_the_final_one(run_spec, script):
+    handled = """
+        import traceback
+        try:
+            {}["old"]
+        except KeyError:
+            traceback.print_exc()
+        print("step\\n" * 50, end="")
+    """
+    chained = "    try: 1 / 0\n        finally: [][0]"
+    for ending, code in [("    sys.exit(3)", 3), (chained, 1)]:
+        report = last_report(
+            run_spec({"worker": {"command": script(handled + ending)}}).finish(code)
+        )
+        assert re.search(r"Last lines of worker:0:\n(    step\n){15}(Error in|Log:)", report)

@@ -1,3 +1,4 @@
+import ctypes.util
 import json
 import os
 import signal
@@ -164,3 +165,28 @@ def test_a_pinned_port_can_be_used_again_at_once(run_spec, script):
     jobs = {"worker": {"command": script(SERVE + leave_time_wait), "ports": [port]}}
     for _ in range(2):
         assert run_spec(jobs).finish().lines_of("worker:0") == [f"port {port}"]
+
+
+def test_a_low_limit_on_open_files_is_raised_or_named(run_spec, tmp_path):
+    jobs = {"worker": {"replicas": 70, "command": "true"}}
+    assert "Warning" not in run_spec(jobs, prefix=["prlimit", "--nofile=64:"]).finish().screen
+    assert len(list(tmp_path.glob(".tfcluster/runs/*/logs/*"))) == 70
+    assert "Raise `ulimit -n`" in run_spec(jobs, prefix=["prlimit", "--nofile=64"]).finish(1).screen
+
+
+@pytest.mark.parametrize(
+    ("malloc", "inherited", "tuned"),
+    [("auto", {}, True), ("system", {}, False), ("auto", {"MALLOC_ARENA_MAX": "2"}, False)],
+)
+def test_malloc_is_tuned_unless_the_user_has_chosen(run_spec, script, malloc, inherited, tuned):
+    run = run_spec({"worker": {"command": script(PRINT_ENV)}}, malloc=malloc, environ=inherited)
+    (env,) = environments(run.finish(), "worker:0")
+    assert ("mmap_threshold" in env.get("GLIBC_TUNABLES", "")) == tuned
+
+
+def test_tcmalloc_is_preloaded_or_its_absence_is_named(run_spec):
+    run = run_spec({"worker": {"command": "grep -c tcmalloc /proc/self/maps"}}, malloc="tcmalloc")
+    if ctypes.util.find_library("tcmalloc_minimal"):
+        assert int(run.finish().lines_of("worker:0")[0]) > 0
+    else:
+        assert "libtcmalloc-minimal4" in run.finish(2).screen

@@ -181,3 +181,12 @@ def test_any_order_of_events_ends_once_with_nothing_running(seed):
             run.wait(dice.choice([0.1, 0.4, 1]))
     assert len(run.of(e.Finish)) == len(run.of(e.Conclude)) == 1
     assert not running | uncleared
+
+
+def test_the_run_timeout_holds_through_restarts_of_the_cluster():
+    run = Replay({"worker": COMMAND}, restarts=9, timeouts={"run": 1})
+    for _ in range(4):
+        if run.supervisor.roster["worker:0"].now.running:
+            run.exit("worker:0", 1)
+        run.wait(2)
+    assert run.supervisor.outcome.status == "timed_out"

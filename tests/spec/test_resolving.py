@@ -64,7 +64,6 @@ def test_reserved_settings_are_each_named(load):
         "jobs.worker.gpus above 0",
         "jobs.worker.hosts",
         "checkpoint",
-        "malloc: tcmalloc",
         "backend: ssh",
         "hosts",
     ]

@@ -1,7 +1,6 @@
 """Carries out the launcher's orders on this host, and passes on what the tasks say."""
 
 import contextlib
-import resource
 import signal
 import time
 from functools import partial
@@ -11,16 +10,18 @@ import psutil
 from tfcluster.agent.barriers import Barriers
 from tfcluster.agent.environment import task_environment, usable_cores
 from tfcluster.agent.guard import Guard
+from tfcluster.agent.malloc import malloc_variables
 from tfcluster.agent.output import OutputPipes
 from tfcluster.agent.ports import Ports
 from tfcluster.agent.stacks import Stacks
 from tfcluster.agent.switchboard import Line, Switchboard
 from tfcluster.agent.tasks import Tasks
-from tfcluster.errors import SpecError, TFClusterError
+from tfcluster.errors import LaunchError, SpecError, TFClusterError
 from tfcluster.names import STATE_TASK
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop
+from tfcluster.system.limits import allow_open_files
 from tfcluster.system.linux import open_process
 from tfcluster.system.processes import describe, is_alive
 from tfcluster.system.programs import check_program
@@ -46,6 +47,7 @@ class Agent:
         self._open = m.Open("", {})
         self._layout = m.Layout({}, {}, 0)
         self._news: dict[str, m.News] = {}
+        self._open_calls: dict[str, int] = {}  # of each resident task that is ready
 
     def serve(self, warden_gone: int, owner: int | None) -> None:
         """Returns when the launcher or the warden is gone."""
@@ -79,6 +81,7 @@ class Agent:
             case m.Call() | m.Part() | m.Cancel():
                 self._board.send(order.task, order)
                 self._guard.expect(order.task)
+                self._count_call(order.task, isinstance(order, m.Call))
             case m.Plan():
                 self._plans[order.task] = order
             case m.Open():
@@ -111,6 +114,7 @@ class Agent:
                 self._barriers.on_arrival(line, message)
             case m.Result() | m.Raised():
                 self._output.drain(message.task)
+                self._count_call(message.task, -isinstance(message, m.Result))
                 self._launcher.send(message)
             case m.Hello(role="probe"):
                 self._stacks.add_probe(message.pid, self._board.take_over(line))
@@ -118,7 +122,10 @@ class Agent:
                 for news in self._news.values():
                     line.channel.send(news)
                 line.channel.send(self._layout)
-            case m.Part() | m.Ready() | m.Notice() | m.NeedState():
+            case m.Ready():
+                self._open_calls[message.task] = 0
+                self._launcher.send(message)
+            case m.Part() | m.Notice() | m.NeedState():
                 self._launcher.send(message)
 
     def _on_task_event(self, event: m.Message) -> None:
@@ -127,6 +134,7 @@ class Agent:
                 self._guard.watch(event.task, self._ports.of[event.task])
             case m.Exited():
                 self._board.hear_out(event.task)
+                self._open_calls.pop(event.task, None)
                 self._output.drain(event.task)
             case m.Cleared():
                 self._output.drain(event.task)
@@ -134,23 +142,23 @@ class Agent:
                 self._board.hang_up(event.task)
         self._launcher.send(event)
 
+    def _count_call(self, task: str, change: int) -> None:
+        if task in self._open_calls:
+            self._open_calls[task] += change
+
     def _prepare(self) -> m.Message:
-        # Raised only if need be, since the tasks inherit it.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         needed = 64 + _DESCRIPTORS_PER_TASK * len(self._plans)
         try:
-            if 0 <= soft < needed:
-                try:
-                    resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-                except (OSError, ValueError):
-                    raise TFClusterError(
-                        f"This cluster needs {needed} open files, and the limit is {hard}. "
-                        "Raise `ulimit -n`, or use fewer tasks."
-                    ) from None
+            if not allow_open_files(needed):
+                raise LaunchError(
+                    f"This cluster needs {needed} open files, which is over the limit. "
+                    "Raise `ulimit -n`, or use fewer tasks."
+                )
             for task, plan in self._plans.items():
                 if plan.program is not None:
                     env = {**self._open.environ, **plan.env}
                     check_program(task, plan.program, self._open.workdir, env)
+            self._open.environ.update(malloc_variables(self._open.malloc, self._open.environ))
             self._ports.hold({task: plan.port for task, plan in self._plans.items()})
         except TFClusterError as error:
             return m.Refused(str(error), bad_spec=isinstance(error, SpecError))
@@ -170,11 +178,13 @@ class Agent:
 
     def _signal(self, order: m.Signal) -> None:
         number = signal.Signals[order.name]
-        targets = self._tasks.signal(order.tasks, number)
+        idle = []
         if number == signal.SIGTERM:
-            # MultiWorkerMirroredStrategy catches TERM for good, which would keep an idle task up.
-            for task in order.tasks:
-                self._board.send(task, m.Quit())
+            # Asked, so that it can close its files, and since TERM would not end it if
+            # MultiWorkerMirroredStrategy has caught that for good.
+            asked = [task for task in order.tasks if self._board.send(task, m.Quit())]
+            idle = [task for task in asked if self._open_calls.get(task) == 0]
+        targets = self._tasks.signal(order.tasks, number, spare=idle)
         if order.request:
             pausing = targets if number == signal.SIGSTOP else []
             self._reply_when_paused(order.request, pausing, time.monotonic() + 2)

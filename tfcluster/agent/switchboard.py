@@ -47,10 +47,11 @@ class Switchboard:
         self._listener.setblocking(False)
         self._listen()
 
-    def send(self, task: str, message: Message) -> None:
-        """Sends to a resident task, if it is there."""
+    def send(self, task: str, message: Message) -> bool:
+        """Sends to a resident task. Returns whether it is there."""
         if line := self._residents.get(task):
             line.channel.send(message)
+        return line is not None
 
     def broadcast(self, message: Message) -> None:
         buffers = encode(message)

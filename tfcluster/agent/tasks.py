@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import psutil
 
@@ -68,10 +68,14 @@ class Tasks:
         servers = self._fork_servers.values()
         return next((server.process.pid for server in servers if task in server.waiting), None)
 
-    def signal(self, tasks: list[str], number: int) -> list[psutil.Process]:
+    def signal(
+        self, tasks: list[str], number: int, spare: Sequence[str] = ()
+    ) -> list[psutil.Process]:
+        """Reaches every process of the tasks, except the main one of those in `spare`."""
         found = self.processes()
         targets = [process for task in tasks for process in found[task]]
-        send_signal(targets, number)
+        spared = {self.running.get(task) for task in spare}
+        send_signal([process for process in targets if process.pid not in spared], number)
         if number == signal.SIGTERM:
             send_signal(targets, signal.SIGCONT)  # a paused task could not act on it
         for task in tasks:

@@ -16,7 +16,11 @@ class _EndsInCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
         ctx.meta[_COMMAND] = args[end + 1 :]
-        return super().parse_args(ctx, args[:end])
+        try:
+            return super().parse_args(ctx, args[:end])
+        except click.NoSuchOption as error:
+            advice = "A command and its options go after --, as in: -- python train.py --lr 3"
+            raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
 
 
 @click.command(cls=_EndsInCommand)

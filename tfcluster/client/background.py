@@ -19,6 +19,7 @@ class Background:
 
     def __init__(self, run: Run, on_end: Callable[[TFClusterError], None]) -> None:
         self.run = run
+        self.told = False
         self._on_end = on_end
         self._owner = os.getpid()
         self._waits: dict[threading.Event, Callable[[], bool]] = {}
@@ -44,6 +45,11 @@ class Background:
         return self._over.is_set() or self.run.supervisor.outcome is not None
 
     def why_ended(self) -> TFClusterError:
+        """For the owner, who has then been told."""
+        self.told = True
+        return self._ending()
+
+    def _ending(self) -> TFClusterError:
         if isinstance(self._crash, TFClusterError):
             return self._crash
         if self._crash or not self.run.supervisor.outcome:
@@ -127,7 +133,7 @@ class Background:
             self._crash = error
         try:
             self.run.console.close()
-            self._on_end(self.why_ended())
+            self._on_end(self._ending())
         finally:
             atexit.unregister(self.close)
             self._over.set()

@@ -36,6 +36,9 @@ class Caller:
         return [call.future for call in calls]
 
     def run(self, tasks: list[str], job: Job, timeout: float | None) -> list[Any]:
+        __tracebackhide__ = True
+        if self._calls.in_callback:
+            raise RuntimeError("A future's callback holds up all results, so use submit in it.")
         deadline = None if timeout is None else time.monotonic() + timeout
         calls = self._prepare(tasks, job, timeout)
         endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -94,7 +97,7 @@ class Caller:
         if stuck and not self._background.ended:
             raise self.timeout_error(
                 f"{list_tasks(stuck)} is still in an earlier call, which could not be interrupted. "
-                f"Use cluster[{stuck[0]!r}].restart().",
+                f"Use cluster[{stuck[0]!r}].restart(), or resume() if it is paused.",
                 stuck,
             )
 
@@ -103,6 +106,7 @@ def _await_all(
     endings: "queue.SimpleQueue[BaseException | None]", count: int, deadline: float | None
 ) -> None:
     """Raises the first failure that is no mere consequence. Returns at the deadline."""
+    __tracebackhide__ = True
     noticed: BaseException | None = None
     for _ in range(count):
         try:

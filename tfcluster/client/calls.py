@@ -39,6 +39,8 @@ class Calls:
     """Used in the run's thread. Futures complete in another, since they run the user's code."""
 
     def __init__(self, run: Run) -> None:
+        self.told = False
+        """Whether a call has failed of the cluster's end."""
         self._run = run
         self._pending: defaultdict[str, deque[PendingCall]] = defaultdict(deque)
         self._parts: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -83,8 +85,12 @@ class Calls:
                 self._fail(calls.popleft(), error)
         self._deliveries.put(None)
 
+    @property
+    def in_callback(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def join(self, timeout: float) -> None:
-        if threading.current_thread() is not self._thread:
+        if not self.in_callback:
             self._thread.join(timeout)
 
     def _send(self, call: PendingCall) -> None:
@@ -122,6 +128,7 @@ class Calls:
             case e.Conclude():
                 for call in itertools.chain(*self._pending.values()):
                     if call.on_cluster_failure:
+                        self.told = True
                         call.on_cluster_failure(self._run.error_for(event.outcome))
 
     def _on_exit(self, name: str) -> None:
@@ -138,6 +145,7 @@ class Calls:
                 self._fail(call, TaskFailed(text, task=name, exit_code=task.now.exit_code))
 
     def _fail(self, call: PendingCall, error: TFClusterError) -> None:
+        self.told |= self._run.supervisor.outcome is not None
         self._deliveries.put(partial(call.future.set_exception, error))
 
     def _deliver(self) -> None:

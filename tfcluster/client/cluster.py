@@ -29,7 +29,7 @@ class Cluster:
     """Made by `tfcluster.launch`. Any thread may use it.
 
     A task that dies of itself with no restart left ends the cluster, and every later call then
-    raises that task's TaskFailed.
+    raises that task's TaskFailed. If no call has, leaving the `with` block does.
     """
 
     def __init__(self, run: Run) -> None:
@@ -57,6 +57,8 @@ class Cluster:
         trace: TracebackType | None,
     ) -> None:
         self.close()
+        if error is None:
+            self._raise_unheard_failure()
 
     def __reduce__(self) -> Any:
         raise TypeError("a cluster stays in the process that launched it")
@@ -101,6 +103,7 @@ class Cluster:
         Raises TaskFailed at the first failure, ClusterTimeout after `timeout` seconds, and
         NotPicklable before anything runs. Calls that are still going then get interrupted.
         """
+        __tracebackhide__ = True
         return self._caller.run(self._residents(on), (function, args, kwargs), _checked(timeout))
 
     def submit(
@@ -165,6 +168,13 @@ class Cluster:
             self._background.close(at_once=True)
             self._calls.join(_CALLBACK_PATIENCE)
             raise
+
+    def _raise_unheard_failure(self) -> None:
+        __tracebackhide__ = True
+        outcome = self._run.supervisor.outcome
+        unheard = not self._background.told and not self._calls.told
+        if unheard and outcome and outcome.status in ("failed", "timed_out"):
+            raise self._background.why_ended()
 
     def _residents(self, on: Group) -> list[str]:
         tasks = select_tasks(self._run.layout.addresses, on)

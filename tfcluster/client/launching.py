@@ -36,7 +36,16 @@ def launch(
     return launch_from(AgentPool(), spec, run_dir=run_dir, echo=echo, **jobs)
 
 
-def launch_from(
+def launch_from(agents: AgentPool, /, spec: SpecSource = None, **keywords: Any) -> Cluster:
+    return Cluster(prepare_run(agents, spec, **keywords))
+
+
+def names_jobs(keywords: Mapping[str, Any]) -> bool:
+    """Whether these arguments of `launch` say which jobs there are."""
+    return bool(keywords.keys() - (_SETTINGS - {"jobs"}) - {"run_dir", "echo"})
+
+
+def prepare_run(
     agents: AgentPool,
     /,
     spec: SpecSource = None,
@@ -44,13 +53,13 @@ def launch_from(
     run_dir: str | os.PathLike[str] | None = None,
     echo: bool = True,
     **keywords: Any,
-) -> Cluster:
+) -> Run:
     resolved = _resolve(spec, keywords)
     if problems := resolved.unsupported():
         raise SpecError(problems[0])
     folder = None if run_dir is None else RunFolder(resolved.name, Path(run_dir))
     console = Console.for_library(resolved.tasks) if echo else Console(resolved.tasks)
-    return Cluster(Run(resolved, console, folder, agents, until_closed=True))
+    return Run(resolved, console, folder, agents, until_closed=True)
 
 
 def _resolve(spec: SpecSource, keywords: dict[str, Any]) -> Spec:

@@ -9,7 +9,9 @@ from tfcluster.launcher.lines import PATIENCE, LineBuffer, clean
 from tfcluster.launcher.outlet import Outlet, descriptor_writer, write_to_stdout
 
 _TASK_COLOURS = ("36", "32", "33", "35", "34", "96", "92", "93", "95", "94")
-_READER_PATIENCE = 3.0
+_READER_PATIENCE = 5.0
+_REPORT_PATIENCE = 60.0
+_LONGEST_HOLD = 3.0
 
 
 class Console:
@@ -28,6 +30,7 @@ class Console:
         self._width = max(map(len, self._colours), default=0)
         self._buffers: dict[str, LineBuffer] = {}
         self._due: dict[str, float] = {}
+        self._held_since: dict[str, float] = {}
 
     @classmethod
     def for_command_line(cls, tasks: Iterable[str]) -> "Console":
@@ -58,9 +61,12 @@ class Console:
         self._print(task, buffer.feed(data))
         if not buffer.has_news:
             self._due.pop(task, None)
-        elif task not in self._due or not buffer.is_progress_bar:
-            # A line is shown once it has stopped growing, and a progress bar at a steady pace.
+        elif task not in self._due or b"\n" in data:
+            self._held_since[task] = time.monotonic()
             self._due[task] = time.monotonic() + PATIENCE
+        elif not buffer.is_progress_bar:  # a line that is still growing gets longer to finish
+            latest = self._held_since[task] + _LONGEST_HOLD
+            self._due[task] = min(time.monotonic() + PATIENCE, latest)
 
     def show_overdue(self) -> None:
         for task in [task for task, due in self._due.items() if due <= time.monotonic()]:
@@ -77,13 +83,18 @@ class Console:
                 first = f"\x1b[{'1;31' if alarming else '1'}m{first}\x1b[0m"
             self._err.put(f"{first}{newline}{rest}\n", essential=True)
 
-    def flush(self, patience: float = _READER_PATIENCE) -> None:
+    def flush(self, patience: float) -> None:
         if self._out:
             self._out.flush(patience)
 
-    def close(self) -> None:
-        for outlet in filter(None, dict.fromkeys([self._out, self._err])):
-            outlet.close(_READER_PATIENCE)
+    def close(self, last_word: str = "", alarming: bool = False) -> None:
+        """A pager that has both streams gets long to take the report, which is nowhere else."""
+        if self._out and self._out is not self._err and not self._out.close(_READER_PATIENCE):
+            self.say("Nobody reads stdout, so the end of the output is only in the logs.")
+        if last_word:
+            self.say(last_word, alarming)
+        if self._err:
+            self._err.close(_REPORT_PATIENCE if last_word else _READER_PATIENCE)
 
     def _print(self, task: str, lines: str) -> None:
         if self._out and (lines := clean(lines, self._out_colour)):

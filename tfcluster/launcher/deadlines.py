@@ -1,5 +1,6 @@
 """Watches the `start` and `run` timeouts, and gets the stacks that explain them."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -29,7 +30,8 @@ class Deadlines:
     ) -> None:
         self._spec, self._roster, self._alarms = spec, roster, alarms
         self._decide, self._conclude = decide, conclude
-        self._inspections: list[Callable[[Stacks], None]] = []
+        self._inspections: dict[int, Callable[[Stacks], None]] = {}
+        self._numbers = itertools.count()
 
     def watch_run(self) -> None:
         if self._spec.timeouts.run is not None:
@@ -40,14 +42,13 @@ class Deadlines:
         if self._may_hang_on_ps() and self._spec.timeouts.start > _FIRST_CHECK:
             self._alarms.set("check", _FIRST_CHECK, partial(self._check_mirrored, self._warn))
 
-    def on_stacks(self, stacks: Stacks) -> None:
-        if self._inspections:
-            self._inspections.pop(0)(stacks)
+    def on_stacks(self, number: int, stacks: Stacks) -> None:
+        self._inspections.pop(number)(stacks)
 
     def _start_is_over(self) -> None:
         late = [task.name for task in self._roster if task.now.running and not task.now.ready]
         if late:
-            self._inspect(late, partial(self._time_out, "start", "not ready", late))
+            self._expire("start", "not ready", late, late)
         elif self._may_hang_on_ps():
             self._check_mirrored(
                 lambda stuck: self._time_out("start", "not ready", [*stuck], stuck)
@@ -56,7 +57,7 @@ class Deadlines:
     def _run_is_over(self) -> None:
         running = [task.name for task in self._roster if task.now.running]
         late = [task.name for task in self._roster if task.waited_for and not task.done]
-        self._inspect(running, partial(self._time_out, "run", "not done", late or running))
+        self._expire("run", "not done", late or running, running)
 
     def _may_hang_on_ps(self) -> bool:
         jobs = self._spec.jobs
@@ -78,10 +79,14 @@ class Deadlines:
     def _inspect(
         self, tasks: list[str], then: Callable[[Stacks], None], idle_only: bool = False
     ) -> None:
-        self._inspections.append(then)
-        self._decide(Inspect(tasks, idle_only))
-        if not idle_only:
-            self._alarms.set("inspection", _INSPECTION_PATIENCE, partial(then, {}))
+        number = next(self._numbers)
+        self._inspections[number] = then
+        self._decide(Inspect(number, tasks, idle_only))
+
+    def _expire(self, which: str, state: str, late: list[str], inspected: list[str]) -> None:
+        time_out = partial(self._time_out, which, state, late)
+        self._inspect(inspected, time_out)
+        self._alarms.set(which, _INSPECTION_PATIENCE, partial(time_out, {}))
 
     def _time_out(self, which: str, state: str, late: list[str], stacks: Stacks) -> None:
         seconds = getattr(self._spec.timeouts, which)

@@ -2,11 +2,12 @@
 
 import re
 
-from tfcluster.launcher.records import Attempt, exception_line
+from tfcluster.launcher.records import Attempt, last_exception
 
+_PEER_ERRORS = "UnavailableError|AbortedError|PSUnavailableError|PeerLost|BarrierBroken"
+# Only TensorFlow's words: a task's own connection, say for a download, can be reset as well.
 _NOTICED = re.compile(
-    r"\b(UnavailableError|AbortedError|PSUnavailableError|PeerLost|BarrierBroken|UNAVAILABLE)\b"
-    r"|Connection reset by peer|Socket closed|failed to connect to all addresses"
+    rf"\b({_PEER_ERRORS}|UNAVAILABLE)\b"
     r"|Collective ops is aborted|[cC]oordination service .*(error|fail|unavailable)"
 )
 _LINES_TO_READ = 25
@@ -30,6 +31,9 @@ _HINTS = {
         "Create MultiWorkerMirroredStrategy before any other TensorFlow op, and only once in a "
         "process. A resident job needs `server: false` for it."
     ),
+    r"takes 0 positional arguments but 1 was given": (
+        "A function that is run on a cluster gets the task as its first argument."
+    ),
     r"No module named 'tensorflow'": (
         "TensorFlow is missing from the Python that ran. A command that starts with `python` "
         "runs the one that tfcluster is installed in."
@@ -40,17 +44,17 @@ _HINTS = {
 def is_consequence(life: Attempt, last_output: str) -> bool:
     """Whether the task failed of a peer's absence, rather than of a fault of its own."""
     if life.traceback:
-        last_exception = life.traceback.rpartition("Traceback (most recent call last):")[2]
-        return is_consequence_traceback(last_exception)
+        return is_consequence_traceback(life.traceback)
     if life.signal_name not in (None, "SIGABRT"):
         return False
     return bool(_NOTICED.search("\n".join(last_output.splitlines()[-_LINES_TO_READ:])))
 
 
 def is_consequence_traceback(traceback: str) -> bool:
-    # Not the frames, whose source lines may name these errors just to handle them.
-    message = "\n".join(line for line in traceback.splitlines() if not line.startswith("  "))
-    return bool(_NOTICED.search(f"{exception_line(traceback)}\n{message}"))
+    kind, message = last_exception(traceback)
+    if re.fullmatch(_PEER_ERRORS, kind.rpartition(".")[2]):
+        return True
+    return kind.startswith("tensorflow.") and bool(_NOTICED.search(message))
 
 
 def hints_for_text(text: str) -> list[str]:

@@ -45,6 +45,7 @@ class CallSent:
 
 @dataclass
 class Inspected:
+    number: int
     stacks: dict[str, str]
 
 
@@ -66,6 +67,7 @@ class StartTask:
 class Inspect:
     """Asks for `Inspected`."""
 
+    number: int
     tasks: list[str]
     idle_only: bool = False
 

@@ -15,7 +15,7 @@ from tfcluster.launcher.folder import RunFolder
 from tfcluster.launcher.records import Outcome
 from tfcluster.launcher.report import describe_aftermath, describe_outcome
 from tfcluster.launcher.run import Run
-from tfcluster.protocol.messages import Interrupted, Ready
+from tfcluster.protocol.messages import Interrupted, Ready, Signal
 from tfcluster.spec import Spec
 
 
@@ -28,11 +28,10 @@ def run_in_foreground(spec: Spec, run_dir: Path | None) -> int:
     try:
         with _signals_go_to(run):
             outcome = run.execute()
-        seconds = time.monotonic() - began
-        console.flush()
-        console.say(_last_word(run, folder, outcome, seconds), alarming=_is_bad(outcome))
-    finally:
+    except BaseException:
         console.close()
+        raise
+    console.close(_last_word(run, folder, outcome, time.monotonic() - began), _is_bad(outcome))
     return outcome.exit_code
 
 
@@ -45,6 +44,9 @@ def _signals_go_to(run: Run) -> Iterator[None]:
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         numbers.append(signal.SIGHUP)
     previous = {number: signal.signal(number, handler) for number in numbers}
+    previous[signal.SIGTSTP] = signal.signal(
+        signal.SIGTSTP, lambda *_: run.loop.post(partial(_suspend, run))
+    )
     # The console's thread may be the one that gets a signal, and that wakes nobody by itself.
     wake_fd = os.dup(run.loop.wake_fd)
     signal.set_wakeup_fd(wake_fd, warn_on_full_buffer=False)
@@ -55,6 +57,17 @@ def _signals_go_to(run: Run) -> Iterator[None]:
         os.close(wake_fd)
         for number, handler_before in previous.items():
             signal.signal(number, handler_before)
+
+
+def _suspend(run: Run) -> None:
+    """Ctrl-Z reaches only the launcher, since each task has a session of its own."""
+    tasks = [task.name for task in run.supervisor.roster]
+
+    def stop_self(_: object) -> None:
+        os.kill(os.getpid(), signal.SIGSTOP)
+        run.send(Signal(tasks, "SIGCONT"))
+
+    run.ask(Signal(tasks, "SIGSTOP"), stop_self)
 
 
 def _narrate(run: Run, folder: RunFolder, event: e.Event | e.Conclude) -> None:
@@ -77,7 +90,7 @@ def _last_word(run: Run, folder: RunFolder, outcome: Outcome, seconds: float) ->
     lines = [f"{run.spec.name} {outcome.status.replace('_', ' ')} after {seconds:.1f} s."]
     if run.logs.folder:
         lines[0] += f" Logs and summary: {_shortest(folder.path)}"
-    lines += describe_aftermath(outcome, roster)
+    lines += describe_aftermath(outcome, roster, run.logs)
     if _is_bad(outcome):
         label = "Root cause: " if outcome.status == "failed" else ""
         lines.append(label + describe_outcome(outcome, roster, run.logs))

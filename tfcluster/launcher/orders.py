@@ -26,7 +26,7 @@ def opening(spec: Spec) -> list[Message]:
     if "ps" not in spec.jobs:
         env = {name: value for name, value in spec.env.items() if name != "TF_CONFIG"}
         plans.append(Plan(STATE_TASK, None, True, None, None, hide_gpus=True, env=env))
-    return [*plans, Open(str(spec.workdir), dict(os.environ))]
+    return [*plans, Open(str(spec.workdir), dict(os.environ), spec.malloc)]
 
 
 def layout(spec: Spec, address_of: dict[str, str]) -> Layout:
@@ -35,7 +35,8 @@ def layout(spec: Spec, address_of: dict[str, str]) -> Layout:
         for name, job in spec.jobs.items()
     }
     servers = [task for task in spec.tasks if job_of(task) == "ps"] or [STATE_TASK]
-    return Layout(addresses, {task: address_of[task] for task in servers}, spec.timeouts.sync)
+    state_servers = {task: address_of[task] for task in servers}
+    return Layout(addresses, state_servers, spec.timeouts.sync, spec.transport != "grpc")
 
 
 def start(spec: Spec, cluster: Layout, task: str, attempt: int) -> Start:

@@ -45,12 +45,14 @@ class Outlet:
                     return False
         return True
 
-    def close(self, patience: float) -> None:
+    def close(self, patience: float) -> bool:
+        """Returns whether the reader took everything."""
         flushed = self.flush(patience)
         with self._changed:
             self._shut()
         if flushed:
             self._thread.join(patience)
+        return flushed
 
     def _enqueue(self, text: str) -> None:
         self._queue.append(text)

@@ -1,5 +1,6 @@
 """What the launcher knows of each task, and of how the run came out."""
 
+import re
 import signal
 from dataclasses import dataclass, field
 from typing import Literal
@@ -85,10 +86,20 @@ def signal_name(number: int) -> str:
         return f"signal {number}"
 
 
+def last_exception(traceback: str) -> tuple[str, str]:
+    """The type and the message of the exception that a traceback ends in."""
+    *_, text = re.split(r"(?m)^(?:  \+ Exception Group )?Traceback \(most .*\n", traceback)
+    if text.startswith("  | "):  # a group, whose members are indented further
+        text = "\n".join(line[4:] for line in text.splitlines() if line.startswith("  | "))
+    start = re.search(r"(?m)^\S", text)
+    kind, _, message = text[start.start() if start else 0 :].partition(":")
+    return kind.strip(), message.strip()
+
+
 def exception_line(traceback: str) -> str:
-    """The exception's type and the start of its message: the first line after the last frame."""
-    lines = traceback.rpartition("Traceback (most recent call last):\n")[2].splitlines()
-    line = next((line for line in lines if line[:1].strip()), lines[0] if lines else "")
-    kind, colon, message = line.strip(" |").partition(":")
-    line = f"{kind.rpartition('.')[2]}{colon}{message}".rstrip(": ")
+    kind, message = last_exception(traceback)
+    lines = [line for line in message.splitlines() if line[:1].strip()]
+    if message.startswith("Graph execution error"):  # the node's stack comes before the reason
+        lines = [line for line in lines[1:] if not line.startswith("Detected at")] or lines
+    line = ": ".join([kind.rpartition(".")[2], *lines[:1]])
     return line if len(line) <= 200 else line[:197] + "..."

@@ -33,18 +33,9 @@ def describe_failure(task: TaskRecord, roster: Roster, logs: Logs) -> str:
     life, output = task.now, logs.tail(task.name)
     on_purpose = ", on purpose" if life.ended_by == "user" else ""
     lines = [f"{task.name} {life.fate}{on_purpose}"]
-    log = readable_lines(output)
     traceback = readable_lines(life.traceback)
-    if traceback:
-        shown = set(traceback)
-        log = [line for line in log if line not in shown]
-    if log:
-        # A traceback that only the log has must not lose its top.
-        tops = [i for i, line in enumerate(log) if line.startswith(("Traceback (", "Fatal Python"))]
-        first = (
-            len(log) - _LOG_LINES if traceback or not tops else min(tops[-1], len(log) - _LOG_LINES)
-        )
-        lines += [f"Last lines of {task.name}:", _indented(log[max(0, first) :])]
+    if log := _last_lines(readable_lines(output), traceback):
+        lines += [f"Last lines of {task.name}:", _indented(log)]
     if traceback:
         lines += [f"Error in {task.name}:", _indented(traceback)]
     hints = diagnosis.hints_for_failure(life, output)
@@ -58,7 +49,7 @@ def describe_failure(task: TaskRecord, roster: Roster, logs: Logs) -> str:
     return "\n".join(lines)
 
 
-def describe_aftermath(outcome: Outcome, roster: Roster) -> Iterator[str]:
+def describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterator[str]:
     """What became of the other tasks."""
     cause = outcome.cause if outcome.status == "failed" else None
     others = [task for task in roster if task.name != cause]
@@ -66,11 +57,14 @@ def describe_aftermath(outcome: Outcome, roster: Roster) -> Iterator[str]:
         (task for task in others if task.now.failed_at is not None),
         key=lambda task: task.now.failed_at or 0,
     )
-    if failed:
-        yield "Consequences:" if cause else "Tasks that failed on the way out:"
-        yield from (f"  {task.name} {task.now.fate}" for task in failed[:_MOST_CONSEQUENCES])
-        if rest := failed[_MOST_CONSEQUENCES:]:
-            yield f"  and {list_tasks([task.name for task in rest])}"
+    noticed = [t for t in failed if cause and diagnosis.is_consequence(t.now, logs.tail(t.name))]
+    rest = [task for task in failed if task not in noticed]
+    for title, tasks in [("Consequences:", noticed), ("Also failed:", rest)]:
+        if tasks:
+            yield title
+            yield from (f"  {task.name} {task.now.fate}" for task in tasks[:_MOST_CONSEQUENCES])
+        if more := tasks[_MOST_CONSEQUENCES:]:
+            yield f"  and {list_tasks([task.name for task in more])}"
     stopped = [
         task.name + (" (killed)" if task.now.forced else "")
         for task in others
@@ -78,6 +72,21 @@ def describe_aftermath(outcome: Outcome, roster: Roster) -> Iterator[str]:
     ]
     if stopped:
         yield f"Had to be stopped: {', '.join(stopped)}"
+
+
+def _last_lines(log: list[str], traceback: list[str]) -> list[str]:
+    """What came before the traceback, if that is shown apart."""
+    if traceback:
+        starts = [i for i in range(len(log)) if log[i : i + 3] == traceback[:3]]
+        repeats = sum(traceback[i : i + 3] == traceback[:3] for i in range(len(traceback)))
+        return log[: starts[-repeats:][0] if starts else None][-_LOG_LINES:]
+    # A traceback that only the log has must not lose its top, unless the task went on after it.
+    first = max(0, len(log) - _LOG_LINES)
+    if first and log[first].startswith(" "):
+        tops = [i for i in range(first) if log[i].startswith(("Traceback (", "Fatal Python"))]
+        if tops and sum(not line.startswith(" ") for line in log[tops[-1] : first]) <= 3:
+            first = tops[-1]
+    return log[first:]
 
 
 def _indented(lines: list[str]) -> str:

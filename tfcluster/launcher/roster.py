@@ -16,6 +16,7 @@ class Roster:
         self, spec: Spec, log_path: Callable[[str], str], decide: Callable[[Decision], None]
     ) -> None:
         self._log_path, self._decide = log_path, decide
+        self.state_in_use = False
         self._tasks: dict[str, TaskRecord] = {}
         for name in spec.tasks:
             job = spec.jobs[job_of(name)]
@@ -36,7 +37,8 @@ class Roster:
 
     def start(self, task: TaskRecord) -> None:
         task.now = Attempt(running=True, cleared=False)
-        self._tell(task, attempt=task.starts, alive=True, gone=False, log=self._log_path(task.name))
+        lost, log = bool(task.starts) and self.state_in_use, self._log_path(task.name)
+        self._tell(task, attempt=task.starts, alive=True, gone=False, lost_state=lost, log=log)
         self._decide(StartTask(task.name, task.starts))
         task.starts += 1
 

@@ -19,6 +19,7 @@ from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.spec import Spec
+from tfcluster.system.limits import allow_open_files
 
 _RELEASE_PATIENCE = 5.0
 _SHORTEST_AGENT_PATIENCE = 20.0  # a tiny `start` timeout should name tasks, and not the agent
@@ -119,6 +120,7 @@ class Run:
         return LaunchError(text)
 
     def _converse(self) -> None:
+        allow_open_files(256 + len(self.spec.tasks))  # for the logs; if not, the agent will say so
         agent = self._agents.take()
         try:
             fd = agent.socket.fileno()
@@ -185,7 +187,7 @@ class Run:
                 self.send(orders.start(self.spec, self.layout, decision.task, decision.attempt))
             case e.Inspect():
                 question = m.DumpStacks(decision.tasks, decision.idle_only)
-                self.ask(question, lambda stacks: self.dispatch(e.Inspected(stacks)))
+                self.ask(question, lambda got: self.dispatch(e.Inspected(decision.number, got)))
             case e.Say():
                 self.console.say(decision.text)
             case e.Conclude():

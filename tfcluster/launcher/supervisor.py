@@ -77,8 +77,9 @@ class Supervisor:
                 self._on_exited(self.roster[event.task], event.code)
             case m.Cleared():
                 self._on_cleared(self.roster[event.task])
-            case m.NeedState() if STATE_TASK in self.roster and not self._shutdown:
-                if not self.roster[STATE_TASK].starts:
+            case m.NeedState() if not self._shutdown:
+                self.roster.state_in_use = True
+                if STATE_TASK in self.roster and not self.roster[STATE_TASK].starts:
                     self._start(self.roster[STATE_TASK])
             case e.Kill() if self._live:
                 self._on_kill(self.roster[event.task], event.restart)
@@ -87,8 +88,8 @@ class Supervisor:
                 self.roster.left(task, event.reason, alive=True, gone=not event.has_next_call)
             case e.CallSent():
                 self.roster.came_back(self.roster[event.task])
-            case e.Inspected() if self._live:
-                self._deadlines.on_stacks(event.stacks)
+            case e.Inspected() if not self.outcome:
+                self._deadlines.on_stacks(event.number, event.stacks)
             case m.Interrupted():
                 self._on_interrupt(event.number)
             case e.Close():
@@ -106,7 +107,7 @@ class Supervisor:
         return not self.outcome and not self.restarting
 
     def _start_all(self) -> None:
-        self._shutdown, self.restarting = None, False
+        self._shutdown, self.restarting, self.roster.state_in_use = None, False, False
         for name in [task.name for task in self.roster] or self._spec.tasks:
             self.roster.start(self.roster[name])
         self._deadlines.watch_start()

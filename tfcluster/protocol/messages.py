@@ -37,6 +37,7 @@ class Open(Message):
 
     workdir: str
     environ: dict[str, str]
+    malloc: str = "system"
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Layout(Message):
     addresses: Addresses
     state_servers: dict[str, str]
     sync_timeout: float
+    shared_memory: bool = True
 
 
 @dataclass

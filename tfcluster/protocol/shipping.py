@@ -18,6 +18,7 @@ from tfcluster.protocol.pieces import Pieces
 
 # cloudpickle's list of modules to send by value is global, and we only borrow it.
 _registry_lock = threading.RLock()
+_CACHED = type(functools.cache(len))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -40,9 +41,17 @@ class _CallPickler(_Pickler):
         self._borrowed = borrowed
 
     def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, (FunctionType, type, ModuleType)):
-            name = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
-            module = sys.modules.get(name)
+        if isinstance(obj, ModuleType) and _goes_by_value(obj):
+            contents = {k: v for k, v in vars(obj).items() if not _is_machinery(k, v)}
+            return ModuleType, (obj.__name__,), contents
+        if isinstance(obj, functools.cached_property):  # which holds a lock before Python 3.12
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        if isinstance(obj, _CACHED):  # which pickle would send by name
+            module = sys.modules.get(obj.__module__)
+            if obj.__module__ == "__main__" or not module or _goes_by_value(module):
+                return _cache_again, (obj.__wrapped__, obj.cache_parameters())
+        if isinstance(obj, (FunctionType, type)):
+            module = sys.modules.get(obj.__module__)
             if (
                 isinstance(module, ModuleType)
                 and _goes_by_value(module)
@@ -65,7 +74,9 @@ class _ResultPickler(_Pickler):
         return super().reducer_override(obj)
 
 
-def pack_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bytes]:
+def pack_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[bytes]:
     """Raises NotPicklable, naming the argument or variable at fault."""
     try:
         return _pack((function, args, kwargs))
@@ -152,8 +163,23 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-@functools.lru_cache(maxsize=4096)
+def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _is_machinery(name: str, value: object) -> bool:
+    ours = name.startswith(("@", "__")) and name != "__file__"
+    return ours or type(value).__module__.startswith("_pytest.")
+
+
 def _goes_by_value(module: ModuleType) -> bool:
+    # A module that launches a cluster as it is imported would do so again in each task.
+    importing = getattr(vars(module).get("__spec__"), "_initializing", False)
+    return importing or _cannot_be_imported(module)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cannot_be_imported(module: ModuleType) -> bool:
     """Whether a task could not import the module, or would lose pytest's asserts by doing so."""
     file, top = vars(module).get("__file__"), module.__name__.partition(".")[0]
     if not file or top in ("__main__", "tfcluster") or "-packages" in file:

@@ -79,8 +79,6 @@ class Spec:
                 found.append((f"jobs.{name}.hosts", no_hosts))
         if self.checkpoint is not None:
             found.append(("checkpoint", "Remove it, and save from your own code."))
-        if self.malloc == "tcmalloc":
-            found.append(("malloc: tcmalloc", "Remove it, and name the library in env.LD_PRELOAD."))
         if self.backend != "local":
             found.append((f"backend: {self.backend}", no_hosts))
         if self.hosts is not None:

@@ -45,12 +45,15 @@ def report_uncaught_exceptions() -> None:
 def report(error: BaseException) -> None:
     """Tells at once, since TensorFlow can take seconds to exit, or hang while it does."""
     with contextlib.suppress(Exception):
-        import traceback
+        _send(["Raised", os.environ["TFCLUSTER_TASK"], os.getpid(), describe(error)]).close()
 
-        text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-        if len(text) > 40_000:
-            text = text[:20_000] + "\n[...]\n" + text[-20_000:]
-        _send(["Raised", os.environ["TFCLUSTER_TASK"], os.getpid(), text]).close()
+
+def describe(error: BaseException) -> str:
+    """Its traceback, in a size that a message can hold."""
+    import traceback
+
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return text if len(text) < 100_000 else text[:50_000] + "\n[...]\n" + text[-50_000:]
 
 
 def _send(message: list[object]) -> socket.socket:

@@ -17,6 +17,7 @@ from tfcluster.task.current import become
 from tfcluster.task.link import Link
 
 _INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+_TIDY_PATIENCE = 2.0
 
 
 class CallInterrupted(BaseException):
@@ -57,6 +58,12 @@ class _Resident:
         self._link.send(Ready(self._task.name))
         while order := self._calls.get():
             self._answer(*order)
+        if callable(on_term := signal.getsignal(signal.SIGTERM)):
+            on_term(signal.SIGTERM, None)  # an idle task gets no real one
+        # This closes the files that were kept there. A session's finalizer can hang, though.
+        tidying = threading.Thread(target=self._task.state.clear, daemon=True)
+        tidying.start()
+        tidying.join(_TIDY_PATIENCE)
 
     def _answer(self, call: Call, pieces: list[bytes]) -> None:
         pid = os.getpid()
@@ -102,7 +109,7 @@ class _Resident:
             return None, pack_result(value)
         except BaseException as error:
             trace = error.__traceback__.tb_next if error.__traceback__ else None
-            return "".join(traceback.format_exception(type(error), error, trace)), [b""]
+            return probe.describe(error.with_traceback(trace)), [b""]
         finally:
             self._cancelled.discard(call.call)
 

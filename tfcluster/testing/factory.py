@@ -1,5 +1,6 @@
 """Starts the clusters of a pytest run, and ties what happens in them to the test at hand."""
 
+import re
 from collections.abc import Generator
 from typing import Any
 
@@ -7,11 +8,30 @@ import pytest
 
 from tfcluster.backends.local import AgentPool
 from tfcluster.client.cluster import Cluster
-from tfcluster.client.launching import SpecSource, launch_from
+from tfcluster.client.launching import SpecSource, prepare_run
+from tfcluster.errors import TaskFailed
 from tfcluster.launcher.lines import readable_lines
 from tfcluster.testing.leaks import refuse_leaks
 
 _LOG_LINES = 200
+
+
+class _TestCluster(Cluster):
+    excused: frozenset[str] = frozenset()
+    """Processes that are a fixture's to end, or that a test has already failed for."""
+
+    def close(self) -> None:
+        try:
+            self.check_leaks()
+        finally:
+            super().close()
+
+    def check_leaks(self) -> None:
+        try:
+            refuse_leaks(lambda: [stray for stray in self.strays() if stray not in self.excused])
+        except pytest.fail.Exception:
+            self.excused |= set(self.strays())
+            raise
 
 
 class ClusterFactory:
@@ -21,17 +41,17 @@ class ClusterFactory:
         self._echo = echo
         # A shipped function's asserts need pytest, which each task would otherwise import.
         self._agents = AgentPool(warm=True, imports=("pytest",))
-        self._clusters: list[Cluster] = []
+        self._clusters: list[_TestCluster] = []
         self._log_starts: dict[tuple[Cluster, str], int] = {}
 
     def __call__(self, spec: SpecSource = None, **keywords: Any) -> Cluster:
-        cluster = launch_from(self._agents, spec, **{"echo": self._echo, **keywords})
+        cluster = _TestCluster(prepare_run(self._agents, spec, **{"echo": self._echo, **keywords}))
         self._clusters.append(cluster)
         return cluster
 
     def close(self) -> None:
         for cluster in self._clusters:
-            cluster.close()
+            Cluster.close(cluster)  # no test is left to blame
         self._agents.close()
 
     @pytest.hookimpl(tryfirst=True)
@@ -44,9 +64,18 @@ class ClusterFactory:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
-        before = set(self._strays())  # a fixture's, and for that fixture to end
-        result = yield
-        refuse_leaks(lambda: [stray for stray in self._strays() if stray not in before])
+        __tracebackhide__ = True
+        for cluster in self._clusters:
+            cluster.excused |= set(cluster.strays())
+        try:
+            result = yield
+        except TaskFailed as error:
+            if skipped := re.match(r"\S+ raised Skipped: (.*)", str(error)):
+                raise pytest.skip.Exception(skipped[1]) from None
+            raise
+        for cluster in self._clusters:
+            cluster._raise_unheard_failure()
+            cluster.check_leaks()
         return result
 
     @pytest.hookimpl(wrapper=True)
@@ -58,6 +87,3 @@ class ClusterFactory:
                 if lines := readable_lines(log[-_LOG_LINES * 1000 :])[-_LOG_LINES:]:
                     report.sections.append((f"Captured log of {task.name}", "\n".join(lines)))
         return report
-
-    def _strays(self) -> list[str]:
-        return [stray for cluster in self._clusters for stray in cluster.strays()]

@@ -1,0 +1,43 @@
+"""The allocator of a task.
+
+TensorFlow gets a new buffer for every tensor that it receives. glibc hands each large one back to
+the kernel, so every transfer pays for fresh pages, which costs about as much as the transfer.
+"""
+
+import ctypes.util
+import functools
+import sys
+from pathlib import Path
+
+from tfcluster.errors import SpecError
+
+# Buffers of up to 32 MiB, which is glibc's limit and twice our blocks, stay in the process.
+_TUNABLES = (
+    f"glibc.malloc.mmap_threshold={32 << 20}"
+    f":glibc.malloc.trim_threshold={1 << 30}"
+    f":glibc.malloc.top_pad={64 << 20}"
+)
+
+
+def malloc_variables(choice: str, inherited: dict[str, str]) -> dict[str, str]:
+    """Raises SpecError if tcmalloc is asked for and not there."""
+    if choice == "tcmalloc":
+        others = inherited.get("LD_PRELOAD", "")
+        return {"LD_PRELOAD": f"{_tcmalloc()} {others}".strip()}
+    tunables = inherited.get("GLIBC_TUNABLES", "")
+    chosen = "glibc.malloc." in tunables or any(name.startswith("MALLOC_") for name in inherited)
+    if choice == "system" or chosen:
+        return {}
+    return {"GLIBC_TUNABLES": ":".join(filter(None, [tunables, _TUNABLES]))}
+
+
+@functools.cache
+def _tcmalloc() -> str:
+    for name in ("tcmalloc_minimal", "tcmalloc"):
+        beside_python = sorted(Path(sys.prefix, "lib").glob(f"lib{name}.so*"))  # as conda has it
+        if found := next(map(str, beside_python), None) or ctypes.util.find_library(name):
+            return found
+    raise SpecError(
+        "The spec asks for `malloc: tcmalloc`, which is not installed. Install it (on Debian, "
+        "libtcmalloc-minimal4), or use `malloc: auto`."
+    )

@@ -1,0 +1,14 @@
+"""Limits of this process."""
+
+import resource
+
+
+def allow_open_files(needed: int) -> bool:
+    """Raises the limit no further than need be, since children inherit it. False if it cannot."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        if 0 <= soft < needed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    except (OSError, ValueError):
+        return False
+    return True
