@@ -85,12 +85,12 @@ class BarrierContract:
 
         assert [call.result(200) for call in workers(3).submit(race)] == [rounds] * 3
 
-    def test_gather_returns_each_rounds_values_in_the_order_of_members(self, workers, via):
+    def test_gather_returns_each_rounds_values_in_rank_order(self, workers, via):
         def gather(task):
             barrier = task.barrier("b", names(3)[::-1], via)
             return [barrier.gather((task.index, b"\0" * number)) for number in range(20)]
 
-        expected = [[(index, b"\0" * number) for index in (2, 1, 0)] for number in range(20)]
+        expected = [[(index, b"\0" * number) for index in range(3)] for number in range(20)]
         assert workers(3).run(gather) == [expected] * 3
 
     def test_gather_carries_values_near_the_size_limit(self, workers, via):

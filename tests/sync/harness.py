@@ -19,6 +19,7 @@ from waiting import PATIENCE, until
 
 from tfcluster.peers import Peers, PeerState
 from tfcluster.sync import Barrier, SharedState
+from tfcluster.sync.windows.service import serve_windows
 
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["pytest", "psutil", "cloudpickle", "tfcluster.sync.client"])
@@ -35,7 +36,7 @@ class Task:
         self._workers = workers
 
     def barrier(self, name, among=None, via="server"):
-        members = among or self._workers
+        members = sorted(among or self._workers)
         return Barrier(self.state.carrier, name, members, self.name, self.state.timeout)
 
 
@@ -63,7 +64,7 @@ class Process:
     def restart(self):
         if self.news.alive:
             self.kill()
-        self.announce(attempt=self.news.attempt + 1, alive=True, gone=False)
+        self.announce(attempt=self.news.attempt + 1, alive=True, gone=False, lost_state=True)
         self.start()
 
     def stop(self):
@@ -94,7 +95,7 @@ class Server(Process):
         self._process = None
 
     def start(self, **environment):
-        self._spawn(_serve, self.cluster.spec, self.name, environment)
+        self._spawn(_serve, self.cluster.spec, self.name, environment, self.cluster.windows)
 
     def stop(self):
         if self._process:
@@ -156,7 +157,10 @@ class Call:
 
 
 class Cluster:
-    def __init__(self, ps=1, worker=2, news=True, timeout=PATIENCE, start_servers=True):
+    def __init__(
+        self, ps=1, worker=2, news=True, timeout=PATIENCE, start_servers=True, windows=False
+    ):
+        self.windows = windows
         self.has_news, self.timeout = news, timeout
         self.names = [f"worker:{i}" for i in range(worker)]
         self.ps = [Server(self, f"ps:{i}") for i in range(ps)]
@@ -258,12 +262,16 @@ def _end_with_the_test_run():
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _serve(spec, name, environment):
+def _serve(spec, name, environment, windows):
     import tensorflow as tf
 
     os.environ.update(environment)
     _end_with_the_test_run()
-    tf.distribute.Server(spec, "ps", int(name.split(":")[1])).join()
+    index = int(name.split(":")[1])
+    server = tf.distribute.Server(spec, "ps", index)
+    if windows:
+        serve_windows(name, spec["ps"][index])
+    server.join()
 
 
 def _work(settings, workers, calls, news):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 from tfcluster.errors import BarrierBroken, BarrierTimeout, TFClusterError
+from tfcluster.names import list_tasks
 from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
 from tfcluster.sync import values
 from tfcluster.sync.arguments import checked_name, checked_timeout
@@ -17,6 +18,7 @@ from tfcluster.sync.arguments import checked_name, checked_timeout
 SLOW_WAIT = 30.0
 """Seconds after which a wait logs whom it is for. Read it at each wait: tests shorten it."""
 
+_LISTED = 8
 _log = logging.getLogger("tfcluster")
 
 
@@ -145,14 +147,6 @@ def warn_slow(name: str, waited: float, missing: Sequence[str], peers: Peers) ->
         list_tasks(missing),
         _logs(missing, peers),
     )
-
-
-_LISTED = 8
-
-
-def list_tasks(tasks: Sequence[str]) -> str:
-    more = f" and {len(tasks) - _LISTED} more" if len(tasks) > _LISTED else ""
-    return ", ".join(tasks[:_LISTED]) + more
 
 
 def _logs(tasks: Sequence[str], peers: Peers) -> str:

@@ -21,8 +21,9 @@ from tfcluster.sync.servers import Deadline, Servers
 from tfcluster.sync.single_store import SingleStore
 from tfcluster.sync.split_store import SplitStore
 from tfcluster.sync.store import Store
-from tfcluster.sync.transport import Transport
+from tfcluster.sync.transport import BULK_BYTES, Transport
 from tfcluster.sync.variable import Variable
+from tfcluster.sync.windows.leases import Windows
 
 SILENCE = 10.0
 """An initializer without a heartbeat for this long loses its claim, or sooner where the timeout is
@@ -32,7 +33,8 @@ _log = logging.getLogger("tfcluster")
 
 
 class Catalog:
-    def __init__(self, servers: Servers, bells: Bells, mover: Transport) -> None:
+    def __init__(self, servers: Servers, bells: Bells, mover: Transport, windows: Windows) -> None:
+        self._windows = windows
         self._servers, self._bells, self._mover = servers, bells, mover
         self._stores: dict[str, Store] = {}
         self._initializing: set[tuple[str, int]] = set()
@@ -78,8 +80,8 @@ class Catalog:
         if layout.id not in self._stores:
             self._stores[layout.id] = (
                 SingleStore(self._servers, layout)
-                if len(layout.blocks) == 1
-                else SplitStore(self._servers, layout, self._mover)
+                if len(layout.blocks) == 1 and layout.nbytes <= BULK_BYTES
+                else SplitStore(self._servers, layout, self._mover, self._windows)
             )
         return self._stores[layout.id]
 

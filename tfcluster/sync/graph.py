@@ -44,6 +44,13 @@ def resources(serialized: Tensor, count: int) -> list[Tensor]:
     return [resource(item) for item in unpack(serialized, count)]
 
 
+def overwrite(view: Tensor, block: Tensor) -> Tensor:
+    """Copies a block into a view. This op writes in place even to memory that it does not own."""
+    row = tf.constant([1, -1], tf.int64)
+    target, source = (raw.Reshape(tensor=each, shape=row) for each in (view, block))
+    return raw.InplaceUpdate(x=target, i=tf.constant([0]), v=source).op
+
+
 def when(condition: Tensor, body: Callable[[], Iterable[Tensor]]) -> Tensor:
     """Runs `body` if `condition` holds. The result is ready after that, in either case."""
     skipped, taken = raw.Switch(data=condition, pred=condition)

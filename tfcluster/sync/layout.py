@@ -18,6 +18,9 @@ SPLIT_BYTES = 128 << 10
 BLOCK_BYTES = 16 << 20
 """Far below the 2 GiB that fit a message, and the size at which gRPC is fastest."""
 
+ALIGNMENT = 64
+"""TensorFlow wraps an array that starts at a multiple of this, and silently copies any other."""
+
 
 @dataclass(frozen=True)
 class Block:
@@ -61,7 +64,11 @@ class Layout:
         # Whole rows suit row updates, but too few of them do not divide evenly.
         by_rows = rows >= columns or rows >= 32 * count
         length = rows if by_rows else columns
-        cuts = [range(*pair) for pair in pairwise(length * i // count for i in range(count + 1))]
+        # Blocks that start at aligned bytes let a window in shared memory be the array itself.
+        step = ALIGNMENT // math.gcd(ALIGNMENT, self.dtype.itemsize * (columns if by_rows else 1))
+        step = step if length >= 100 * step * count else 1
+        starts = [length * i // count // step * step for i in range(count)]
+        cuts = [range(*pair) for pair in pairwise([*starts, length])]
         return [
             Block(
                 f"variable/{self.id}/{i}",

@@ -75,6 +75,8 @@ class Line:
     def __init__(self) -> None:
         self.key = random_key()
         self.inbox: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        self.repeats = 0
+        """How many steps were sent again. The first try of one may still be running."""
         self._ticket = 0
 
     def next_ticket(self) -> int:

@@ -73,6 +73,7 @@ class Link:
                     break
                 if not self._is_transient(error):
                     raise self._explain(line, program, error) from None
+                line.repeats += 1
                 time.sleep(random.uniform(0, pause))
                 pause = min(pause * 2, 0.1)
         raise Abandoned
@@ -94,7 +95,7 @@ class Link:
                 f"{self.name}, which holds shared state, {state.reason or 'is dead'}. "
                 + RESTART_ADVICE
             )
-        if self.connected and state.departures and state.attempt > self._attempt:
+        if self.connected and state.lost_state and state.attempt > self._attempt:
             self.mark_restarted()
         if self._lost:
             raise self.lost_error(self._lost)

@@ -36,7 +36,6 @@ def roll_call(servers: Servers, deadline: Deadline) -> None:
 
 def _stamp(servers: Servers, link: Link, deadline: Deadline) -> str:
     """The empty string for a server that the launcher restarted before this client first met it."""
-    news = servers.peers[link.name]
-    fresh = {"stamp": "" if news.attempt and news.departures else secrets.token_hex(8)}
+    fresh = {"stamp": "" if servers.peers[link.name].lost_state else secrets.token_hex(8)}
     cell = Cell(servers, key_of("stamp"), link)
     return str(cell.update(lambda stamp: stamp or fresh, deadline, {})["stamp"])

@@ -1,7 +1,6 @@
 """A TensorFlow session on a private graph. The only file that uses a private TensorFlow API."""
 
 import ctypes
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +9,13 @@ from tensorflow.core.protobuf import config_pb2
 
 from tfcluster.names import index_of, job_of
 from tfcluster.sync.graph import Tensor
+from tfcluster.system.proxy import bypass_proxy
 
 Step = Callable[..., list[Any]]
 Plan = tuple[Sequence[Tensor], Sequence[Tensor]]
 """What to feed, and the tensors to fetch and operations to run."""
 
+RELAY_TASK = "tfcluster_relay:0"
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 
 
@@ -25,14 +26,24 @@ def device_of(task: str) -> str:
 class Session:
     """Not thread-safe, but the steps that it compiles are. Every method can block for ever."""
 
-    def __init__(self, address: str, tasks: Sequence[str], timeout: float) -> None:
-        _bypass_proxy(address)
+    def __init__(
+        self, address: str, tasks: Sequence[str], timeout: float, remote: str | None = None
+    ) -> None:
+        """With `remote`, the one task is there, and `address` is a server of this process."""
+        bypass_proxy([address])
+        self._is_local = remote is not None
         self._timeout_ms = int(min(timeout, _LONGEST_TIMEOUT) * 1000)
         config = config_pb2.ConfigProto(
             # Without filters, a session waits for every task that the server lists.
             device_filters=[device_of(task) for task in tasks],
             operation_timeout_in_ms=self._timeout_ms,
         )
+        if remote is not None:
+            # Introduces the two servers, neither of which lists the other.
+            jobs = {job_of(RELAY_TASK): [address], job_of(tasks[0]): {index_of(tasks[0]): remote}}
+            config.cluster_def.CopyFrom(tf.train.ClusterSpec(jobs).as_cluster_def())
+            config.device_filters.append(device_of(RELAY_TASK))
+            config.experimental.share_session_state_in_clusterspec_propagation = True
         # The steps depend on the exact order of their operations, and optimizing them is slow.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
@@ -61,7 +72,7 @@ class Session:
     ) -> Step | None:
         """Skips the Python work of `Session.run`, which costs as much as a small step itself."""
         make = getattr(self._session, "_make_callable_from_options", None)
-        if make is None:
+        if make is None or self._is_local:  # a callable would encode its feeds even then
             return None
         step: Step = make(
             config_pb2.CallableOptions(
@@ -84,14 +95,3 @@ class Session:
             return list(fetched)
 
         return step
-
-
-def _bypass_proxy(address: str) -> None:
-    """gRPC would send even loopback traffic to a proxy. This setting affects no other client."""
-    if not any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
-        return
-    listed = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))
-    hosts = [host for host in listed.split(",") if host]
-    host = address.rpartition(":")[0].strip("[]")
-    if host not in hosts:
-        os.environ["no_grpc_proxy"] = ",".join([*hosts, host])

@@ -20,11 +20,12 @@ import tensorflow as tf
 from tfcluster.sync import graph
 from tfcluster.sync.graph import Tensor, after, feed, raw
 from tfcluster.sync.session import Plan, device_of
-from tfcluster.sync.store import DENSE_UPDATES, ROW_UPDATES
+from tfcluster.sync.store import ASSIGN_COPY, DENSE_UPDATES, ROW_UPDATES
 
 OPEN, SHUT = b"open", b"shut"
 
 _QUEUE = "order"
+_COPIES_AT_ONCE = 4
 
 
 def _on(tasks: Sequence[str], index: int) -> Any:
@@ -35,6 +36,22 @@ def mark_due() -> Plan:
     """Marks a stage as holding an update, and permits that update to open the gate."""
     keys, marks = feed(tf.int64), feed(tf.string)
     return [keys, marks], [graph.texts().put(keys, marks)]
+
+
+def stage_views(count: int, dtype: np.dtype[Any]) -> Plan:
+    """Like `mark_due`, after filling the stage with views of a window. That copies nothing."""
+    keys, marks, part = feed(tf.int64), feed(tf.string), feed(tf.string)
+    with after(*_alias(part, count, dtype)):
+        return [keys, marks, part], [graph.texts().put(keys, marks)]
+
+
+def _alias(part: Tensor, count: int, dtype: np.dtype[Any]) -> list[Tensor]:
+    """Gives the second half of the variables in `part` the buffers of the first."""
+    handles = graph.resources(part, 2 * count)
+    return [
+        raw.AssignVariableOp(resource=copy, value=raw.ReadVariableOp(resource=each, dtype=dtype))
+        for each, copy in zip(handles[:count], handles[count:], strict=True)
+    ]
 
 
 def unmark() -> Plan:
@@ -94,11 +111,13 @@ def _apply(count: int, dtype: np.dtype[Any], kind: str, inputs: list[Tensor]) ->
 
     def write() -> list[Tensor]:
         if kind in DENSE_UPDATES:
-            values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each in stage]
-            writes = [
-                DENSE_UPDATES[kind](resource=block, value=value)
-                for block, value in zip(blocks, values, strict=True)
-            ]
+            writes: list[Tensor] = []
+            for block, slot in zip(blocks, stage, strict=True):
+                # A few copies at a time, each in the memory that an earlier one has freed.
+                waits = kind == ASSIGN_COPY and len(writes) >= _COPIES_AT_ONCE
+                with after(*[writes[-_COPIES_AT_ONCE]] if waits else []):
+                    value = raw.ReadVariableOp(resource=slot, dtype=dtype)
+                    writes.append(DENSE_UPDATES[kind](resource=block, value=value))
         else:
             writes = _write_rows(blocks, stage, dtype, kind)
         with after(*writes):
@@ -181,17 +200,18 @@ def read(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: b
 
 def snapshot(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any]) -> Plan:
     """Puts the blocks on a stage. That copies nothing until a block is next written."""
+    return _reading(tasks, True, [tf.string], lambda part: _alias(part, count, dtype))
 
-    def keep(part: Tensor) -> list[Tensor]:
+
+def read_into_views(
+    tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool
+) -> Plan:
+    def copy(part: Tensor) -> list[Tensor]:
         handles = graph.resources(part, 2 * count)
-        return [
-            raw.AssignVariableOp(
-                resource=copy, value=raw.ReadVariableOp(resource=block, dtype=dtype)
-            )
-            for block, copy in zip(handles[:count], handles[count:], strict=True)
-        ]
+        values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles]
+        return list(map(graph.overwrite, values[count:], values[:count]))
 
-    return _reading(tasks, True, [tf.string], keep)
+    return _reading(tasks, consistent, [tf.string], copy)
 
 
 def gather(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool) -> Plan:

@@ -1,4 +1,4 @@
-"""A variable that has several blocks, on one server or on all. split_steps has the protocol."""
+"""A variable that is large, or that lies on several servers. split_steps has the protocol."""
 
 import json
 import secrets
@@ -18,18 +18,25 @@ from tfcluster.sync.lines import Line, key_of
 from tfcluster.sync.link import Array, Link, Program, ints, strings
 from tfcluster.sync.servers import Deadline, Servers
 from tfcluster.sync.split_steps import OPEN, SHUT
-from tfcluster.sync.store import DENSE_UPDATES
-from tfcluster.sync.transport import Transport
+from tfcluster.sync.store import ASSIGN_COPY, DENSE_UPDATES
+from tfcluster.sync.transport import BULK_BYTES, Transport
+from tfcluster.sync.turns import Turns
+from tfcluster.sync.windows.leases import Geometry, Windows
 
-_ONE_STEP_BYTES = 1 << 20
+_ONE_STEP_BYTES = BULK_BYTES
 """Up to this size a read comes back with the step that takes it, by way of the home server."""
 
 _SWEEP_PERIOD = 1.0
 _ROW_SLOTS = 3
+_LANES = 3
 
 
 class SplitStore:
-    def __init__(self, servers: Servers, layout: Layout, mover: Transport) -> None:
+    def __init__(
+        self, servers: Servers, layout: Layout, mover: Transport, windows: Windows
+    ) -> None:
+        self._windows, self._geometry = windows, Geometry(layout)
+        self._turns = Turns(servers, layout)
         self.layout = layout
         self._servers = servers
         self._mover = mover
@@ -48,27 +55,41 @@ class SplitStore:
 
     def read(self, consistent: bool) -> Array:
         deadline = self._servers.deadline()
+        if self.layout.nbytes > _ONE_STEP_BYTES:
+            shared = self._read_through_window(consistent, deadline)
+            return self._read_over_grpc(consistent, deadline) if shared is None else shared
+        out = np.empty(self.layout.matrix, self.layout.dtype)
+        program = (split_steps.read, *self._traits, consistent)
+        values = self._observe(program, list(map(strings, self._blocks)), consistent, deadline)
+        for block, value in zip(self.layout.blocks, values, strict=True):
+            out[block.where] = value
+        return out
+
+    def _read_through_window(self, consistent: bool, deadline: Deadline) -> Array | None:
+        if not (lease := self._windows.lease(self._geometry, deadline.left)):
+            return None
+        with lease:
+            feeds = [strings(a + b) for a, b in zip(self._blocks, lease.views, strict=True)]
+            program = (split_steps.read_into_views, *self._traits, consistent)
+            self._observe(program, feeds, consistent, deadline, on_repeat=lease.close)
+            return lease.take_array(self._servers.lines)
+
+    def _read_over_grpc(self, consistent: bool, deadline: Deadline) -> Array:
         out = np.empty(self.layout.matrix, self.layout.dtype)
 
-        def fetch(stage: str | None, line: Line, link: Link, part: list[Block]) -> None:
-            names = _slots(stage, self._count) if stage else [block.name for block in part]
-            for block, name in zip(part, names, strict=True):
-                self._mover.get(line, link, name, out[block.where])
-                if stage:
-                    transport.destroy(line, link, [name])
+        def fetch(stage: str | None, line: Line, link: Link, slot: int, block: Block) -> None:
+            name = _slot(stage, slot) if stage else block.name
+            self._mover.get(line, link, name, out[block.where])
+            if stage:
+                transport.destroy(line, link, [name])
 
-        if self.layout.nbytes <= _ONE_STEP_BYTES:
-            program = (split_steps.read, *self._traits, consistent)
-            values = self._observe(program, list(map(strings, self._blocks)), consistent, deadline)
-            for block, value in zip(self.layout.blocks, values, strict=True):
-                out[block.where] = value
-        elif not consistent:
-            self._on_each(partial(fetch, None), deadline)
-        else:
-            with self._stage(deadline) as stage:
-                handles = self._handles(stage, self._count)
-                self._observe((split_steps.snapshot, *self._traits), handles, True, deadline)
-                self._on_each(partial(fetch, stage), deadline)
+        if not consistent:
+            self._on_each_block(partial(fetch, None), deadline)
+            return out
+        with self._stage(deadline) as stage:
+            handles = self._handles(stage, self._count)
+            self._observe((split_steps.snapshot, *self._traits), handles, True, deadline)
+            self._on_each_block(partial(fetch, stage), deadline)
         return out
 
     def gather(self, rows: Array, consistent: bool) -> Array:
@@ -87,33 +108,59 @@ class SplitStore:
         return out
 
     def update(self, kind: str, value: Array) -> None:
-        self._write(kind, lambda part: [value[block.where] for block in part])
+        deadline, bulky = self._servers.deadline(), self.layout.nbytes > _ONE_STEP_BYTES
+
+        def put(stage: str, line: Line, link: Link, slot: int, block: Block) -> None:
+            self._mover.put(line, link, _slot(stage, slot), value[block.where])
+
+        with self._turns.take(deadline):
+            if bulky and (lease := self._windows.lease(self._geometry, deadline.left)):
+                with lease:
+                    lease.fill(self._servers.lines, value)
+                    kind = ASSIGN_COPY if kind == "assign" else kind
+                    self._write(kind, lambda _: None, deadline, lease.views)
+            else:
+                self._write(
+                    kind, lambda stage: self._on_each_block(partial(put, stage), deadline), deadline
+                )
 
     def update_rows(self, kind: str, rows: Array, values: Array) -> None:
-        def share(part: list[Block]) -> list[Array]:
+        deadline = self._servers.deadline()
+
+        def put(stage: str, line: Line, link: Link, part: list[Block]) -> None:
             picked = _pick(rows, part)
             pieces = [values[at, block.where[1]] for block, at in zip(part, picked, strict=True)]
-            return [
+            slots = [
                 np.array([piece.shape for piece in pieces], np.int64),
                 _local_rows(rows, part, picked),
                 np.concatenate([piece.ravel() for piece in pieces]),
             ]
+            for slot, content in enumerate(slots):
+                self._mover.put(line, link, _slot(stage, slot), content)
 
-        self._write(kind, share)
+        self._write(kind, lambda stage: self._on_each(partial(put, stage), deadline), deadline)
 
-    def _write(self, kind: str, share: Callable[[list[Block]], list[Array]]) -> None:
-        deadline = self._servers.deadline()
+    def _write(
+        self,
+        kind: str,
+        upload: Callable[[str], None],
+        deadline: Deadline,
+        views: list[list[bytes]] | None = None,
+    ) -> None:
         with self._stage(deadline) as stage:
             update = json.dumps([stage, kind, secrets.token_hex(8)]).encode()
+            marks = ints(*_marks(stage)), strings([OPEN + update] * 2)
 
-            def upload(line: Line, link: Link, part: list[Block]) -> None:
-                pieces = share(part)
-                for name, piece in zip(_slots(stage, len(pieces)), pieces, strict=True):
-                    self._mover.put(line, link, name, piece)
-                marks = strings([OPEN + update] * 2)
-                link.run(line, (split_steps.mark_due,), ints(*_marks(stage)), marks)
+            def mark(line: Line, link: Link, part: list[Block]) -> None:
+                if views is None:
+                    link.run(line, (split_steps.mark_due,), *marks)
+                else:
+                    slots = map(link.handle, _slots(stage, self._count))
+                    handles = strings([*views[part[0].server], *slots])
+                    link.run(line, (split_steps.stage_views, *self._traits[1:]), *marks, handles)
 
-            self._on_each(upload, deadline)
+            upload(stage)
+            self._on_each(mark, deadline)
             while other := self._commit(update, deadline):
                 self._finish(other, deadline)
 
@@ -149,13 +196,24 @@ class SplitStore:
             self._commit(update, deadline)
 
     def _observe(
-        self, program: Program, feeds: list[Array], consistent: bool, deadline: Deadline
+        self,
+        program: Program,
+        feeds: list[Array],
+        consistent: bool,
+        deadline: Deadline,
+        on_repeat: Callable[[], None] | None = None,
     ) -> list[Array]:
         span, gate = self._servers.span, ints(self._gate)
+
+        def look(line: Line) -> list[Array]:
+            repeats = line.repeats
+            found = span.run(line, program, gate, *feeds)
+            if on_repeat and line.repeats != repeats:
+                on_repeat()
+            return found
+
         while True:
-            before, later, *results = self._servers.call(
-                span, lambda line: span.run(line, program, gate, *feeds), deadline
-            )
+            before, later, *results = self._servers.call(span, look, deadline)
             unfinished = _unfinished(later[0])
             if not consistent or (before[0] == later[0] and not unfinished):
                 return results
@@ -167,6 +225,20 @@ class SplitStore:
 
         pairs = zip(self._links, self._parts, strict=True)
         self._servers.call_each([(link, bound(link, part)) for link, part in pairs], deadline)
+
+    def _on_each_block(
+        self, work: Callable[[Line, Link, int, Block], None], deadline: Deadline
+    ) -> None:
+        """All servers at once, and a few blocks of each, so that copying overlaps sending."""
+
+        def lane(link: Link, todo: Iterator[tuple[int, Block]], line: Line) -> None:
+            for slot, block in todo:
+                work(line, link, slot, block)
+
+        calls: list[tuple[Link, Callable[[Line], None]]] = []
+        for link, part in zip(self._links, self._parts, strict=True):
+            calls += [(link, partial(lane, link, enumerate(part)))] * min(_LANES, len(part))
+        self._servers.call_each(calls, deadline)
 
     def _handles(self, stage: str, slots: int) -> list[Array]:
         """For each server, the handles of its blocks and then of its stage."""
@@ -219,8 +291,12 @@ class SplitStore:
         )
 
 
+def _slot(stage: str, index: int) -> str:
+    return f"stage/{stage}/{index}"
+
+
 def _slots(stage: str, count: int) -> list[str]:
-    return [f"stage/{stage}/{i}" for i in range(count)]
+    return [_slot(stage, index) for index in range(count)]
 
 
 def _marks(stage: str) -> tuple[int, int]:

@@ -31,6 +31,7 @@ class SharedState:
         attempt: int = 0,
         peers: Peers | None = None,
         timeout: float = 600.0,
+        shared_memory: bool = True,
     ) -> None:
         if not servers:
             raise ValueError("Shared state needs at least one server to hold it.")
@@ -39,6 +40,7 @@ class SharedState:
         self.attempt = attempt
         self.peers = Peers() if peers is None else peers
         self.timeout = checked_timeout(timeout, 600.0)
+        self._shared_memory = shared_memory
         self._client: Client | None = None
         self._closed = False
         self._lock = threading.Lock()
@@ -93,13 +95,13 @@ class SharedState:
 
     def _open(self) -> "Client":
         from tfcluster.sync.client import Client
+        from tfcluster.sync.servers import Servers
 
         with self._lock:
             if self._closed:
                 raise Abandoned
             if self._client is None:
-                self._client = Client(
-                    self.servers, self.task, self.attempt, self.peers, self.timeout
-                )
+                servers = Servers(self.servers, self.task, self.attempt, self.peers, self.timeout)
+                self._client = Client(servers, self._shared_memory)
                 atexit.register(self.close)
             return self._client

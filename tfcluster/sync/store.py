@@ -7,7 +7,13 @@ import tensorflow as tf
 from tfcluster.sync.layout import Layout
 from tfcluster.sync.link import Array
 
+ASSIGN_COPY = "assign_copy"
+"""For a value in borrowed memory, which a plain assignment would make the variable's own."""
+
 DENSE_UPDATES = {
+    ASSIGN_COPY: lambda resource, value: tf.raw_ops.AssignVariableOp(
+        resource=resource, value=tf.raw_ops.DeepCopy(x=value)
+    ),
     "assign": tf.raw_ops.AssignVariableOp,
     "assign_add": tf.raw_ops.AssignAddVariableOp,
     "assign_sub": tf.raw_ops.AssignSubVariableOp,

@@ -1,7 +1,6 @@
 """Moves single blocks between numpy arrays and resource variables on a server.
 
-All bulk data of a variable with several blocks passes through here, and no guarantee depends on
-how: the names that it writes are seen by nobody until a later step commits them.
+No guarantee depends on how: nobody sees what is written here until a later step commits it.
 """
 
 from collections.abc import Sequence
@@ -16,9 +15,12 @@ from tfcluster.sync.lines import Line
 from tfcluster.sync.link import Array, Link, ints, string
 from tfcluster.sync.session import Plan
 
+BULK_BYTES = 512 << 10
+"""Up to this size a value travels with its step. Beyond it, more steps and a faster way pay."""
+
 
 class Transport(Protocol):
-    """Its methods run on helper threads, one for each server at a time for each operation."""
+    """Its methods run on helper threads, several at a time."""
 
     def put(self, line: Line, link: Link, name: str, value: Array) -> None:
         """Creates or replaces the resource variable `name`."""
@@ -28,6 +30,8 @@ class Transport(Protocol):
 
 
 class GrpcTransport:
+    """Feeds and fetches through the server's own session: one step, but slow for its size."""
+
     def put(self, line: Line, link: Link, name: str, value: Array) -> None:
         link.run(line, (_put, value.dtype), string(link.handle(name)), value)
 
@@ -43,7 +47,7 @@ def put_zeros(
 
 def destroy(line: Line, link: Link, names: Sequence[str]) -> None:
     for name in names:
-        link.run(line, (_destroy,), string(link.handle(name)))
+        link.run(line, (destroy_one,), string(link.handle(name)))
 
 
 def read_block(dtype: np.dtype[Any]) -> Plan:
@@ -62,6 +66,6 @@ def _zeros(dtype: np.dtype[Any]) -> Plan:
     return [handle, shape], [raw.AssignVariableOp(resource=graph.resource(handle), value=zeros)]
 
 
-def _destroy() -> Plan:
+def destroy_one() -> Plan:
     handle = feed(tf.string)
     return [handle], [raw.DestroyResourceOp(resource=graph.resource(handle))]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tfcluster.names import index_of, job_of, select_tasks, task_name
 from tfcluster.protocol.messages import Notice
 from tfcluster.sync import Barrier, Carrier, SharedState
+from tfcluster.sync.windows.service import serve_windows
 from tfcluster.task.agent_barrier import AgentCarrier
 from tfcluster.task.identity import Identity
 from tfcluster.task.link import Link
@@ -36,6 +37,7 @@ class Task:
         """For whatever should last from one call to the next."""
         self._identity, self._link = identity, link
         self._timeout = link.layout.sync_timeout if link else _DEFAULT_TIMEOUT
+        self._shared_memory = link.layout.shared_memory if link else True
         self._ranked = [
             task_name(job, index)
             for job in ("chief", "master", "worker")  # "master" is the chief's name of old
@@ -76,6 +78,8 @@ class Task:
         with self._lock:
             if self._server is None:
                 self._server = start_server(self._identity, self._warn)
+                if self._shared_memory and self._may_hold_state():
+                    serve_windows(self.name, self._identity.cluster[self.job][self.index])
             return self._server
 
     def session(
@@ -144,6 +148,11 @@ class Task:
         state = self._state()
         return state.variable(name, initial, shape=shape, dtype=dtype, consistent=consistent)
 
+    def _may_hold_state(self) -> bool:
+        if self._link:
+            return self.name in self._link.layout.state_servers
+        return self.job == "ps" or self.is_chief
+
     def _members(self, among: Group) -> list[str]:
         if among is None:
             return self._ranked
@@ -161,7 +170,9 @@ class Task:
                 link, chief = self._link, next(iter(self._ranked), None)
                 servers = find_state_servers(self._identity, link, chief, lambda: self.server)
                 peers = link.peers if link else None
-                self._shared = SharedState(servers, self.name, self.attempt, peers, self._timeout)
+                self._shared = SharedState(
+                    servers, self.name, self.attempt, peers, self._timeout, self._shared_memory
+                )
             return self._shared
 
     def _warn(self, text: str) -> None:

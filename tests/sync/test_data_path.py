@@ -1,0 +1,283 @@
+"""Large variables through shared memory, and over gRPC by way of a task's own server."""
+
+import gc
+import os
+import random
+import time
+
+import numpy as np
+import psutil
+import pytest
+from sync.harness import inject_aborts, outcome
+from waiting import until
+
+DTYPES = [
+    "bool",
+    "int8",
+    "uint16",
+    "int64",
+    "uint64",
+    "float16",
+    "bfloat16",
+    "float64",
+    "complex64",
+]
+SHAPES = [(600_001,), (1, 600_001), (3, 200_001), (70, 9001), (200_001, 3), (1000, 25, 25)]
+
+
+def windows_of(pid):
+    with open(f"/proc/{pid}/maps") as maps:
+        return {line.split()[4] for line in maps if "tfcluster-window" in line}
+
+
+def forbid_slow_feeds():
+    from tfcluster.sync.transport import GrpcTransport
+
+    put = GrpcTransport.put
+
+    def only_small(self, line, link, name, value):
+        assert value.nbytes < 300_000, "a large block was fed to a remote session"
+        put(self, line, link, name, value)
+
+    GrpcTransport.put, GrpcTransport.get = only_small, None
+
+
+def open_ones(task, size=1_000_000):
+    task.v = task.variable("v", shape=size, dtype="float32")
+    task.v.assign(1)
+
+
+@pytest.mark.parametrize("ps", [1, 2])
+@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
+def test_every_dtype_and_shape_matches_numpy(start, ps, windows):
+    def compare(task):
+        from tfcluster.sync import layout
+
+        forbid_slow_feeds()
+        layout.BLOCK_BYTES, dice = 700_000, np.random.default_rng(0)
+        for number, dtype in enumerate(DTYPES):
+            for shape in SHAPES[number % 2 :: 2]:
+                first, second = (dice.integers(0, 9, shape).astype(dtype) for _ in range(2))
+                variable = task.variable(f"{dtype} {shape}", shape=shape, dtype=dtype)
+                variable.assign(np.asfortranarray(first))
+                before = variable.read()
+                if dtype != "bool":
+                    variable.assign_add(second)
+                    variable.scatter_add([0], 1)
+                    variable.assign_sub(1)
+                    second = first + second - np.ones((), dtype)
+                    second[0] += np.ones((), dtype)
+                else:
+                    variable.assign(second)
+                after = task.variable(variable.name, consistent=number % 3 > 0).read()
+                assert (after.dtype, after.shape, after.flags.writeable) == (
+                    first.dtype,
+                    shape,
+                    True,
+                )
+                assert np.array_equal(before, first), (dtype, shape)
+                assert np.array_equal(after, second), (dtype, shape)
+
+    cluster = start(ps=ps, worker=1, windows=windows)
+    cluster["worker:0"].submit(compare).result(200)
+    assert all(bool(windows_of(server.pid)) == windows for server in cluster.ps)
+
+
+def test_a_window_is_reused_only_once_its_array_and_every_view_are_gone(start):
+    def scenario(task):
+        open_ones(task)
+        view = task.v.read()[10:].view("int32")[::2]
+        address = view.__array_interface__["data"][0] - 40
+        held = []
+        for _ in range(20):  # more than are ever backed by windows
+            task.v.assign_add(1)
+            held.append(task.v.read())
+        assert [np.unique(array).tolist() for array in held] == [[n] for n in range(2, 22)]
+        assert set(view.view("float32")) == {1}
+        assert len(windows_of(os.getpid())) <= 9
+        del view
+        assert task.v.read().__array_interface__["data"][0] == address
+
+    start(worker=1, windows=True).run(scenario)
+
+
+def test_changing_an_array_afterwards_changes_no_variable(start):
+    def scenario(task):
+        open_ones(task)
+        other = task.variable("other", shape=1_000_000, dtype="float32")
+        other.assign(7)  # through the window that the last assignment used
+        task.v.read()[:] = 9
+        return set(task.v.read()), set(other.read())
+
+    assert start(worker=1, windows=True).run(scenario) == [({1}, {7})]
+
+
+def test_an_array_stays_the_same_in_a_forked_child(start):
+    def scenario(task):
+        open_ones(task)
+        array, (wait, go) = task.v.read(), os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(wait, 1)
+            os._exit(int(array.max()))
+        del array
+        task.v.assign(5)
+        os.write(go, b"!")
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert start(worker=1, windows=True).run(scenario) == [1]
+
+
+def test_an_array_outlives_the_ps_and_idle_windows_are_freed(start):
+    def keep(task):
+        open_ones(task)
+        task.array = task.v.read()
+
+    cluster = start(windows=True)
+    first, second = cluster.clients
+    cluster.run(keep)
+    held = windows_of(cluster["ps:0"].pid)
+    second.kill()
+    until(lambda: len(windows_of(cluster["ps:0"].pid)) < len(held))
+    cluster["ps:0"].kill()
+    assert first.run(lambda task: set(task.array)) == {1}
+
+
+def test_the_pool_frees_idle_windows_and_keeps_within_its_descriptors(monkeypatch):
+    from tfcluster.sync.windows import pool as pools
+
+    monkeypatch.setattr(pools, "_IDLE_FOR", 0)
+    monkeypatch.setattr(pools.resource, "getrlimit", lambda _: (48, 48))
+    gc.collect()
+    before, pool = psutil.Process().num_fds(), pools.Pool()
+    first, second = pool.lease(5000), pool.lease(5000)
+    with pytest.raises(OSError, match="too many"):
+        pool.lease(5000)
+    pool.take_back(first, reusable=True)
+    pool.take_back(second, reusable=False)
+    assert pool.lease(8000) is first
+    pool.take_back(first, reusable=True)
+    pool.trim()
+    assert psutil.Process().num_fds() == before
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
+def test_a_step_that_is_sent_twice_counts_once(start, when, windows):
+    def scenario(task):
+        injected = inject_aborts(when, every=3)
+        open_ones(task)
+        for _ in range(10):
+            task.v.assign_add(1)
+        return [set(task.v.read()) for _ in range(3)], bool(injected)
+
+    assert start(ps=2, worker=1, windows=windows).run(scenario) == [([{11}] * 3, True)]
+
+
+@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
+def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, windows):
+    def write(task):
+        variable = task.variable("v", shape=2_000_000, dtype="int32")
+        with open(tmp_path / "acknowledged", "ab", buffering=0) as acknowledged:
+            while True:
+                variable.assign_add(1)
+                acknowledged.write(b".")
+                assert np.ptp(variable.read()) == 0
+                (tmp_path / task.name).touch()
+
+    def read(task):
+        (value,) = np.unique(task.variable("v").read())
+        return value
+
+    def await_progress(client):
+        (tmp_path / client.name).unlink(missing_ok=True)
+        until((tmp_path / client.name).exists)
+
+    cluster, dice, kills = start(ps=2, worker=4, windows=windows), random.Random(1), 6
+    reader, *writers = cluster.clients
+    cluster.submit(write, on=cluster.names[1:])
+    for _ in range(kills):
+        victim, sleeper, bystander = dice.sample(writers, 3)
+        await_progress(victim)
+        time.sleep(dice.uniform(0, 0.03))
+        victim.kill()
+        sleeper.pause()
+        reader.run(read)
+        await_progress(bystander)
+        sleeper.resume()
+        victim.restart()
+        victim.submit(write)
+    for writer in writers:
+        await_progress(writer)
+        writer.kill()
+    total = (tmp_path / "acknowledged").stat().st_size
+    assert total <= reader.run(read) <= total + kills + len(writers)
+
+
+def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path):
+    def write(task, stall):
+        from tfcluster.sync import turns
+        from tfcluster.sync.windows.leases import Lease
+
+        turns.HUGE_BYTES, turns.PATIENCE = 1, 1 if stall is None else 600
+        fill = Lease.fill
+
+        def stalled(*arguments):
+            (tmp_path / task.name).touch()
+            until(lambda: not stall or (tmp_path / "go").exists())
+            fill(*arguments)
+
+        Lease.fill = stalled
+        variable = task.variable("v", shape=1_000_000, dtype="float32")
+        for _ in range(5):
+            variable.assign_add(1)
+
+    cluster = start(worker=5, windows=True)
+    cluster.run(write, False)
+    assert len(windows_of(cluster["ps:0"].pid)) <= 2
+    for path in tmp_path.iterdir():
+        path.unlink()
+    stuck = cluster.submit(write, True, on=cluster.names[:2])
+    until(lambda: len(list(tmp_path.iterdir())) == 2)
+    cluster.run(write, None, on="worker:2")
+    (tmp_path / "go").touch()
+    assert [call.result() for call in stuck] == [None] * 2
+    assert cluster.run(lambda task: set(task.variable("v").read()), on="worker:3") == [{40}]
+
+
+@pytest.mark.tfcluster(ps=1, worker=1)
+def test_a_tensorflow_that_copies_arrays_is_found_out_and_grpc_takes_over(tf_cluster):
+    def make_it_copy(task):
+        import tensorflow as tf
+
+        wrap = tf.numpy_function
+        tf.numpy_function = lambda *args: tf.raw_ops.DeepCopy(x=wrap(*args))
+
+    tf_cluster.run(make_it_copy, on="ps")
+    assert tf_cluster.run(lambda task: (open_ones(task), set(task.v.read()))[1]) == [{1}]
+    assert tf_cluster["worker:0"].logs().count("ps:0 cannot share memory") == 1
+
+
+def test_a_ps_that_cannot_call_back_is_served_the_slow_way(start):
+    def scenario(task):
+        from tfcluster.sync import relay
+
+        def refuse(*_):
+            raise OSError("not allowed here")
+
+        relay.confine = refuse
+        open_ones(task)
+        return set(task.v.read())
+
+    assert start(worker=1).run(outcome, scenario) == [{1}]
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_the_spec_chooses_the_transport_and_no_port_is_left_open(tf_cluster_factory, transport):
+    from tfcluster.system.loopback import is_exposed
+
+    with tf_cluster_factory(worker=1, transport=transport) as cluster:
+        cluster.run(open_ones)
+        worker = psutil.Process(cluster["worker:0"].pid)
+        ports = [c.laddr.port for c in worker.net_connections() if c.status == "LISTEN"]
+        assert bool(windows_of(worker.pid)) == (transport == "auto")
+        assert [is_exposed(port) for port in ports] == [False] * (1 if transport == "auto" else 2)

@@ -1,0 +1,120 @@
+"""Shared state on clusters of our own launcher, which brings the news of deaths."""
+
+import sys
+import time
+
+import numpy as np
+import pytest
+from sync.barrier_contract import BarrierContract
+from waiting import until
+
+import tfcluster
+
+
+@pytest.mark.parametrize("via", ["auto", "server"])
+class TestLaunchedCarriers(BarrierContract):
+    @pytest.fixture
+    def workers(self, tf_cluster_factory, via):
+        clusters = []
+        if via == "server":
+            self.ROUNDS = 1000  # plain servers run the full count
+
+        def start(count):
+            clusters.append(tf_cluster_factory(worker={"replicas": count, "server": False}))
+            return clusters[-1]
+
+        yield start
+        for cluster in clusters:
+            cluster.close()
+
+
+def test_the_default_barrier_needs_no_tensorflow_and_an_exit_breaks_only_the_next_round(
+    run_spec, script
+):
+    command = script("""
+        import tfcluster
+        task = tfcluster.current_task()
+        print(task.gather("names", task.name, among=["worker", "chief"]))
+        if task.index == 1:
+            os._exit(0)
+        try:
+            task.barrier("names").wait()
+        except tfcluster.BarrierBroken as error:
+            print(error.missing, "tensorflow" in sys.modules, error)
+    """)
+    run = run_spec({"worker": {"replicas": 2, "command": command}, "chief": {"command": command}})
+    names, broken = run.finish().lines_of("chief:0")
+    assert names == "['chief:0', 'worker:0', 'worker:1']"
+    assert broken.startswith("['worker:1'] False Barrier \"names\" broke after")
+    assert "worker:1 exited with code 0 before it arrived. Log: " in broken
+    assert list(run.summary["tasks"]) == ["worker:0", "worker:1", "chief:0"]
+
+
+@pytest.mark.tfcluster(ps=2, worker=4)
+def test_fetch_add_hands_out_each_value_once(tf_cluster):
+    def draw(task):
+        counter = task.variable("counter", 0)
+        return [int(counter.fetch_add(1)) for _ in range(250)]
+
+    assert sorted(np.concatenate(tf_cluster.run(draw))) == list(range(1000))
+
+
+def test_a_dead_holders_lock_passes_on(tf_cluster, tmp_path):
+    def hold(task):
+        with task.lock("l"):
+            (tmp_path / "held").touch()
+            time.sleep(600)
+
+    def take(task, timeout):
+        with task.lock("l", timeout):
+            return task.name
+
+    tf_cluster.submit(hold, on="worker:0")
+    until((tmp_path / "held").exists)
+    with pytest.raises(tfcluster.TaskFailed, match=r"ClusterTimeout.*worker:0"):
+        tf_cluster.run(take, 0.2, on="worker:1")
+    (waiter,) = tf_cluster.submit(take, 60, on="worker:1")
+    tf_cluster["worker:0"].kill()
+    assert waiter.result(30) == "worker:1"
+
+
+def use(task, size):
+    try:
+        variable = task.state.get(size) or task.state.setdefault(
+            size, task.variable(f"v{size}", np.zeros(size))
+        )
+        variable.assign_add(1)
+        return variable.read().max()
+    except tfcluster.PeerLost as error:
+        return error
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_a_frozen_dead_or_restarted_ps_is_named(tf_cluster_factory, transport):
+    with tf_cluster_factory(ps=2, worker=2, transport=transport, timeouts={"sync": 4}) as cluster:
+        assert cluster.run(use, 500_000, on="worker:0") == [1]
+        cluster["ps:1"].pause()
+        (frozen,) = cluster.run(use, 500_000, on="worker:0")
+        assert (frozen.task, "did not answer" in str(frozen)) == ("ps:1", True)
+
+        (call,) = cluster.submit(use, 500_000, on="worker:0")
+        cluster["ps:1"].kill()
+        dead = call.result(2)
+        assert dead.task == "ps:1"
+
+        cluster["ps:1"].restart()
+        for error in cluster.run(use, 500_000):
+            assert (error.task, "was restarted" in str(error)) == ("ps:1", True)
+
+
+def test_a_ps_that_is_restarted_before_any_use_has_lost_nothing(tf_cluster):
+    tf_cluster["ps:0"].restart()
+    assert tf_cluster.run(use, 1, on="worker:0") == [1]
+
+
+@pytest.mark.tfcluster(worker=1, restarts=1)
+def test_a_restart_of_the_whole_cluster_starts_with_clean_state(tf_cluster):
+    assert tf_cluster.run(use, 1) == [1]
+    with pytest.raises(tfcluster.TaskFailed):
+        tf_cluster.run(lambda task: sys.modules["os"]._exit(1))
+    assert tf_cluster.run(use, 1, timeout=60) == [1]

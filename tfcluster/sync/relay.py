@@ -1,0 +1,163 @@
+"""Moves blocks over gRPC by way of a server in this process.
+
+A tensor that is fed to, or fetched from, a remote session is encoded as a protocol buffer and
+copied several times. Between two servers it travels as it is, about five times as fast, and a
+session on a server of the same process feeds and fetches without a copy. The task's own server
+will not do for this, since a strategy may need its port.
+"""
+
+import logging
+import os
+import socket
+import threading
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.sync import graph
+from tfcluster.sync.failures import Abandoned
+from tfcluster.sync.graph import feed, raw
+from tfcluster.sync.lines import Line
+from tfcluster.sync.link import Array, Link, string
+from tfcluster.sync.session import RELAY_TASK, Plan, Session, Step, device_of
+from tfcluster.sync.transport import BULK_BYTES, GrpcTransport
+from tfcluster.system.loopback import confine, is_loopback
+
+_CALL_BACK_PATIENCE = 10.0
+
+_log = logging.getLogger("tfcluster")
+_servers: dict[tuple[int, str], Any] = {}  # a server cannot be stopped, so it is shared
+_starting = threading.Lock()
+
+
+class RelayTransport:
+    """Whatever fails here is done again the slow way, which also says who is at fault."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._slow = GrpcTransport()
+        self._routes: dict[Link, _Route] = {}
+
+    def put(self, line: Line, link: Link, name: str, value: Array) -> None:
+        feeds = string(link.handle(name)), value
+        if self._run(line, link, _put, value, feeds) is None:
+            self._slow.put(line, link, name, value)
+
+    def get(self, line: Line, link: Link, name: str, out: Array) -> None:
+        if fetched := self._run(line, link, _get, out, (string(link.handle(name)),)):
+            out[...] = fetched[0]
+        else:
+            self._slow.get(line, link, name, out)
+
+    def _run(
+        self, line: Line, link: Link, build: Any, block: Array, feeds: tuple[Array, ...]
+    ) -> list[Any] | None:
+        if line.job.abandoned:
+            raise Abandoned
+        if block.nbytes < BULK_BYTES // 2:
+            return None
+        route = self._routes.get(link) or self._routes.setdefault(link, _Route(link, self._timeout))
+        try:
+            step = route.step(line, build, block.dtype)
+            return step(*feeds) if step else None
+        except tf.errors.OpError:
+            return None
+
+
+class _Route:
+    """The way to one ps."""
+
+    def __init__(self, link: Link, timeout: float) -> None:
+        self._link, self._timeout = link, timeout
+        self._session: Session | None = None
+        self._steps: dict[tuple[Any, np.dtype[Any]], Step] = {}
+        self._tried = False
+        self._lock = threading.Lock()
+
+    def step(self, line: Line, build: Any, dtype: np.dtype[Any]) -> Step | None:
+        with self._lock:
+            if not self._tried:
+                self._session = self._open(line)
+                self._tried = True
+            if self._session and (build, dtype) not in self._steps:
+                plan = self._session.compile(lambda: build(self._link.name, dtype))
+                self._steps[build, dtype] = plan
+            return self._steps.get((build, dtype))
+
+    def _open(self, line: Line) -> Session | None:
+        link = self._link
+        for _ in range(2):  # the first failure may be that of a ps that was frozen meanwhile
+            link.ping(line)
+            try:
+                own = _own_server(link.address)
+                # A ps fetches what is sent to it, so a firewall may block just this direction.
+                trial = Session(own, [link.name], _CALL_BACK_PATIENCE, remote=link.address)
+                trial.compile(lambda: _echo(link.name))(np.array(1))
+                trial.close()
+                return Session(own, [link.name], self._timeout, remote=link.address)
+            except (OSError, tf.errors.OpError) as error:
+                reason = str(error).strip().partition("\n")[0][:200]
+        link.ping(line)
+        _log.warning(
+            "%s cannot connect to a second port of this task (%s), so large tensors travel "
+            "several times slower.",
+            *(link.name, reason),
+        )
+        return None
+
+
+def _own_server(ps: str) -> str:
+    """The address of a server in this process, on the interface that leads to the ps."""
+    host, _, port = ps.rpartition(":")
+    family, _, _, _, there = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
+    if is_loopback(str(there[0])):
+        here = "127.0.0.1"
+    else:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(there)  # sends nothing, and only looks up the route
+            here = probe.getsockname()[0]
+    with _starting:
+        if (key := (os.getpid(), here)) not in _servers:
+            address = f"[{here}]:0" if ":" in here else f"{here}:0"
+            config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+            _servers[key] = None
+            server = tf.distribute.Server({"tfcluster": [address]}, config=config, start=False)
+            if is_loopback(here):
+                confine(os.getpid(), int(server.target.rpartition(":")[2]))
+            server.start()
+            _servers[key] = server
+        if _servers[key] is None:
+            raise OSError("its server could not be started safely")
+        return str(_servers[key].target).removeprefix("grpc://")
+
+
+def _here() -> Any:
+    return tf.device(device_of(RELAY_TASK))
+
+
+def _echo(ps: str) -> Plan:
+    with _here():
+        value = feed(tf.int64)
+    with tf.device(device_of(ps)):
+        echoed = raw.Neg(x=value)
+    with _here():
+        return [value], [raw.Identity(input=echoed)]
+
+
+def _put(ps: str, dtype: np.dtype[Any]) -> Plan:
+    with tf.device(device_of(ps)):
+        handle = feed(tf.string)
+    with _here():
+        value = feed(dtype)
+        sent = raw.Identity(input=value)
+    with tf.device(device_of(ps)):
+        return [handle, value], [raw.AssignVariableOp(resource=graph.resource(handle), value=sent)]
+
+
+def _get(ps: str, dtype: np.dtype[Any]) -> Plan:
+    with tf.device(device_of(ps)):
+        handle = feed(tf.string)
+        value = raw.ReadVariableOp(resource=graph.resource(handle), dtype=dtype)
+    with _here():
+        return [handle], [raw.Identity(input=value)]

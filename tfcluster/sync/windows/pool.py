@@ -1,0 +1,71 @@
+"""The windows that the first ps leases out."""
+
+import os
+import resource
+import secrets
+import time
+
+_IDLE_FOR = 30.0
+_DESCRIPTOR_SHARE = 24  # a window takes six of the ps's, and gRPC must never run out
+
+
+class Window:
+    def __init__(self, size: int) -> None:
+        self.id, self.size = secrets.token_hex(8), size
+        self.idle_since = 0.0
+        self.memory = os.memfd_create("tfcluster-window")
+        try:
+            os.ftruncate(self.memory, size)
+            # Whoever maps the window watches `life`, which reads as ended once it is retired.
+            self.life, self._alive = os.pipe()
+        except OSError:
+            os.close(self.memory)
+            raise
+
+    def retire(self) -> None:
+        for fd in (self.memory, self.life, self._alive):
+            os.close(fd)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._idle: list[Window] = []
+        self._leased = 0
+        self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTOR_SHARE, 1024)
+
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._idle)
+
+    def lease(self, nbytes: int) -> Window:
+        """Raises OSError if there can be no more."""
+        # Pages that are never touched cost nothing, and few sizes make for more reuse.
+        size = 1 << (nbytes - 1).bit_length()
+        window = next((each for each in reversed(self._idle) if each.size == size), None)
+        if window:
+            self._idle.remove(window)
+        else:
+            if self._idle and self._leased + len(self._idle) >= self._most:
+                self._free(self._idle[0])
+            if self._leased >= self._most:
+                raise OSError("too many windows are in use")
+            window = Window(size)
+        self._leased += 1
+        return window
+
+    def take_back(self, window: Window, reusable: bool) -> None:
+        self._leased -= 1
+        if reusable:
+            window.idle_since = time.monotonic()
+            self._idle.append(window)
+        else:
+            window.retire()
+
+    def trim(self) -> None:
+        while self._idle and time.monotonic() > self._idle[0].idle_since + _IDLE_FOR:
+            self._free(self._idle[0])
+
+    def _free(self, window: Window) -> None:
+        self._idle.remove(window)
+        os.ftruncate(window.memory, 0)  # now, though an idle task may keep its mapping for long
+        window.retire()
