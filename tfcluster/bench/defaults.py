@@ -6,7 +6,7 @@ WARMUP = 0.2
 
 PS_WORKERS = (2,)
 PS_SHARDS = (1,)
-PS_SIZES = ("4KB", "1MB", "32MB")
+PS_SIZES = ("1MB", "64MB")
 PS_OPS = ("push", "pull", "both")
 PS_CONTENDERS = ("tfcluster", "stock", "stock-numpy")
 PS_ALL_CONTENDERS = (
@@ -18,7 +18,7 @@ PS_ALL_CONTENDERS = (
     "stock-numpy-tcmalloc",
 )
 
-TRANSFER_SIZES = ("4KB", "1MB", "32MB")
+TRANSFER_SIZES = ("4KB", "1MB", "64MB")
 
 BARRIER_WORKERS = (2, 4, 8)
 BARRIER_CONTENDERS = ("agent", "server", "polling")

@@ -57,6 +57,9 @@ class Peak:
 
     def stop(self) -> int:
         self._stopped.set()
+        return self.so_far()
+
+    def so_far(self) -> int:
         peak = _status("VmHWM") if self._marked else self._sampled
         # A forked task maps TensorFlow's code page by page as it runs, which takes no new memory.
         return max(0, peak - self._idle - max(0, _status("RssFile") - self._idle_code))

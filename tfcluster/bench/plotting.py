@@ -67,7 +67,8 @@ def plot(result: Result, path: str | os.PathLike[str]) -> None:
     contenders = list(dict.fromkeys(row.contender for row in rows))
     columns = 2 if len(panels) in (2, 4) else min(_COLUMNS, len(panels))
     lines = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(max(7, 4.3 * columns), 3.4 * lines + 0.9), layout="constrained")
+    height = 3.4 if swept else 0.7 + 0.45 * len(contenders)
+    figure = Figure(figsize=(max(7, 4.3 * columns), height * lines + 0.9), layout="constrained")
     first_of: dict[str, Any] = {}
     legend: dict[str, Any] = {}
     for number, panel in enumerate(panels, 1):
@@ -79,6 +80,8 @@ def plot(result: Result, path: str | os.PathLike[str]) -> None:
             _draw_lines(axes, panel, swept, contenders)
         else:
             _draw_bars(axes, panel, contenders)
+            # Room for as many bars in each panel, so that all are equally thick.
+            axes.set_ylim(max(len(each.rows + each.limits) for each in panels) - 0.5, -0.5)
         _label_values(axes, "y" if swept else "x", [row for row in rows if row.metric == metric])
         axes.set_title(describe({k: v for k, v in panel.case.items() if k not in fixed}))
         axes.spines[["top", "right"]].set_visible(False)
@@ -150,7 +153,6 @@ def _draw_bars(axes: Any, panel: _Panel, contenders: list[str]) -> None:
         height=0.6,
     )
     axes.bar_label(bars, [readable(row.median, row.unit) for row in rows], padding=4, fontsize=9)
-    axes.invert_yaxis()
 
 
 def _label_values(axes: Any, which: str, rows: list[Row]) -> None:

@@ -145,11 +145,10 @@ class VariableClient(_StockClient):
         return list(self._session.run(self._copies))
 
     def _sources(self, update: Array) -> list[Any]:
-        updates = [stock.zeros("update", shard.shape) for shard in self._shards]
         self._copies = [stock.zeros("copy", shard.shape) for shard in self._shards]
-        for variable, cut in zip(updates, self._cuts, strict=True):
-            stock.load(self._session, variable, update[cut])
-        return [variable.read_value() for variable in updates]
+        return [
+            stock.holding(self._session, "update", update[cut]).read_value() for cut in self._cuts
+        ]
 
     def _sink(self, index: int, value: Any) -> Any:
         return self._copies[index].assign(value, read_value=False)

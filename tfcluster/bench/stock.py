@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from tfcluster.bench.payload import ALIGNMENT
+from tfcluster.bench.payload import ALIGNMENT, Array
 from tfcluster.bench.units import readable
 from tfcluster.errors import SpecError
 
@@ -65,13 +65,14 @@ def zeros(name: str, shape: tuple[int, ...], dtype: str = "float32") -> Any:
     return tf.Variable(tf.fill(shape, tf.zeros((), dtype)), name=name)
 
 
-def load(session: Any, variable: Any, value: Any) -> None:
-    """Sets a variable through a feed, since a constant would have to fit in the graph."""
+def holding(session: Any, name: str, value: Array) -> Any:
+    """A variable that is set through a feed, since a constant would have to fit in the graph."""
     import tensorflow as tf
 
-    with tf.device(variable.device):
-        fed = tf.compat.v1.placeholder(variable.dtype, variable.shape)
-        session.run(variable.assign(fed, read_value=False), {fed: value})
+    fed = tf.compat.v1.placeholder(value.dtype, value.shape)
+    variable = tf.Variable(fed, name=name)
+    session.run(variable.initializer, {fed: value})
+    return variable
 
 
 def add(variable: Any, value: Any) -> Any:

@@ -60,9 +60,8 @@ def _multiply(task: Task, pace: Pace, name: str, side: int, xla: bool) -> Timing
         totals, additions = [], []
         for device in _DEVICES[name]:
             with tf.device(device):
-                a, b, total = (stock.zeros(f"matrix{side}", (side, side)) for _ in range(3))
-                stock.load(session, a, left)
-                stock.load(session, b, right)
+                a, b = (stock.holding(session, f"operand{side}", each) for each in (left, right))
+                total = stock.zeros(f"total{side}", (side, side))
                 session.run(total.initializer)
                 totals.append(total)
                 additions.append(stock.add(total, product(a.read_value(), b.read_value())))

@@ -31,9 +31,8 @@ READS = Metric("reads", "1/s", "higher")
 UPDATES = Metric("updates", "1/s", "higher")
 
 _COPIES_PER_WORKER = 6
-_LARGEST = (
-    256_000_000  # with its indices, this still fits in one row operation
-)
+_HOT_ROWS = 64  # as in an embedding, a few rows get most updates
+_LARGEST = 500_000_000  # with its indices, this still fits in one row operation
 
 
 def consistency(
@@ -73,30 +72,37 @@ def consistency(
 
 def _run_case(bed: Testbed, cluster: Cluster, case: dict[str, Any], name: str) -> None:
     dense, sparse = {**case, "op": "assign_add"}, {**case, "op": "scatter_add"}
-    rounds = bed.time(cluster, dense, name, _tear, name, case["size"] // 4).rounds
+    length = max(1, case["size"] // 8)
+    rounds = bed.time(cluster, dense, name, _tear, name, length).rounds
     bed.add(dense, name, TORN, [100 * each.notes[0] / each.steps[0] for each in rounds])
     bed.add(dense, name, READS, [each.steps[0] / each.seconds for each in rounds])
     bed.add(dense, name, UPDATES, [sum(each.steps[1:]) / each.seconds for each in rounds])
-    timing = bed.time(cluster, sparse, name, _lose, name, case["size"] // 4)
+    timing = bed.time(cluster, sparse, name, _lose, name, length)
     bed.add(sparse, name, LOST, [100 * each.notes[0] for each in timing.rounds])
     bed.add(sparse, name, UPDATES, timing.rates(1))
 
 
 @dataclass(frozen=True)
 class _Access:
-    """To a vector of int32 counters. Both additions raise every element by one."""
+    """To a vector of counters. `assign_add` adds one to each, `scatter_add` to `_hot_rows`."""
 
     assign_add: Step
     scatter_add: Step
     read: Callable[[], list[Array]]
 
 
+def _hot_rows(length: int) -> Array:
+    """`length` indices, which name a few rows all over the vector again and again."""
+    hot = min(length, _HOT_ROWS)
+    return np.arange(length) % hot * (length // hot)
+
+
 def _shared(task: Task, name: str, length: int) -> _Access:
-    variable = task.variable(name, shape=length, dtype="int32")
-    ones = np.ones(length, np.int32)
+    variable = task.variable(name, shape=length, dtype="int64")
+    ones = np.ones(length, np.int64)
     return _Access(
         partial(variable.assign_add, ones),
-        partial(variable.scatter_add, np.arange(length), ones),
+        partial(variable.scatter_add, _hot_rows(length), ones),
         lambda: [variable.read()],
     )
 
@@ -105,20 +111,24 @@ def _stock(task: Task, name: str, length: int) -> _Access:
     import tensorflow as tf
 
     shards, dense, sparse, reads = [], [], [], []
-    with tf.Graph().as_default() as graph:
+    hot = _hot_rows(length)
+    with tf.Graph().as_default():
+        session = task.session(config=stock.config())
         for index, cut in enumerate(stock.shards(length, len(task.cluster_spec["ps"]))):
-            count = cut.stop - cut.start
+            count, here = cut.stop - cut.start, hot[(cut.start <= hot) & (hot < cut.stop)]
             with tf.device(stock.own_device(task)):  # the update travels, as it does for tfcluster
-                ones, rows = tf.fill([count], 1), tf.range(count)
+                ones, rows, row_ones = (
+                    stock.holding(session, "source", source).read_value()
+                    for source in (np.ones(count, np.int64), here - cut.start, np.ones_like(here))
+                )
             with tf.device(stock.ps_device(index)):
-                shards.append(stock.zeros(f"{name}{index}", (count,), "int32"))
+                shards.append(stock.zeros(f"{name}{index}", (count,), "int64"))
                 dense.append(stock.add(shards[-1], ones))
                 scatter = tf.raw_ops.ResourceScatterAdd
-                sparse.append(scatter(resource=shards[-1].handle, indices=rows, updates=ones))
+                sparse.append(scatter(resource=shards[-1].handle, indices=rows, updates=row_ones))
                 value = shards[-1].read_value()
             with tf.device(stock.own_device(task)):
                 reads.append(tf.identity(value))
-    session = task.session(graph, config=stock.config())
     if task.is_chief:
         session.run([shard.initializer for shard in shards])
     return _Access(*(partial(session.run, outputs) for outputs in (dense, sparse, reads)))
@@ -156,12 +166,15 @@ def _lose(task: Task, pace: Pace, name: str, length: int) -> Timing:
     def lost_share(steps: int) -> float | None:
         if not task.is_chief:
             return None
-        totals.append(sum(int(part.sum(dtype=np.int64)) for part in access.read()))
+        totals.append(sum(int(part.sum()) for part in access.read()))
         return 1 - (totals[-1] - totals[-2]) / (steps * length)
 
     timing = measure(task, access.scatter_add, pace, note=lost_share)
     if task.is_chief:
-        found, steps = np.concatenate(access.read()), sum(timing.steps)
+        found = np.concatenate(access.read())
+        full = np.bincount(_hot_rows(length), minlength=length) * sum(timing.steps)
         # Stock may lose updates, but it can neither lose all nor invent one.
-        timing.fault = difference(found, steps if name == "tfcluster" else found.clip(1, steps))
+        timing.fault = difference(
+            found, full if name == "tfcluster" else found.clip(full > 0, full)
+        )
     return timing

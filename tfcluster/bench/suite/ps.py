@@ -134,9 +134,7 @@ def _peak_memory(task: Task) -> int:
 
 
 def _connect(task: Task, kind: type[Client], length: int) -> None:
-    client = task.state["client"] = kind(task, length)
-    client.push()  # or a pull that moved nothing would find the zeros that it expects
-    task.state["pushes"] = task.world_size
+    task.state.update(client=kind(task, length), pushes=0)
 
 
 def _bytes_per_ps(task: Task) -> list[int]:
@@ -146,11 +144,13 @@ def _bytes_per_ps(task: Task) -> list[int]:
 
 def _time_op(task: Task, pace: Pace, op: str) -> Timing:
     client: Client = task.state["client"]
+    client.push()  # or a pull that moved nothing would leave the right value from before
     timing = measure(task, getattr(client, op), pace)
+    task.state["pushes"] += task.world_size
     if op != "pull":
-        task.state["pushes"] += sum(timing.steps)
+        task.state["pushes"] += sum(timing.steps) + 1
         if not task.is_chief:  # a copy for each would take memory that pushing alone does not
             return timing
-        client.pull()
+        client.both()  # once more, alone, so that the value it pulls is known
     timing.fault = fault_in(client.pulled(), client.length, task.state["pushes"])
     return timing

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 RATE = Metric("rate", "B/s", "higher")
 
-_COPIES = 8  # a remote feed is held as an array, a tensor, a message and its bytes, on both sides
+_COPIES = 10  # four variables, and a remote fetch as a tensor, a message and bytes on each side
 _SOCKET_PATIENCE = 600.0
 
 
@@ -43,16 +43,19 @@ def transfer(*, size: Values = defaults.TRANSFER_SIZES, **options: Unpack[Option
         ("fetch", "remote-session", partial(_fetch, remote=True)),
     ]
     bed.expect(len(sizes) * (len(ways) + 2))
-    with bed, bed.launch({"ps": 1, "worker": 1}, malloc="system") as cluster:
-        if cluster.run(_has_gpu)[0]:
-            ways.insert(2, ("add", "host-to-gpu", partial(_add_here, device="/device:GPU:0")))
-            bed.expect(len(sizes) * (len(ways) + 2))
+    launch = partial(bed.launch, {"ps": 1, "worker": 1}, malloc="system")
+    with bed:
+        with launch() as cluster:
+            if cluster.run(_has_gpu)[0]:
+                ways.insert(2, ("add", "host-to-gpu", partial(_add_here, device="/device:GPU:0")))
+                bed.expect(len(sizes) * (len(ways) + 2))
         for each in sizes:
-            for op, name, function in ways:
-                case: Case = {"size": each, "op": op}
-                timing = bed.time(cluster, case, name, function, each // 4)
-                bed.add(case, name, RATE, timing.rates(each))
-            _run_limits(bed, cluster, each)
+            with launch() as cluster:  # a server keeps its variables for as long as it lives
+                for op, name, function in ways:
+                    case: Case = {"size": each, "op": op}
+                    timing = bed.time(cluster, case, name, function, each // 4)
+                    bed.add(case, name, RATE, timing.rates(each))
+                _run_limits(bed, cluster, each)
     return bed.result(size=sizes)
 
 
@@ -93,11 +96,9 @@ def _add(task: Task, pace: Pace, length: int, session: Any, device: str) -> Timi
     """From a variable on the current device to one on `device`."""
     import tensorflow as tf
 
-    source = stock.zeros(f"source{length}", (length,))
-    stock.load(session, source, vector(length))
-    value = source.read_value()
+    value = stock.holding(session, "source", vector(length)).read_value()
     with tf.device(device):
-        total = stock.zeros(f"added{length}", (length,))
+        total = stock.zeros("added", (length,))
         add = stock.add(total, value)
     session.run(total.initializer)
     timing = measure(task, session.make_callable(add), pace)
@@ -109,7 +110,7 @@ def _feed(task: Task, pace: Pace, length: int, remote: bool) -> Timing:
     import tensorflow as tf
 
     with stock.session_on(task, remote) as session:
-        total = stock.zeros(f"fed{length}", (length,))
+        total = stock.zeros("fed", (length,))
         fed = tf.compat.v1.placeholder(tf.float32, (length,))
         session.run(total.initializer)
         # Added, since an assignment could keep a pointer to the array and move nothing.
@@ -121,8 +122,7 @@ def _feed(task: Task, pace: Pace, length: int, remote: bool) -> Timing:
 
 def _fetch(task: Task, pace: Pace, length: int, remote: bool) -> Timing:
     with stock.session_on(task, remote) as session:
-        source = stock.zeros(f"fetched{length}", (length,))
-        stock.load(session, source, vector(length))
+        source = stock.holding(session, "fetched", vector(length))
         fetch = session.make_callable(source.read_value())
         latest: list[Array] = []
 
@@ -148,7 +148,7 @@ def _listen(task: Task) -> tuple[str, int]:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = task.state["listener"] = socket.create_server((host, 0), family=family)
     listener.settimeout(_SOCKET_PATIENCE)
-    return listener.getsockname()[:2]
+    return host, listener.getsockname()[1]
 
 
 def _receive(task: Task, length: int) -> str | None:
