@@ -37,8 +37,9 @@ class Client(ABC):
     def bytes_per_ps(self) -> list[int]: ...
 
     def pulled(self) -> list[Array]:
-        """The parts of what the last pull got."""
-        return self._pulled
+        """Hands over the parts of the last pull. Kept here, they would hold a window of the ps."""
+        parts, self._pulled = self._pulled, []
+        return parts
 
 
 class SharedClient(Client):
@@ -57,6 +58,7 @@ class SharedClient(Client):
         self._pulled = [self._variable.read()]
 
     def both(self) -> None:
+        self._pulled = []
         self.push()
         self.pull()
 
