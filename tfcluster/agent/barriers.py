@@ -8,12 +8,13 @@ from tfcluster.agent.switchboard import Line
 from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
 from tfcluster.protocol.framing import encode
 from tfcluster.protocol.loop import Loop, Timer
-from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Message, News, Passed
+from tfcluster.protocol.messages import Arrive, Awaiting, Broken, News, Passed
 
 Key = tuple[str, ...]  # the barrier's name, then its members
+_PASSED = encode(Passed([], b""))
 
 
-@dataclass
+@dataclass(slots=True)
 class _Waiter:
     line: Line
     value: bytes
@@ -21,7 +22,7 @@ class _Waiter:
     reminder: float
 
 
-@dataclass
+@dataclass(slots=True)
 class _Round:
     members: list[str]
     began: float
@@ -60,10 +61,13 @@ class Barriers:
         round_.waiters[arrival.task] = waiter
         if len(round_.waiters) == len(round_.members):
             values = [round_.waiters[member].value for member in round_.members]
-            self._end(key, Passed([len(value) for value in values], b"".join(values)))
+            passed = (
+                encode(Passed([*map(len, values)], b"".join(values))) if any(values) else _PASSED
+            )
+            self._end(key, passed)
         elif self._gone:
             self._review(key)
-        else:
+        elif waiter.deadline < self._wake_at or waiter.reminder < self._wake_at:
             self._wake_by(min(waiter.deadline, waiter.reminder))
 
     def on_hangup(self, line: Line) -> None:
@@ -107,10 +111,9 @@ class Barriers:
 
     def _break(self, key: Key, missing: list[str], quitter: str | None = None) -> None:
         states = {task: asdict(self._peers[task]) for task in missing}
-        self._end(key, Broken(missing, quitter, states))
+        self._end(key, encode(Broken(missing, quitter, states)))
 
-    def _end(self, key: Key, message: Message) -> None:
-        buffers = encode(message)
+    def _end(self, key: Key, buffers: list[bytes]) -> None:
         for waiter in self._rounds.pop(key).waiters.values():
             waiter.line.channel.send_encoded(buffers)
 

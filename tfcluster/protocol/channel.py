@@ -41,6 +41,14 @@ class Channel:
         if self.closed:
             return
         waiting = bool(self._unsent)
+        if not waiting and len(buffers) == 1:  # the usual case, which needs no queue
+            try:
+                rest = buffers[0][os.write(self._write_fd, buffers[0]) :]
+            except OSError:
+                rest = buffers[0]
+            if not rest:
+                return
+            buffers = [rest]
         for buffer in buffers:
             self._unsent.append(memoryview(buffer))
             self.backlog += len(buffer)

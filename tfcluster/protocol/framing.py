@@ -2,13 +2,13 @@
 
 import json
 import struct
-from collections.abc import Iterator
 from dataclasses import fields
 
 from tfcluster.protocol.messages import Message
 
 _LENGTHS = struct.Struct("!II")
 _LARGEST_HEADER = 1 << 26
+_LARGEST_REPEAT = 1 << 14
 _KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
 _FIELDS = {kind: [f.name for f in fields(kind) if f.name != "data"] for kind in _KINDS.values()}
 _WITH_DATA = {kind for kind in _KINDS.values() if any(f.name == "data" for f in fields(kind))}
@@ -30,29 +30,45 @@ def encode(message: Message) -> list[bytes]:
 
 
 class Decoder:
-    """Turns a stream that arrives in pieces of any size back into messages."""
+    """Turns a stream that arrives in pieces of any size back into messages.
+
+    Receivers must not change a message: one that comes again, as in a loop of barriers, is handed
+    out again without being parsed.
+    """
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self._last_data: bytes | None = None
+        self._last_messages: list[Message] = []
 
-    def feed(self, data: bytes) -> Iterator[Message]:
+    def feed(self, data: bytes) -> list[Message]:
+        if data == self._last_data:
+            return self._last_messages
+        whole = not self._buffer and len(data) < _LARGEST_REPEAT
+        self._buffer += data
+        messages = list(iter(self._take, None))
+        repeatable = whole and not self._buffer
+        self._last_data, self._last_messages = (data, messages) if repeatable else (None, [])
+        return messages
+
+    def _take(self) -> Message | None:
         buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _LENGTHS.size:
-            header_size, data_size = _LENGTHS.unpack_from(buffer)
+        if len(buffer) < _LENGTHS.size:
+            return None
+        header_size, data_size = _LENGTHS.unpack_from(buffer)
+        middle = _LENGTHS.size + header_size
+        end = middle + data_size
+        try:
             if header_size > _LARGEST_HEADER:
-                raise ProtocolError(f"not a message: {bytes(buffer[:60])!r}")
-            middle = _LENGTHS.size + header_size
-            end = middle + data_size
+                raise ValueError("the header is too long")
             if len(buffer) < end:
-                return
-            try:
-                name, *values = _from_json(buffer[_LENGTHS.size : middle].decode())[0]
-                kind = _KINDS[name]
-                if kind in _WITH_DATA:
-                    values.append(bytes(memoryview(buffer)[middle:end]))
-                message = kind(*values)
-            except (ValueError, KeyError, TypeError, RecursionError) as error:
-                raise ProtocolError(f"not a message: {bytes(buffer[:60])!r}") from error
-            del buffer[:end]
-            yield message
+                return None
+            name, *values = _from_json(buffer[_LENGTHS.size : middle].decode())[0]
+            kind = _KINDS[name]
+            if kind in _WITH_DATA:
+                values.append(bytes(memoryview(buffer)[middle:end]))
+            message = kind(*values)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise ProtocolError(f"not a message: {bytes(buffer[:60])!r}") from error
+        del buffer[:end]
+        return message

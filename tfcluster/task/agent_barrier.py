@@ -1,5 +1,6 @@
 """Carries barriers through the agent, which needs no TensorFlow and no trip over gRPC."""
 
+import functools
 import itertools
 import socket
 import struct
@@ -9,6 +10,7 @@ import time
 from tfcluster.errors import BarrierBroken, ClusterTimeout, LaunchError
 from tfcluster.peers import Peers, PeerState
 from tfcluster.protocol.connection import Connection
+from tfcluster.protocol.framing import encode
 from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Passed
 from tfcluster.sync import barrier
 from tfcluster.task.link import Link
@@ -16,6 +18,15 @@ from tfcluster.task.link import Link
 _AGENT_PATIENCE = 5.0  # the agent keeps the deadline; this is for when it is frozen itself
 # A signal that another thread caught does not end a receive, so Python gets a turn this often.
 _WAKE_UP = struct.pack("ll", 0, 250_000)
+
+
+def _arrival(
+    task: str, name: str, members: tuple[str, ...], timeout: float, remind: float, value: bytes
+) -> bytes:
+    return b"".join(encode(Arrive(task, name, list(members), timeout, remind, value)))
+
+
+_plain_arrival = functools.lru_cache(_arrival)  # encoding costs as much as the rest of a wait
 
 
 class AgentCarrier:
@@ -50,7 +61,10 @@ class AgentCarrier:
         began, task = time.monotonic(), self._link.task
         connection = self._connection()
         try:
-            connection.send(Arrive(task, name, list(members), timeout, barrier.SLOW_WAIT, value))
+            arrival = _arrival if value else _plain_arrival
+            connection.socket.sendall(
+                arrival(task, name, members, timeout, barrier.SLOW_WAIT, value)
+            )
             answer = self._await_answer(connection, name, began, timeout)
         except BaseException:
             connection.close()  # which takes the arrival back

@@ -1,0 +1,79 @@
+"""Large tensors between a worker and a ps."""
+
+import ctypes.util
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.figure import Figure, in_turns, ratio
+from benchmarks.peer import Peers
+from tfcluster import bench
+
+_OPS = ["push", "pull"]
+
+
+def _rates(size: str, *contenders: str, malloc: str = "auto") -> dict[str, float]:
+    """In GB/s."""
+    spec = {"jobs": {"ps": 1, "worker": 1}, "malloc": malloc}
+    result = bench.ps(size=size, op=_OPS, contenders=contenders, spec=spec, seconds=0.5)
+    rows = result.select(metric="aggregate")
+    return {f"{row.contender} {size} {row.case['op']}": row.median / 1e9 for row in rows}
+
+
+def shared_memory(peers: Peers) -> Iterator[Figure]:
+    def ray() -> dict[str, float]:
+        return {name: 0.128 / time for name, time in peers.run("ray_actor.py", 128_000_000).items()}
+
+    small, large = (
+        partial(_rates, "128MB", "tfcluster", "stock"),
+        partial(_rates, "1GB", "tfcluster"),
+    )
+    found = in_turns(3, small, ray, large)
+    for op, against_ray in zip(_OPS, (1.1, 1.0), strict=True):
+        ours = found[f"tfcluster 128MB {op}"]
+        yield ratio(f"128 MB {op} / stock", ours, found[f"stock 128MB {op}"], "GB/s", at_least=3)
+        yield ratio(
+            f"128 MB {op} / Ray actor", ours, found[f"ray {op}"], "GB/s", at_least=against_ray
+        )
+        yield ratio(f"1 GB {op} / 128 MB", found[f"tfcluster 1GB {op}"], ours, "GB/s", at_least=0.8)
+
+
+def grpc(peers: Peers) -> Iterator[Figure]:
+    for size, rounds, target in (("128MB", 3, 1.0), ("1GB", 1, 2.0)):
+        found = in_turns(rounds, partial(_rates, size, "tfcluster-grpc", "stock-numpy"))
+        for op in _OPS:
+            ours, stock = (
+                found[f"{name} {size} {op}"] for name in ("tfcluster-grpc", "stock-numpy")
+            )
+            yield ratio(
+                f"{size} {op} over gRPC / stock with numpy", ours, stock, "GB/s", at_least=target
+            )
+
+
+def ps_memory(peers: Peers) -> Iterator[Figure]:
+    for contender in ("tfcluster", "tfcluster-grpc"):
+        for workers, target in ((1, 2.5), (8, 4.0)):
+            result = bench.ps(
+                workers=workers,
+                ps=1,
+                size="1GB",
+                op="push",
+                contenders=contender,
+                repeats=1,
+                warmup=0,
+            )
+            peak = result.one(metric="ps_peak_memory").median / 1e9
+            name = f"ps peak for 1 GB, {workers} writing, {contender}"
+            yield Figure(name, peak, " GB", at_most=target)
+
+
+def malloc(peers: Peers) -> Iterator[Figure]:
+    def rates(choice: str) -> dict[str, float]:
+        found = _rates("128MB", "tfcluster-grpc", malloc=choice)
+        return {f"{choice} {name.split()[-1]}": rate for name, rate in found.items()}
+
+    choices = ["auto", "tcmalloc"] if ctypes.util.find_library("tcmalloc_minimal") else ["auto"]
+    found = in_turns(3, *(partial(rates, choice) for choice in ["system", *choices]))
+    for choice in choices:
+        for op in _OPS:
+            name = f"128 MB {op} over gRPC, malloc {choice} / system"
+            yield ratio(name, found[f"{choice} {op}"], found[f"system {op}"], "GB/s")
