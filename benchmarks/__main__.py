@@ -1,7 +1,7 @@
 import argparse
 import sys
 
-from benchmarks import data_path, launcher, shared_state
+from benchmarks import data_path, launcher, shared_state, training
 from benchmarks.peer import Peers
 
 GROUPS = {
@@ -13,6 +13,7 @@ GROUPS = {
     "grpc": data_path.grpc,
     "ps-memory": data_path.ps_memory,
     "malloc": data_path.malloc,
+    "training": training.training,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

@@ -69,6 +69,14 @@ class Program:
         everyone = psutil.process_iter()
         return [p for p in everyone if variable_of(p, "TEST_MARK") == self._mark and is_alive(p)]
 
+    def server_of(self, task):
+        port = int(re.findall(rb"grpc://127.0.0.1:(\d+)", self.log(task))[0])
+        return next(
+            process
+            for process in self.processes()
+            if any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections())
+        )
+
     def agents(self):
         """The warden, then the agent."""
         (warden,) = psutil.Process(self.process.pid).children()

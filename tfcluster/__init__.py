@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tfcluster.errors import (
     BarrierBroken,
     BarrierTimeout,
+    CheckpointError,
     ClusterTimeout,
     LaunchError,
     NotPicklable,
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BarrierBroken",
     "BarrierTimeout",
+    "CheckpointError",
     "Cluster",
     "ClusterTimeout",
     "LaunchError",
@@ -56,6 +58,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in ("bench", "keras"):
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

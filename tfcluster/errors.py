@@ -32,6 +32,10 @@ class NotPicklable(TFClusterError, TypeError):
     """A function, an argument or a result cannot be sent to another process."""
 
 
+class CheckpointError(TFClusterError):
+    """A checkpoint could not be written, or is missing, damaged or of other variables."""
+
+
 class PeerLost(TFClusterError):
     """The server that holds shared state died, froze or lost that state."""
 

@@ -6,6 +6,12 @@ from tfcluster.errors import SpecError
 
 # The server that the launcher supplies for shared state where a cluster has no ps.
 STATE_TASK = "tfcluster_state:0"
+# The task that the launcher adds to save and restore checkpoints.
+KEEPER_TASK = "tfcluster_checkpoint:0"
+
+# Variables whose names start with this are our own bookkeeping, and are in no checkpoint.
+INTERNAL = "tfcluster/"
+RESUMED = INTERNAL + "resumed"
 
 
 def task_name(job: str, index: int) -> str:

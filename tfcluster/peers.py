@@ -27,6 +27,8 @@ class PeerState:
     """How often it has gone. This reveals a task that left and came back between two looks."""
     reason: str = ""
     """How it last went, to follow its name: "was killed by SIGKILL", "raised ValueError: x"."""
+    returning: bool = False
+    """It is dead, and about to be restarted."""
     lost_state: bool = False
     """It was restarted alone, after some task had begun to use shared state."""
     log: str = ""

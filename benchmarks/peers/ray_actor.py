@@ -1,4 +1,4 @@
-"""A parameter server as a Ray actor. Prints the seconds of an empty call, or of a push and a pull."""
+"""A parameter server as a Ray actor. Prints the seconds of a call, or of a push and a pull."""
 
 import json
 import statistics

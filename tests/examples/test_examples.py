@@ -3,20 +3,26 @@ import sys
 
 import pytest
 from programs import ROOT, TFCLUSTER
+from waiting import until
 
 TRAINING = ["digits", "one_script", "multi_worker", "between_graph"]
+TRAINING += ["keras_sync", "keras_async", "embedding"]
 
 
-def run_config(program, name):
-    return program(*TFCLUSTER, "run", ROOT / f"configs/{name}.yaml", "--set", "timeouts.linger=0")
+def run_config(program, name, *more):
+    return program(
+        *TFCLUSTER, "run", ROOT / f"configs/{name}.yaml", "--set", "timeouts.linger=0", *more
+    )
 
 
 def test_every_example_and_config_is_run_here():
     here = (ROOT / "tests/examples/test_examples.py").read_text()
     files = [*ROOT.glob("configs/*"), *ROOT.glob("examples/*.py")]
-    imported = "".join(path.read_text() for path in ROOT.glob("examples/*.py"))
+    used = "".join(path.read_text() for path in files)
     assert [
-        p.name for p in files if p.stem not in here and f"import {p.stem}" not in imported
+        p.name
+        for p in files
+        if p.stem not in here and not re.search(f"(import| python) {p.stem}", used)
     ] == []
 
 
@@ -26,6 +32,19 @@ def test_training_reaches_95_percent(program, name):
     (accuracy,) = re.findall(r"held-out accuracy: (\S+)", run.screen)
     assert float(accuracy) >= 0.95
     assert run.summary["status"] == "succeeded"
+
+
+def test_custom_loop_survives_sigkill_of_a_ps(program, tmp_path):
+    saves = ["--set", f"checkpoint.dir={tmp_path / 'ckpt'}", "--set", "checkpoint.every=0.3"]
+    run = run_config(program, "custom_loop", *saves)
+    run.expect("epoch 8 done")
+    saved = set(tmp_path.glob("ckpt/ckpt-*"))
+    until(lambda: len(set(tmp_path.glob("ckpt/ckpt-*")) - saved) >= 2)
+    run.server_of("ps:1").kill()
+    before, _, after = run.finish(seconds=200).screen.partition("Restarting the cluster (1 of 2)")
+    assert "ps:1 was killed by SIGKILL" in before
+    assert 8 <= int(re.search(r"epoch (\d+) done", after.partition("Resumed from")[2])[1]) - 1 < 20
+    assert float(re.search(r"held-out accuracy: (\S+)", after)[1]) >= 0.95
 
 
 def test_barrier_rounds(program):

@@ -80,15 +80,7 @@ def test_a_killed_ps_is_blamed_and_not_the_chief_that_noticed(run_spec, script):
     proxy = {"http_proxy": "http://127.0.0.1:1", "https_proxy": "http://127.0.0.1:1"}
     run = run_spec(jobs, environ=proxy)
     run.expect("training")
-    (port,) = run.log("ps:0").decode().rpartition("grpc://127.0.0.1:")[2].split()[:1]
-    (ps,) = [
-        process
-        for process in run.processes()
-        if any(
-            c.status == "LISTEN" and c.laddr.port == int(port) for c in process.net_connections()
-        )
-    ]
-    ps.kill()
+    run.server_of("ps:0").kill()
     report = last_report(run.finish(137))
     assert "Root cause: ps:0 was killed by SIGKILL" in report
     assert "Hint: If nobody killed it, the system probably ran out of memory" in report

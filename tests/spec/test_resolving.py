@@ -63,7 +63,6 @@ def test_reserved_settings_are_each_named(load):
     assert settings == [
         "jobs.worker.gpus above 0",
         "jobs.worker.hosts",
-        "checkpoint",
         "backend: ssh",
         "hosts",
     ]

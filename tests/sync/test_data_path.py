@@ -101,6 +101,17 @@ def test_a_window_is_reused_only_once_its_array_and_every_view_are_gone(start):
     start(worker=1, windows=True).run(scenario)
 
 
+def test_over_grpc_too_memory_is_reused_only_once_its_array_is_gone(start):
+    def scenario(task):
+        open_ones(task)
+        view = task.v.read()[::2]
+        task.v.assign(2)
+        addresses = {task.v.read().ctypes.data for _ in range(3)}
+        return set(view), len(addresses), view.ctypes.data in addresses
+
+    assert start(worker=1).run(scenario) == [({1}, 1, False)]
+
+
 def test_changing_an_array_afterwards_changes_no_variable(start):
     def scenario(task):
         open_ones(task)

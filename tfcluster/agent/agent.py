@@ -17,7 +17,7 @@ from tfcluster.agent.stacks import Stacks
 from tfcluster.agent.switchboard import Line, Switchboard
 from tfcluster.agent.tasks import Tasks
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
-from tfcluster.names import STATE_TASK
+from tfcluster.names import KEEPER_TASK, STATE_TASK
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop
@@ -169,7 +169,7 @@ class Agent:
         env = task_environment(
             plan,
             self._open.environ,
-            share=max(1, usable_cores() // len(self._plans.keys() - {STATE_TASK})),
+            share=max(1, usable_cores() // len(self._plans.keys() - {STATE_TASK, KEEPER_TASK})),
             tf_config=start.tf_config,
             attempt=start.attempt,
             agent=self._board.name,

@@ -153,9 +153,8 @@ class Cluster:
 
     def _start(self) -> None:
         def ready() -> bool:
-            return all(
-                self._roster[name].now.ready or self._roster[name].done for name in self._tasks
-            )
+            tasks = list(self._roster)
+            return bool(tasks) and all(task.now.ready or task.done for task in tasks)
 
         try:
             self._background.start(ready)

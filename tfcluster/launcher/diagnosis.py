@@ -62,6 +62,8 @@ def hints_for_text(text: str) -> list[str]:
 
 
 def hints_for_failure(life: Attempt, last_output: str) -> list[str]:
+    if life.forced and not life.traceback:
+        return ["It needed longer to finish than timeouts.stop allows. Raise that."]
     if life.signal_name == "SIGKILL" and not life.ended_by and not life.traceback:
         return ["If nobody killed it, the system probably ran out of memory: see `dmesg`."]
     return hints_for_text(

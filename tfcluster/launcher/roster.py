@@ -6,7 +6,7 @@ from typing import Any
 
 from tfcluster.launcher.events import Decision, StartTask
 from tfcluster.launcher.records import Attempt, TaskRecord
-from tfcluster.names import STATE_TASK, job_of
+from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of
 from tfcluster.protocol.messages import News
 from tfcluster.spec import Spec
 
@@ -22,6 +22,8 @@ class Roster:
             job = spec.jobs[job_of(name)]
             waited_for = job_of(name) in spec.wait_for
             self._tasks[name] = TaskRecord(name, job.command is None, waited_for, job.restarts)
+        if spec.checkpoint:
+            self._tasks[KEEPER_TASK] = TaskRecord(KEEPER_TASK, True, False, 0)
         if "ps" not in spec.jobs:
             self._tasks[STATE_TASK] = TaskRecord(STATE_TASK, True, False, 0)
 
@@ -35,6 +37,12 @@ class Roster:
         """The tasks that have ever been started, which the spare state server may not be."""
         return (task for task in self._tasks.values() if task.starts)
 
+    def start_all(self) -> None:
+        self.state_in_use = False
+        for task in self._tasks.values():
+            if task.starts or task.name != STATE_TASK:
+                self.start(task)
+
     def start(self, task: TaskRecord) -> None:
         task.now = Attempt(running=True, cleared=False)
         lost, log = bool(task.starts) and self.state_in_use, self._log_path(task.name)
@@ -44,7 +52,11 @@ class Roster:
 
     def left(self, task: TaskRecord, reason: str, *, alive: bool, gone: bool = True) -> None:
         departures = task.peer.departures + 1
-        self._tell(task, alive=alive, gone=gone, reason=reason, departures=departures)
+        crashed = task.now.code != 0 and not task.now.ended_by
+        returning = not alive and (task.now.restart_due or (crashed and task.restarts_left > 0))
+        self._tell(
+            task, alive=alive, gone=gone, reason=reason, departures=departures, returning=returning
+        )
 
     def came_back(self, task: TaskRecord) -> None:
         if task.peer.gone and task.peer.alive:

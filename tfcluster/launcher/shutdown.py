@@ -6,7 +6,7 @@ from tfcluster.launcher.alarms import Alarms
 from tfcluster.launcher.events import Decision, Say
 from tfcluster.launcher.records import TaskRecord
 from tfcluster.launcher.roster import Roster
-from tfcluster.names import STATE_TASK, job_of, list_tasks
+from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of, list_tasks
 from tfcluster.protocol.messages import Signal
 
 _KILL_PATIENCE = 10.0
@@ -24,9 +24,10 @@ class Shutdown:
     ) -> None:
         self._alarms, self._grace, self._decide, self._done = alarms, grace, decide, done
         last = [task for task in roster if job_of(task.name) == "ps" or task.name == STATE_TASK]
-        first = [task for task in roster if task not in last]
-        # A task that saves on TERM still needs the ps.
-        self._waves = [first, last]
+        keeper = [task for task in roster if task.name == KEEPER_TASK]
+        first = [task for task in roster if task not in keeper + last]
+        # A task that saves on TERM still needs the ps, and the last checkpoint needs both done.
+        self._waves = [first, keeper, last]
         self._wave: list[TaskRecord] = []
         self._over = False
 
@@ -37,7 +38,7 @@ class Shutdown:
                 self._finish()
                 return
             self._wave = self._waves.pop(0)
-            self._signal("SIGTERM", [_UNCLAIMED] if self._waves else [])
+            self._signal("SIGTERM", [_UNCLAIMED] if len(self._waves) == 2 else [])
             self._alarms.set("stop", self._grace, self._out_of_grace)
 
     def kill_all(self) -> None:

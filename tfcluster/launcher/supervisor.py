@@ -11,7 +11,7 @@ from tfcluster.launcher.diagnosis import is_consequence
 from tfcluster.launcher.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.roster import Roster
 from tfcluster.launcher.shutdown import Shutdown
-from tfcluster.names import STATE_TASK
+from tfcluster.names import KEEPER_TASK, STATE_TASK
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec
 
@@ -107,9 +107,8 @@ class Supervisor:
         return not self.outcome and not self.restarting
 
     def _start_all(self) -> None:
-        self._shutdown, self.restarting, self.roster.state_in_use = None, False, False
-        for name in [task.name for task in self.roster] or self._spec.tasks:
-            self.roster.start(self.roster[name])
+        self._shutdown, self.restarting = None, False
+        self.roster.start_all()
         self._deadlines.watch_start()
 
     def _start(self, task: TaskRecord) -> None:
@@ -264,6 +263,9 @@ class Supervisor:
         return self._shutdown
 
     def _stopped(self) -> None:
+        keeper = self.roster[KEEPER_TASK].now if KEEPER_TASK in self.roster else None
+        if keeper and keeper.ready and keeper.code and self.outcome and not self.outcome.exit_code:
+            self.outcome = Outcome("failed", 1, KEEPER_TASK)  # the result of the work is not saved
         if self.outcome:
             self._decide(e.Finish())
         else:

@@ -48,6 +48,8 @@ class Layout(Message):
     state_servers: dict[str, str]
     sync_timeout: float
     shared_memory: bool = True
+    resumes: bool = False
+    """Whether variables must wait for a checkpoint to be restored."""
 
 
 @dataclass

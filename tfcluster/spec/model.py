@@ -77,8 +77,6 @@ class Spec:
                 found.append((f"jobs.{name}.gpus above 0", advice))
             if job.hosts is not None:
                 found.append((f"jobs.{name}.hosts", no_hosts))
-        if self.checkpoint is not None:
-            found.append(("checkpoint", "Remove it, and save from your own code."))
         if self.backend != "local":
             found.append((f"backend: {self.backend}", no_hosts))
         if self.hosts is not None:

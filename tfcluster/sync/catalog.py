@@ -74,9 +74,9 @@ class Catalog:
             )
         for server in layout.servers:
             self._servers.links[server].check()
-        return Variable(name, self._store(layout), consistent)
+        return Variable(name, self.store(layout), consistent)
 
-    def _store(self, layout: Layout) -> Store:
+    def store(self, layout: Layout) -> Store:
         if layout.id not in self._stores:
             self._stores[layout.id] = (
                 SingleStore(self._servers, layout)

@@ -17,7 +17,8 @@ class Client:
         self.carrier = ServerCarrier(self.servers, bells)
         self.locks = Locks(self.servers, bells, self.verify)
         windows = Windows(servers.links, shared_memory)
-        self.catalog = Catalog(servers, bells, RelayTransport(servers.timeout), windows)
+        self.mover = RelayTransport(servers.timeout)
+        self.catalog = Catalog(servers, bells, self.mover, windows)
         self._verified = False
 
     def verify(self, deadline: Deadline) -> None:

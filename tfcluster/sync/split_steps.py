@@ -24,11 +24,11 @@ from tfcluster.sync.store import ASSIGN_COPY, DENSE_UPDATES, ROW_UPDATES
 
 OPEN, SHUT = b"open", b"shut"
 
-_QUEUE = "order"
+QUEUE = "order"
 _COPIES_AT_ONCE = 4
 
 
-def _on(tasks: Sequence[str], index: int) -> Any:
+def on(tasks: Sequence[str], index: int) -> Any:
     return tf.device(device_of(tasks[index]) if len(tasks) > 1 else "")
 
 
@@ -41,11 +41,11 @@ def mark_due() -> Plan:
 def stage_views(count: int, dtype: np.dtype[Any]) -> Plan:
     """Like `mark_due`, after filling the stage with views of a window. That copies nothing."""
     keys, marks, part = feed(tf.int64), feed(tf.string), feed(tf.string)
-    with after(*_alias(part, count, dtype)):
+    with after(*alias(part, count, dtype)):
         return [keys, marks, part], [graph.texts().put(keys, marks)]
 
 
-def _alias(part: Tensor, count: int, dtype: np.dtype[Any]) -> list[Tensor]:
+def alias(part: Tensor, count: int, dtype: np.dtype[Any]) -> list[Tensor]:
     """Gives the second half of the variables in `part` the buffers of the first."""
     handles = graph.resources(part, 2 * count)
     return [
@@ -62,7 +62,7 @@ def unmark() -> Plan:
 
 def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) -> Plan:
     """Fetches the gate as it found it. If that is open for another update, it did nothing."""
-    with _on(tasks, 0):
+    with on(tasks, 0):
         keys, words = feed(tf.int64), feed(tf.string)
         handles = [feed(tf.string) for _ in tasks]
         line, gate, permit, due = graph.unpack(keys, 4)
@@ -81,16 +81,16 @@ def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) 
             ]
 
         with after(keys, words, *handles):
-            turn = graph.mutex(_QUEUE)
+            turn = graph.mutex(QUEUE)
         with after(graph.exclusive(graph.BRIEF, line, [turn, opened], open_gate)):
             go = raw.Identity(input=seen["go"])
 
     applied = []
     for index, part in enumerate(handles):
-        with _on(tasks, index):
+        with on(tasks, index):
             applied.append(_apply(count, dtype, kind, [go, line, due, opened, part]))
 
-    with _on(tasks, 0):
+    with on(tasks, 0):
 
         def shut_gate() -> list[Tensor]:
             mine = go & tf.equal(texts.get(gate), opened)
@@ -164,25 +164,25 @@ def _reading(
     read: Callable[..., list[Tensor]],
 ) -> Plan:
     """Fetches the gate before and after, then what `read` makes of each server's feeds."""
-    with _on(tasks, 0):
+    with on(tasks, 0):
         gate = feed(tf.int64)
         parts = [[feed(dtype) for dtype in dtypes] for _ in tasks]
         feeds = [gate, *(each for part in parts for each in part)]
         texts = graph.texts()
         with after(*feeds):
-            turn = graph.mutex(_QUEUE) if consistent else tf.no_op()
+            turn = graph.mutex(QUEUE) if consistent else tf.no_op()
         with after(turn):
             before = texts.get(gate)
     results, finished = [], []
     for index, part in enumerate(parts):
-        with _on(tasks, index):
+        with on(tasks, index):
             with after(before):
                 local = raw.IdentityN(input=part)
             outputs = read(*local)
             results += outputs
             with after(*outputs):
                 finished.append(tf.no_op())
-    with _on(tasks, 0):
+    with on(tasks, 0):
         with after(*finished):
             later = texts.get(gate)
         with after(later):
@@ -200,7 +200,7 @@ def read(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: b
 
 def snapshot(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any]) -> Plan:
     """Puts the blocks on a stage. That copies nothing until a block is next written."""
-    return _reading(tasks, True, [tf.string], lambda part: _alias(part, count, dtype))
+    return _reading(tasks, True, [tf.string], lambda part: alias(part, count, dtype))
 
 
 def read_into_views(

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from tfcluster.errors import ClusterTimeout
-from tfcluster.sync import split_steps, transport
+from tfcluster.sync import recycling, split_steps, transport
 from tfcluster.sync.cells import Cell, Document
 from tfcluster.sync.failures import StepFailed
 from tfcluster.sync.layout import Block, Layout
@@ -48,7 +48,7 @@ class SplitStore:
             [link.handle(block.name) for block in part]
             for link, part in zip(self._links, self._parts, strict=True)
         ]
-        self._gate = key_of("gate", layout.id)
+        self.gate = key_of("gate", layout.id)
         self._stages = Cell(servers, key_of("stages", layout.id))
         self._spare_stages: list[str] = []
         self._next_sweep = 0.0
@@ -75,13 +75,14 @@ class SplitStore:
             return lease.take_array(self._servers.lines)
 
     def _read_over_grpc(self, consistent: bool, deadline: Deadline) -> Array:
-        out = np.empty(self.layout.matrix, self.layout.dtype)
+        out = recycling.empty(self.layout.matrix, self.layout.dtype)
 
         def fetch(stage: str | None, line: Line, link: Link, slot: int, block: Block) -> None:
             name = _slot(stage, slot) if stage else block.name
             self._mover.get(line, link, name, out[block.where])
-            if stage:
-                transport.destroy(line, link, [name])
+
+        def drop(stage: str, line: Line, link: Link, part: list[Block]) -> None:
+            transport.destroy(line, link, _slots(stage, self._count))
 
         if not consistent:
             self._on_each_block(partial(fetch, None), deadline)
@@ -90,6 +91,7 @@ class SplitStore:
             handles = self._handles(stage, self._count)
             self._observe((split_steps.snapshot, *self._traits), handles, True, deadline)
             self._on_each_block(partial(fetch, stage), deadline)
+            self._on_each(partial(drop, stage), deadline)
         return out
 
     def gather(self, rows: Array, consistent: bool) -> Array:
@@ -164,6 +166,12 @@ class SplitStore:
             while other := self._commit(update, deadline):
                 self._finish(other, deadline)
 
+    def settle(self, gate: bytes, deadline: Deadline) -> bool:
+        """Whether that text of the gate shows no update under way. If it does, this finishes it."""
+        if update := _unfinished(gate):
+            self._finish(update, deadline)
+        return not update
+
     def _commit(self, update: bytes, deadline: Deadline) -> bytes | None:
         """Returns another update if that one must be finished first."""
         stage, kind, _ = json.loads(update)
@@ -174,7 +182,7 @@ class SplitStore:
         ]
 
         def work(line: Line) -> list[bytes]:
-            keys = ints(line.key, self._gate, *_marks(stage))
+            keys = ints(line.key, self.gate, *_marks(stage))
             try:
                 return span.run(line, (split_steps.commit, *self._traits, kind), keys, *feeds)
             except StepFailed:
@@ -203,7 +211,7 @@ class SplitStore:
         deadline: Deadline,
         on_repeat: Callable[[], None] | None = None,
     ) -> list[Array]:
-        span, gate = self._servers.span, ints(self._gate)
+        span, gate = self._servers.span, ints(self.gate)
 
         def look(line: Line) -> list[Array]:
             repeats = line.repeats
@@ -284,7 +292,7 @@ class SplitStore:
             transport.destroy(line, link, _slots(stage, max(self._count, _ROW_SLOTS)))
 
         self._servers.call(home, partial(unmark, home, ints(permit)), deadline)
-        self._finish(_unfinished(Cell(self._servers, self._gate).read_text(deadline)), deadline)
+        self._finish(_unfinished(Cell(self._servers, self.gate).read_text(deadline)), deadline)
         self._on_each(drop, deadline)
         self._stages.update(
             lambda stages: {k: v for k, v in stages.items() if k != f"stage/{stage}"}, deadline

@@ -14,6 +14,7 @@ from tfcluster.sync.failures import Abandoned
 if TYPE_CHECKING:
     from tfcluster.sync.client import Client
     from tfcluster.sync.layout import Layout
+    from tfcluster.sync.snapshot import Snapshot
     from tfcluster.sync.variable import Variable
 
 
@@ -71,6 +72,12 @@ class SharedState:
     def variables(self) -> "dict[str, Layout]":
         """The shape, dtype and blocks of every variable that exists, by name."""
         return self._verified().catalog.layouts()
+
+    def snapshot(self) -> "AbstractContextManager[Snapshot]":
+        """Every variable as it was at one instant, kept on the servers while the block lasts."""
+        from tfcluster.sync.snapshot import snapshot
+
+        return snapshot(self._verified())
 
     def lock(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         """Entering it raises ClusterTimeout, which names the holder, after `timeout` seconds."""

@@ -12,11 +12,13 @@ import tensorflow as tf
 from tfcluster.sync import graph
 from tfcluster.sync.graph import feed, raw
 from tfcluster.sync.lines import Line
-from tfcluster.sync.link import Array, Link, ints, string
+from tfcluster.sync.link import Array, Link, ints, string, strings
 from tfcluster.sync.session import Plan
 
 BULK_BYTES = 512 << 10
 """Up to this size a value travels with its step. Beyond it, more steps and a faster way pay."""
+
+_AT_ONCE = 8
 
 
 class Transport(Protocol):
@@ -46,8 +48,11 @@ def put_zeros(
 
 
 def destroy(line: Line, link: Link, names: Sequence[str]) -> None:
-    for name in names:
-        link.run(line, (destroy_one,), string(link.handle(name)))
+    handles = [link.handle(name) for name in names]
+    for start in range(0, len(handles), _AT_ONCE):
+        # Filled up with repeats, so that one graph serves every count.
+        batch = (handles[start : start + _AT_ONCE] * _AT_ONCE)[:_AT_ONCE]
+        link.run(line, (_destroy_batch,), strings(batch))
 
 
 def read_block(dtype: np.dtype[Any]) -> Plan:
@@ -64,6 +69,11 @@ def _zeros(dtype: np.dtype[Any]) -> Plan:
     handle, shape = feed(tf.string), feed(tf.int64)
     zeros = raw.Fill(dims=shape, value=tf.constant(np.zeros((), dtype)))
     return [handle, shape], [raw.AssignVariableOp(resource=graph.resource(handle), value=zeros)]
+
+
+def _destroy_batch() -> Plan:
+    batch = feed(tf.string)
+    return [batch], [raw.DestroyResourceOp(resource=r) for r in graph.resources(batch, _AT_ONCE)]
 
 
 def destroy_one() -> Plan:

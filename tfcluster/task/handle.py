@@ -2,12 +2,16 @@
 
 import copy
 import logging
+import os
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tfcluster.names import index_of, job_of, select_tasks, task_name
+from tfcluster.errors import CheckpointError
+from tfcluster.names import RESUMED, index_of, job_of, select_tasks, task_name
 from tfcluster.protocol.messages import Notice
 from tfcluster.sync import Barrier, Carrier, SharedState
 from tfcluster.sync.windows.service import serve_windows
@@ -16,9 +20,11 @@ from tfcluster.task.identity import Identity
 from tfcluster.task.link import Link
 from tfcluster.task.server import start_server
 from tfcluster.task.state_servers import find_state_servers
+from tfcluster.training.settings import check_count
 
 if TYPE_CHECKING:
     from tfcluster.sync.variable import Variable
+    from tfcluster.training.replica import Replica
 
 Group = str | Iterable[str] | None
 
@@ -46,6 +52,8 @@ class Task:
         self._lock = threading.RLock()
         self._server: Any = None
         self._shared: SharedState | None = None
+        self._resuming = link is not None and link.layout.resumes
+        self._shares: Counter[str] = Counter()
         self._agent = AgentCarrier(link) if link else None
 
     def __repr__(self) -> str:
@@ -145,8 +153,61 @@ class Task:
         `initial` is a value, or a callable that only the first task to arrive runs. With `shape`
         and `dtype` alone it starts as zeros. With the name alone, this waits for another task.
         """
-        state = self._state()
+        state = self._resumed_state()
         return state.variable(name, initial, shape=shape, dtype=dtype, consistent=consistent)
+
+    def share(
+        self,
+        variables: Iterable[Any],
+        name: str = "model",
+        mode: Literal["sync", "async"] = "sync",
+        *,
+        staleness: int | None = None,
+        among: Group = None,
+    ) -> "Replica":
+        """Ties a model's variables to weights on the ps, and sets them to those.
+
+        The first worker to arrive supplies the weights, unless they exist. A task that is not
+        `among` the group, such as an evaluator, can only pull.
+        """
+        from tfcluster.training.group import Site
+        from tfcluster.training.replica import Replica
+
+        site = Site(self.name, self._state().peers, self._timeout, self.variable, self.barrier)
+        session, members = self._shares[name], self._members(among)
+        self._shares[name] += self.name in members
+        return Replica(site, variables, name, mode, staleness, members, session)
+
+    def save(self, folder: str | os.PathLike[str], keep: int | None = None) -> str:
+        """Adds a checkpoint of all shared variables at one instant, and returns its prefix.
+
+        Only the latest `keep` stay. Raises CheckpointError, and then has harmed none.
+        """
+        from tfcluster.checkpoints.saving import save
+
+        if keep is not None:
+            check_count("keep", keep, least=1)
+        return str(save(self._resumed_state(), Path(folder), keep))
+
+    def restore(self, folder: str | os.PathLike[str]) -> str:
+        """Loads the folder's latest checkpoint, or the one that is named. Returns its prefix.
+
+        Raises CheckpointError if it is missing, damaged or does not fit, and then changes nothing.
+        """
+        from tfcluster.checkpoints.folder import find
+        from tfcluster.checkpoints.restoring import restore
+
+        if not (prefix := find(Path(folder))):
+            raise CheckpointError(f"{self.name} found no checkpoint in {folder}. Check the path.")
+        restore(self._resumed_state(), prefix)
+        return str(prefix)
+
+    def _resumed_state(self) -> SharedState:
+        state = self._state()
+        if self._resuming:
+            state.variable(RESUMED)
+            self._resuming = False
+        return state
 
     def _may_hold_state(self) -> bool:
         if self._link:

@@ -15,6 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tfcluster.sync import recycling
 from tfcluster.sync.copying import copy_all
 from tfcluster.sync.layout import ALIGNMENT, Layout
 from tfcluster.sync.lines import Lines
@@ -89,7 +90,7 @@ class Lease:
         if not self._reusable:
             return None
         if not self._geometry.is_plain or len(_lent) >= _MOST_LENT:
-            out = np.empty(layout.matrix, layout.dtype)
+            out = recycling.empty(layout.matrix, layout.dtype)
             copy_all(lines, [(own, part) for part, own in self._pair_with(out)])
             return out
         _lent.add(self)

@@ -1,0 +1,1 @@
+"""Saves shared variables in TensorFlow's checkpoint format, and restores them."""

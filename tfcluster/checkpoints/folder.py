@@ -1,0 +1,116 @@
+"""A folder of checkpoints, in which a new one appears whole or not at all.
+
+checkpoint                names the latest, as tf.train.latest_checkpoint expects
+ckpt-7/variables.*        TensorFlow's index and data files
+ckpt-7/tfcluster.json     {"format": 1}
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tfcluster.errors import CheckpointError
+
+FORMAT = 1
+PREFIX = "variables"
+_LABEL = "tfcluster.json"
+_DRAFT = ".unfinished"
+
+
+def numbered(folder: Path) -> list[Path]:
+    """The checkpoints in the folder, oldest first."""
+    found = [p for p in folder.glob("ckpt-*") if re.fullmatch(r"ckpt-\d+", p.name) and p.is_dir()]
+    return sorted(found, key=_number)
+
+
+def find(path: Path) -> Path | None:
+    """The prefix of the checkpoint at `path`, or of the latest one in that folder."""
+    if path.name == PREFIX and not path.is_dir():
+        path = path.parent
+    if not (path / _LABEL).exists() and not (path / f"{PREFIX}.index").exists():
+        if not (all_of_them := numbered(path)):
+            return None
+        path = all_of_them[-1]
+    try:
+        version = json.loads((path / _LABEL).read_bytes())["format"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise damaged(path, f"its {_LABEL} cannot be read ({error})") from None
+    if version != FORMAT:
+        raise CheckpointError(
+            f"The checkpoint {path} has format {version}, and this tfcluster reads {FORMAT}. "
+            "Upgrade tfcluster."
+        )
+    return path / PREFIX
+
+
+def damaged(checkpoint: Path, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {checkpoint} is damaged: {reason}. Nothing was loaded. "
+        "Move it away to go on from the one before it."
+    )
+
+
+@contextlib.contextmanager
+def writing(folder: Path, keep: int | None, patience: float) -> Iterator[tuple[Path, Path]]:
+    """Gives the prefix to write to, and the one that it will have if the block ends well."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with _alone_in(folder, patience):
+        draft, earlier = folder / _DRAFT, numbered(folder)
+        final = folder / f"ckpt-{_number(earlier[-1]) + 1 if earlier else 1}"
+        shutil.rmtree(draft, ignore_errors=True)  # of a saver that was killed
+        try:
+            draft.mkdir()
+            yield draft / PREFIX, final / PREFIX
+            (draft / _LABEL).write_text(json.dumps({"format": FORMAT}) + "\n")
+            (draft / "checkpoint").write_text(f'model_checkpoint_path: "{final.name}/{PREFIX}"\n')
+            for path in [*draft.iterdir(), draft]:
+                _flush(path)
+            draft.rename(final)
+            (final / "checkpoint").replace(folder / "checkpoint")
+            _flush(folder)
+            ours = [path for path in earlier if (path / _LABEL).exists()]
+            for old in ours[: max(0, len(ours) + 1 - keep)] if keep else ():
+                old.rename(draft)  # so that a kill leaves no half of a checkpoint under its name
+                shutil.rmtree(draft)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path, patience: float) -> Iterator[None]:
+    fd, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + patience
+    try:
+        while True:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise CheckpointError(
+                        f"Another process has been saving to {folder} for {patience:g} s. "
+                        "Check that it is not frozen, or use a folder of its own for each run."
+                    ) from None
+                time.sleep(0.02)
+            except OSError:  # some network file systems have no such locks
+                break
+        yield
+    finally:
+        os.close(fd)
+
+
+def _number(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("ckpt-"))
+
+
+def _flush(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,85 @@
+"""The task that the launcher adds for a spec's `checkpoint`. Its arguments: folder, period, keep.
+
+It resumes from the latest checkpoint, and saves on the period and on TERM. The launcher stops it
+after the workers and before the ps, so that last save has every update.
+"""
+
+import contextlib
+import os
+import queue
+import signal
+import sys
+import time
+from pathlib import Path
+
+from tfcluster.checkpoints.folder import find
+from tfcluster.checkpoints.restoring import restore
+from tfcluster.checkpoints.saving import save
+from tfcluster.errors import CheckpointError, PeerLost, TFClusterError
+from tfcluster.names import RESUMED
+from tfcluster.protocol.messages import NeedState, Notice, Ready
+from tfcluster.sync import SharedState
+from tfcluster.task.link import Link
+
+
+def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
+    link = Link(os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"])
+    link.send(NeedState())
+    layout, attempt = link.layout, int(os.environ["TFCLUSTER_ATTEMPT"])
+    state = SharedState(
+        layout.state_servers,
+        link.task,
+        attempt,
+        link.peers,
+        layout.sync_timeout,
+        layout.shared_memory,
+    )
+    _check_writable(folder)
+    if latest := find(folder):
+        restore(state, latest)
+        print(f"Resumed from {latest.parent}")
+    stop: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    signal.signal(signal.SIGTERM, lambda *_: stop.put(True))
+    link.send(Ready(link.task))
+    state.variable(RESUMED, True)
+
+    due = time.monotonic() + every
+    while not _asked_to(stop, due):
+        due = time.monotonic() + every
+        try:
+            _save(state, folder, keep)
+        except PeerLost:
+            pass  # the launcher reports that, and the last checkpoint is the one to resume from
+        except TFClusterError as error:
+            link.send(Notice(f"{error} It will try again."))
+    if saved := _save(state, folder, keep):
+        print(f"Saved {saved.parent}")
+
+
+def _check_writable(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise CheckpointError(
+            f"{folder} is no folder that can be written to. Change checkpoint.dir."
+        )
+
+
+def _asked_to(stop: "queue.SimpleQueue[bool]", until: float) -> bool:
+    try:
+        return stop.get(timeout=max(0, until - time.monotonic()))
+    except queue.Empty:
+        return False
+
+
+def _save(state: SharedState, folder: Path, keep: int) -> Path | None:
+    return save(state, folder, keep) if state.variables().keys() - {RESUMED} else None
+
+
+if __name__ == "__main__":
+    try:
+        keep_checkpoints(Path(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]))
+    except TFClusterError as failure:
+        print(f"{type(failure).__name__}: {failure}", flush=True)
+        os._exit(1)
+    os._exit(0)  # spares the ps a wait for TensorFlow's slow exit

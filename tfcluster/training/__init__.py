@@ -1,0 +1,1 @@
+"""Keeps the replicas of a model in step, on top of shared variables and barriers."""

@@ -1,0 +1,110 @@
+"""The workers that train one model: who is still there, and how far each has come."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfcluster.errors import ClusterTimeout
+from tfcluster.names import list_tasks
+from tfcluster.peers import Peers
+from tfcluster.sync import barrier
+from tfcluster.sync.link import Array
+
+if TYPE_CHECKING:
+    from tfcluster.sync.variable import Variable
+
+_LEFT = 1 << 62
+_LONGEST_PAUSE = 0.05
+
+_log = logging.getLogger("tfcluster")
+
+
+@dataclass(frozen=True)
+class Site:
+    """What training needs of the task that it runs in."""
+
+    task: str
+    peers: Peers
+    timeout: float
+    variable: "Callable[..., Variable]"
+    barrier: Callable[[str, list[str]], barrier.Barrier]
+
+
+class Rounds:
+    """Meetings of the workers in lockstep. A leaver says so in a round, so all drop it at once."""
+
+    def __init__(self, site: Site, name: str, members: list[str]) -> None:
+        self._site, self._name = site, name
+        self._barrier = site.barrier(name, members)
+
+    def begin(self, intent: object) -> dict[str, Any]:
+        return dict(zip(self._barrier.members, self._barrier.gather(intent), strict=True))
+
+    def wait(self) -> None:
+        self._barrier.wait()
+
+    def drop(self, leavers: Sequence[str]) -> None:
+        if leavers and self._site.task not in leavers:
+            rest = [member for member in self._barrier.members if member not in leavers]
+            self._barrier = self._site.barrier(self._name, rest)
+
+
+class Clocks:
+    """The number of rounds of each worker. They are on the ps, so they outlast its restart."""
+
+    def __init__(self, site: Site, name: str, members: list[str], label: str) -> None:
+        self._site, self._members, self._label = site, members, label
+        self._row = members.index(site.task)
+        self._clocks = site.variable(name, shape=len(members), dtype="int64")
+        clocks = self._clocks.read()
+        self._own = int(clocks[self._row] if clocks[self._row] < _LEFT else clocks.min() % _LEFT)
+        self._set(self._own)
+
+    def tick(self) -> None:
+        self._own += 1
+        self._set(self._own)
+
+    def leave(self) -> None:
+        self._set(_LEFT)
+
+    def await_slowest(self, staleness: int) -> None:
+        self._await(self._own - staleness, f"to come within {staleness} rounds")
+
+    def await_everyone(self) -> None:
+        self._await(_LEFT, "to finish")
+
+    def _set(self, clock: int) -> None:
+        self._clocks.scatter_update([self._row], clock)
+
+    def _await(self, goal: int, purpose: str) -> None:
+        """The deadline starts anew whenever one of those that are awaited gets on."""
+        seen: Array | None = None
+        since, pause, warned = time.monotonic(), 0.001, False
+        while True:
+            clocks = self._clocks.read()
+            rows = [row for row in np.flatnonzero(clocks < goal).tolist() if self._may_go_on(row)]
+            if not rows:
+                return
+            if seen is None or (clocks[rows] != seen[rows]).any():
+                seen, since = clocks, time.monotonic()
+            waited = time.monotonic() - since
+            late = list_tasks([self._members[row] for row in rows])
+            text = f"{self._site.task} has waited {waited:.0f} s for {late} {purpose}"
+            text += f' in "{self._label}"'
+            if waited > self._site.timeout:
+                raise ClusterTimeout(
+                    f"{text}. Check that they still call sync(), and leave() when they are done."
+                )
+            if waited > barrier.SLOW_WAIT and not warned:
+                warned = True
+                _log.warning("%s.", text)
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+    def _may_go_on(self, row: int) -> bool:
+        state = self._site.peers[self._members[row]]
+        return state.alive or state.returning

@@ -1,0 +1,101 @@
+"""Lays a model's variables end to end, so that many small tensors travel as one."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise, zip_longest
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.sync.link import Array
+
+_IN_CACHE = 1 << 16  # elements
+
+
+def spans(shapes: Iterable[Sequence[int]]) -> list[slice]:
+    return [slice(*pair) for pair in pairwise(accumulate(map(math.prod, shapes), initial=0))]
+
+
+def common_dtype(values: Iterable[Any]) -> np.dtype[Any]:
+    wide = any(tf.as_dtype(value.dtype) == tf.float64 for value in values)
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def flat_view(value: Any, dtype: np.dtype[Any]) -> Array:
+    """Of a variable or a tensor. On the CPU, and in its own dtype, this copies nothing."""
+    return np.asarray(tf.cast(tf.convert_to_tensor(value), dtype)).reshape(-1)
+
+
+class Packing:
+    """Takes the floating-point variables. The rest are seeds and counters, each worker's own."""
+
+    def __init__(self, variables: Iterable[Any]) -> None:
+        self._variables = []
+        for variable in {id(each): each for each in variables}.values():
+            if not hasattr(variable, "assign"):
+                raise TypeError(
+                    f"share takes tf.Variables or Keras variables, not {type(variable).__name__}. "
+                    "Pass model.variables."
+                )
+            if tf.as_dtype(variable.dtype).is_complex:
+                raise TypeError(
+                    f'Variable "{_name(variable)}" is complex, which share cannot hold.'
+                )
+            if tf.as_dtype(variable.dtype).is_floating:
+                self._variables.append(variable)
+        if not self._variables:
+            raise ValueError("There is no floating-point variable to share. Build the model first.")
+        self.dtype = common_dtype(self._variables)
+        self._spans = spans(variable.shape for variable in self._variables)
+        self.size = self._spans[-1].stop
+
+    def describe(self) -> list[list[str]]:
+        """A name and a kind for each. Only kinds must agree, as Keras numbers its own names."""
+        return [
+            [_name(v), f"{tf.as_dtype(v.dtype).name} {json.dumps([*v.shape])}{_frozen(v)}"]
+            for v in self._variables
+        ]
+
+    def differences(self, others: list[list[str]]) -> Iterator[str]:
+        for ours, theirs in zip_longest(self.describe(), others):
+            if not ours:
+                yield f'it lacks variable "{theirs[0]}" ({theirs[1]})'
+            elif not theirs:
+                yield f'it has a further variable "{ours[0]}" ({ours[1]})'
+            elif ours[1] != theirs[1]:
+                yield f'its variable "{ours[0]}" is {ours[1]}, and not {theirs[1]}'
+
+    def pack(self) -> Array:
+        return np.concatenate([flat_view(variable, self.dtype) for variable in self._variables])
+
+    def change_since(self, base: Array, weights: float, statistics: float) -> Array:
+        """Turns `base` into the change since then, in place, times the factor for each kind."""
+        for variable, span in zip(self._variables, self._spans, strict=True):
+            factor = weights if variable.trainable else statistics
+            now, before = flat_view(variable, self.dtype), base[span]
+            for start in range(0, len(now), _IN_CACHE):
+                piece = before[start : start + _IN_CACHE]
+                np.subtract(now[start : start + _IN_CACHE], piece, out=piece)
+                if factor != 1:
+                    piece *= factor
+        return base
+
+    def load(self, flat: Array) -> None:
+        """Sets the variables. `flat` is changed to what they then hold, after rounding."""
+        for variable, span in zip(self._variables, self._spans, strict=True):
+            value, dtype = flat[span].reshape(tuple(variable.shape)), tf.as_dtype(variable.dtype)
+            if not variable.trainable and "variance" in _name(variable):
+                value = np.maximum(value, 0)  # a stale change can overshoot, and give NaN
+            variable.assign(value.astype(dtype.as_numpy_dtype, copy=False))
+            if dtype != self.dtype:
+                flat[span] = flat_view(variable, self.dtype)
+
+
+def _name(variable: Any) -> str:
+    return str(getattr(variable, "path", None) or variable.name)
+
+
+def _frozen(variable: Any) -> str:
+    return "" if variable.trainable else " not trainable"
