@@ -12,7 +12,7 @@ from tfcluster.testing.factory import ClusterFactory
 
 _WORKERS = 2
 _BATCH = 32
-_MODELS = {"100 MB": (2500, 8), "0.1 MB": (80, 300)}  # the width of 4 layers, and the steps timed
+_MODELS = {"100 MB": (2500, 6), "0.1 MB": (80, 100)}  # the width of 4 layers, and the steps timed
 
 
 def training(peers: Peers) -> Iterator[Figure]:
@@ -26,6 +26,8 @@ def training(peers: Peers) -> Iterator[Figure]:
         rates = _WORKERS / found["async"], 1 / found["scheduled"]
         name = f"{label} async steps / ParameterServerStrategy"
         yield ratio(name, *rates, "a second", **{"at_least": 2} if large else {})
+        untuned = _WORKERS / found["async"], 1 / found["untuned"]
+        yield ratio(f"{label} async steps / the same with malloc: system", *untuned, "a second")
     launch.close()
 
 
@@ -40,6 +42,8 @@ def _contest(launch: ClusterFactory, width: int, steps: int) -> dict[str, float]
 
     with launch(chief=1, ps=1, worker=_WORKERS) as cluster:
         (found["scheduled"],) = cluster.run(_scheduled, width, steps, on="chief")
+    with launch(chief=1, ps=1, worker=_WORKERS, malloc="system") as cluster:
+        (found["untuned"],) = cluster.run(_scheduled, width, steps, on="chief")
     return found
 
 

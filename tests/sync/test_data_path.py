@@ -35,9 +35,11 @@ def forbid_slow_feeds():
 
     put = GrpcTransport.put
 
-    def only_small(self, line, link, name, value):
-        assert value.nbytes < 300_000, "a large block was fed to a remote session"
-        put(self, line, link, name, value)
+    def only_small(self, line, link, cargo):
+        assert all(value.nbytes < 300_000 for _, value in cargo), (
+            "a large block was fed to a remote session"
+        )
+        put(self, line, link, cargo)
 
     GrpcTransport.put, GrpcTransport.get = only_small, None
 

@@ -94,3 +94,66 @@ def test_all_end_with_the_same_weights_whoever_stops_early(tf_cluster, options):
     assert not np.array_equal(*weights[0])
     assert all(np.array_equal(each, weights[0]) for each in weights)
     assert len(set(seeds)) == 3
+
+
+def test_weights_that_are_set_at_the_end_are_averaged_and_a_later_fit_starts_from_its_own(
+    tf_cluster,
+):
+    def fit(task):
+        import keras
+
+        import tfcluster
+
+        def fill(value):
+            model.set_weights([np.full_like(weight, value) for weight in model.get_weights()])
+
+        def restore_best(logs):
+            task.barrier("trained").wait()
+            sync._replica.pull()
+            task.barrier("pulled").wait()
+            fill(task.index + 1)
+
+        model, sync = model_of(0), tfcluster.keras.Sync("async", every=5)
+        best = keras.callbacks.LambdaCallback(on_train_end=restore_best)
+        model.fit(X[0], Y[0], 2, 3, 0, [best, sync])
+        averaged = weights_of(model)
+        fill(7 + task.index)
+        model.optimizer.learning_rate = 0.0
+        model.fit(X[0], Y[0], 2, 1, 0, [sync])
+        return averaged, weights_of(model), task.variable("model").read()
+
+    for averaged, second, on_the_ps in tf_cluster.run(fit, timeout=120):
+        np.testing.assert_allclose(averaged, 1.5, atol=1e-5)
+        assert set(second) == set(on_the_ps) == {7}
+
+
+def test_every_counts_batches_and_layers_that_are_built_late_are_shared(tf_cluster):
+    def fit(task):
+        import keras
+
+        import tfcluster
+        from tfcluster.training.replica import Replica
+
+        class Model(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.early, self.late = keras.layers.Dense(2), keras.layers.Dense(3)
+
+            def build(self, shape):
+                self.early.build(shape)
+
+            def call(self, x):
+                return self.late(self.early(x))
+
+        model, rounds, sync = Model(), [], Replica.sync
+        Replica.sync = lambda self: rounds.append(sync(self))
+        model.build((None, 4))
+        model.compile(
+            "sgd", keras.losses.SparseCategoricalCrossentropy(True), steps_per_execution=4
+        )
+        model.fit(X.reshape(-1, 4), Y.ravel(), 6, 1, 0, [tfcluster.keras.Sync(every=4)])
+        return len(rounds), weights_of(model).tolist()
+
+    first, second = tf_cluster.run(fit, timeout=120)
+    assert first == second
+    assert first[0] == 3  # of 16 batches, the first four built the model

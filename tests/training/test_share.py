@@ -70,7 +70,7 @@ def test_a_model_that_differs_is_refused_by_the_variables_name(tf_cluster):
     for number, (shapes, options, text) in enumerate(
         [
             ([[2], [4, 3]], {}, r'"layer1:0" is float32 \[4, 3\], and not float32 \[3, 4\]'),
-            ([[2]], {}, 'lacks variable "layer1:0"'),
+            ([[2]], {}, "lacks variable layer1:0"),
             ([[2], [3, 4], []], {}, 'further variable "layer2:0"'),
             ([[2], [3, 4]], {"mode": "async"}, 'mode is "async"'),
             ([], {}, "Build the model first"),
@@ -193,3 +193,66 @@ def test_a_restarted_worker_rejoins_a_parameter_server_strategy(tf_cluster, tmp_
     tf_cluster.submit(lambda task: os._exit(1))[0].exception(30)
     (tmp_path / "killed").touch()
     assert call.result(120) == 2
+
+
+@pytest.mark.parametrize(
+    ("mode", "sizes", "settings"),
+    [
+        ("sync", (160_000, 3, 200_001), {"ps": 1}),
+        ("async", (160_000, 3, 200_001), {"ps": 2}),
+        ("async", (160_000, 3, 200_001), {"ps": 1, "transport": "grpc"}),
+        ("sync", (100_000, 3), {"ps": 2}),
+    ],
+)
+def test_large_variables_keep_no_tie_to_the_memory_they_came_in(
+    tf_cluster_factory, mode, sizes, settings
+):
+    def train(task):
+        import tensorflow as tf
+
+        model = [tf.Variable(tf.zeros([size])) for size in sizes]
+        shared, earlier = task.share(model, mode=mode), []
+        for _ in range(4):
+            for variable in model:
+                variable.assign_add(tf.ones_like(variable))
+            shared.sync()
+            earlier += [(tensor, float(tensor[0])) for tensor in map(tf.convert_to_tensor, model)]
+        shared.leave(wait=True)
+        assert all(set(tensor.numpy()) == {value} for tensor, value in earlier)
+        return set(np.concatenate(model))
+
+    with tf_cluster_factory(worker=2, **settings) as cluster:
+        assert cluster.run(train, timeout=120) == [{4 if mode == "sync" else 8}] * 2
+
+
+def test_masks_and_negative_statistics_are_left_as_they_are(tf_cluster):
+    def train(task):
+        import tensorflow as tf
+
+        fixed = tf.Variable([0, -np.inf, -0.5], trainable=False, name="covariance")
+        task.share([fixed, tf.Variable(1.0)]).sync()
+        return fixed.numpy().tolist()
+
+    assert tf_cluster.run(train) == [[0, -np.inf, -0.5]] * 2
+
+
+def test_a_worker_that_raised_is_not_waited_for(tf_cluster):
+    begin(tf_cluster, mode="async")
+    (finishing,) = tf_cluster.submit(lambda task: task.shared.leave(wait=True), on="worker:0")
+    tf_cluster.submit(lambda task: 1 / 0, on="worker:1")
+    assert finishing.exception(30) is None
+
+
+def test_restored_weights_of_another_model_are_refused_by_name(tf_cluster_factory, tmp_path):
+    def share(task, shape):
+        import tensorflow as tf
+
+        task.share([tf.Variable(tf.zeros(shape), name="kernel")])
+
+    with tf_cluster_factory(worker=1, checkpoint={"dir": tmp_path / "lr[0.1]"}) as cluster:
+        cluster.run(share, [2, 3])
+    with (
+        tf_cluster_factory(worker=1, checkpoint={"dir": tmp_path / "lr[0.1]"}) as cluster,
+        pytest.raises(tfcluster.TaskFailed, match=r'checkpoint: its variable "kernel:0" is'),
+    ):
+        cluster.run(share, [3, 2])

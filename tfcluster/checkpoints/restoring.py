@@ -1,6 +1,9 @@
 """Loads a checkpoint into the shared variables, on any number of ps tasks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,8 +17,24 @@ from tfcluster.sync import SharedState
 
 def restore(state: SharedState, prefix: Path) -> None:
     """Reads everything once before it changes anything, since only reading checks a checksum."""
+    with _plain_name(prefix) as name:
+        _restore(state, prefix, name)
+
+
+@contextmanager
+def _plain_name(prefix: Path) -> Iterator[str]:
+    """TensorFlow takes a prefix for a pattern, so that it cannot find a folder like lr[0.1]."""
+    if not set(str(prefix)) & set("*?[]\\"):
+        yield str(prefix)
+        return
+    with TemporaryDirectory() as scratch:
+        Path(scratch, "link").symlink_to(prefix.parent.absolute())
+        yield str(Path(scratch, "link", prefix.name))
+
+
+def _restore(state: SharedState, prefix: Path, plain_name: str) -> None:
     try:
-        reader = tf.train.load_checkpoint(str(prefix))
+        reader = tf.train.load_checkpoint(plain_name)
         names = sorted(n for n in reader.get_variable_to_shape_map() if not n.startswith(INTERNAL))
         kinds = {name: _kind(np.asarray(reader.get_tensor(name))) for name in names}
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:

@@ -8,13 +8,15 @@ import contextlib
 import heapq
 import itertools
 import os
-import selectors
+import select
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 Callback = Callable[[], object]
+_EPOLL = hasattr(select, "epoll")
 _LONGEST_SLEEP = 3600.0  # epoll refuses a timeout of weeks
 
 
@@ -30,7 +32,8 @@ class Loop:
     """Sleeps until there is work. Only `post` may be called from another thread."""
 
     def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
+        # Both have the same interface and flags, but for the unit of time.
+        self._poller: Any = select.epoll() if _EPOLL else select.poll()
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Timer]] = []
@@ -67,14 +70,14 @@ class Loop:
 
     def run(self) -> None:
         while self._running:
-            timeout = self._run_timers()
+            timeout = self._run_timers() if self._timers else None
             if not self._running:
                 return
-            for key, events in self._selector.select(timeout):
+            for fd, events in self._poller.poll(timeout if _EPOLL else timeout and timeout * 1000):
                 # Looked up anew, since an earlier callback of this batch may have closed it.
-                if events & selectors.EVENT_READ and (reader := self._readers.get(key.fd)):
+                if events != select.POLLOUT and (reader := self._readers.get(fd)):
                     reader()
-                if events & selectors.EVENT_WRITE and (writer := self._writers.get(key.fd)):
+                if events != select.POLLIN and (writer := self._writers.get(fd)):
                     writer()
 
     def stop(self) -> None:
@@ -88,7 +91,8 @@ class Loop:
             while self._posted:
                 self._posted.popleft()()
         finally:
-            self._selector.close()
+            if _EPOLL:
+                self._poller.close()
             os.close(self._woken)
             os.close(self.wake_fd)
 
@@ -102,15 +106,15 @@ class Loop:
         if before == after:
             return
         if not before:
-            self._selector.register(fd, after)
+            self._poller.register(fd, after)
         elif after:
-            self._selector.modify(fd, after)
+            self._poller.modify(fd, after)
         else:
-            self._selector.unregister(fd)
+            self._poller.unregister(fd)
 
     def _events(self, fd: int) -> int:
-        reading = selectors.EVENT_READ if fd in self._readers else 0
-        return reading | (selectors.EVENT_WRITE if fd in self._writers else 0)
+        reading = select.POLLIN if fd in self._readers else 0
+        return reading | (select.POLLOUT if fd in self._writers else 0)
 
     def _run_timers(self) -> float | None:
         while self._timers:

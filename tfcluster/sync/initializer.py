@@ -76,11 +76,11 @@ class Initializer:
 
         def write(server: int, line: Line) -> None:
             link = self._servers.links[server]
-            for block in layout.blocks_on(server):
-                if matrix is None:
-                    transport.put_zeros(line, link, block.name, block.shape, dtype)
-                else:
-                    self._mover.put(line, link, block.name, matrix[block.where])
+            blocks = layout.blocks_on(server)
+            if matrix is not None:
+                self._mover.put(line, link, [(block.name, matrix[block.where]) for block in blocks])
+            for block in blocks if matrix is None else ():
+                transport.put_zeros(line, link, block.name, block.shape, dtype)
 
         self._on_each(layout, write, deadline)
         waiters: set[str] = set()

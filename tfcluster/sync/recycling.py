@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tfcluster.sync.layout import ALIGNMENT
 from tfcluster.sync.link import Array
 
 _spare: deque[Array] = deque(maxlen=1)
@@ -20,7 +21,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     except IndexError:
         memory = np.empty(0, np.uint8)
     if len(memory) != nbytes:
-        memory = np.empty(nbytes, np.uint8)
+        memory = np.empty(nbytes + ALIGNMENT, np.uint8)  # so that TensorFlow can wrap it
+        memory = memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
     # Through a memoryview, so that views of the result keep this array alive, and not `memory`.
     array: Array = np.frombuffer(memory.data, np.uint8)
     weakref.finalize(array, _spare.append, memory).atexit = False

@@ -19,10 +19,12 @@ from tfcluster.sync import graph
 from tfcluster.sync.failures import Abandoned
 from tfcluster.sync.graph import feed, raw
 from tfcluster.sync.lines import Line
-from tfcluster.sync.link import Array, Link, string
+from tfcluster.sync.link import Array, Link, strings
 from tfcluster.sync.session import RELAY_TASK, Plan, Session, Step, device_of
-from tfcluster.sync.transport import BULK_BYTES, GrpcTransport
+from tfcluster.sync.transport import BULK_BYTES, Cargo, GrpcTransport, batches
 from tfcluster.system.loopback import confine, is_loopback
+
+Dtypes = tuple[np.dtype[Any], ...]
 
 _CALL_BACK_PATIENCE = 10.0
 
@@ -39,28 +41,31 @@ class RelayTransport:
         self._slow = GrpcTransport()
         self._routes: dict[Link, _Route] = {}
 
-    def put(self, line: Line, link: Link, name: str, value: Array) -> None:
-        feeds = string(link.handle(name)), value
-        if self._run(line, link, _put, value, feeds) is None:
-            self._slow.put(line, link, name, value)
+    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+        for batch in batches(cargo):
+            if self._run(line, link, _put, batch, [value for _, value in batch]) is None:
+                self._slow.put(line, link, batch)
 
-    def get(self, line: Line, link: Link, name: str, out: Array) -> None:
-        if fetched := self._run(line, link, _get, out, (string(link.handle(name)),)):
-            out[...] = fetched[0]
-        else:
-            self._slow.get(line, link, name, out)
+    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+        for batch in batches(cargo):
+            if fetched := self._run(line, link, _get, batch, []):
+                for (_, out), value in zip(batch, fetched, strict=True):
+                    out[...] = value
+            else:
+                self._slow.get(line, link, batch)
 
     def _run(
-        self, line: Line, link: Link, build: Any, block: Array, feeds: tuple[Array, ...]
+        self, line: Line, link: Link, build: Any, batch: Cargo, values: list[Array]
     ) -> list[Any] | None:
         if line.job.abandoned:
             raise Abandoned
-        if block.nbytes < BULK_BYTES // 2:
+        if sum(array.nbytes for _, array in batch) < BULK_BYTES // 2:
             return None
         route = self._routes.get(link) or self._routes.setdefault(link, _Route(link, self._timeout))
         try:
-            step = route.step(line, build, block.dtype)
-            return step(*feeds) if step else None
+            step = route.step(line, build, tuple(array.dtype for _, array in batch))
+            handles = strings([link.handle(name) for name, _ in batch])
+            return step(handles, *values) if step else None
         except tf.errors.OpError:
             return None
 
@@ -71,19 +76,19 @@ class _Route:
     def __init__(self, link: Link, timeout: float) -> None:
         self._link, self._timeout = link, timeout
         self._session: Session | None = None
-        self._steps: dict[tuple[Any, np.dtype[Any]], Step] = {}
+        self._steps: dict[tuple[Any, Dtypes], Step] = {}
         self._tried = False
         self._lock = threading.Lock()
 
-    def step(self, line: Line, build: Any, dtype: np.dtype[Any]) -> Step | None:
+    def step(self, line: Line, build: Any, dtypes: Dtypes) -> Step | None:
         with self._lock:
             if not self._tried:
                 self._session = self._open(line)
                 self._tried = True
-            if self._session and (build, dtype) not in self._steps:
-                plan = self._session.compile(lambda: build(self._link.name, dtype))
-                self._steps[build, dtype] = plan
-            return self._steps.get((build, dtype))
+            if self._session and (build, dtypes) not in self._steps:
+                plan = self._session.compile(lambda: build(self._link.name, dtypes))
+                self._steps[build, dtypes] = plan
+            return self._steps.get((build, dtypes))
 
     def _open(self, line: Line) -> Session | None:
         link = self._link
@@ -145,19 +150,20 @@ def _echo(ps: str) -> Plan:
         return [value], [raw.Identity(input=echoed)]
 
 
-def _put(ps: str, dtype: np.dtype[Any]) -> Plan:
-    with tf.device(device_of(ps)):
-        handle = feed(tf.string)
+def _put(ps: str, dtypes: Dtypes) -> Plan:
     with _here():
-        value = feed(dtype)
-        sent = raw.Identity(input=value)
+        values = [feed(dtype) for dtype in dtypes]
+        sent = [raw.Identity(input=value) for value in values]
     with tf.device(device_of(ps)):
-        return [handle, value], [raw.AssignVariableOp(resource=graph.resource(handle), value=sent)]
+        handles = feed(tf.string)
+        pairs = zip(graph.resources(handles, len(dtypes)), sent, strict=True)
+        return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
 
 
-def _get(ps: str, dtype: np.dtype[Any]) -> Plan:
+def _get(ps: str, dtypes: Dtypes) -> Plan:
     with tf.device(device_of(ps)):
-        handle = feed(tf.string)
-        value = raw.ReadVariableOp(resource=graph.resource(handle), dtype=dtype)
+        handles = feed(tf.string)
+        pairs = zip(graph.resources(handles, len(dtypes)), dtypes, strict=True)
+        values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each, dtype in pairs]
     with _here():
-        return [handle], [raw.Identity(input=value)]
+        return [handles], [raw.Identity(input=value) for value in values]

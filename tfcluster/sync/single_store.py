@@ -31,7 +31,7 @@ class SingleStore:
     def gather(self, rows: Array, consistent: bool) -> Array:
         return self._run((_gather, *self._traits, consistent), rows)[0]
 
-    def update(self, kind: str, value: Array) -> None:
+    def update(self, kind: str, value: Array, donated: bool = False) -> None:
         self._run((_update, *self._traits, kind), value)
 
     def update_rows(self, kind: str, rows: Array, values: Array) -> None:

@@ -41,9 +41,8 @@ class Snapshot:
         out = np.empty(layout.matrix, layout.dtype)
 
         def fetch(server: int, line: Line) -> None:
-            for block in layout.blocks_on(server):
-                link = self._servers.links[server]
-                self._client.mover.get(line, link, self._copy_of(block), out[block.where])
+            cargo = [(self._copy_of(block), out[block.where]) for block in layout.blocks_on(server)]
+            self._client.mover.get(line, self._servers.links[server], cargo)
 
         calls = [(self._servers.links[each], partial(fetch, each)) for each in layout.servers]
         self._servers.call_each(calls, self._servers.deadline())

@@ -19,9 +19,9 @@ from tfcluster.sync.link import Array, Link, Program, ints, strings
 from tfcluster.sync.servers import Deadline, Servers
 from tfcluster.sync.split_steps import OPEN, SHUT
 from tfcluster.sync.store import ASSIGN_COPY, DENSE_UPDATES
-from tfcluster.sync.transport import BULK_BYTES, Transport
+from tfcluster.sync.transport import BULK_BYTES, Cargo, Transport
 from tfcluster.sync.turns import Turns
-from tfcluster.sync.windows.leases import Geometry, Windows
+from tfcluster.sync.windows.leases import Geometry, Windows, lease_behind
 
 _ONE_STEP_BYTES = BULK_BYTES
 """Up to this size a read comes back with the step that takes it, by way of the home server."""
@@ -77,20 +77,16 @@ class SplitStore:
     def _read_over_grpc(self, consistent: bool, deadline: Deadline) -> Array:
         out = recycling.empty(self.layout.matrix, self.layout.dtype)
 
-        def fetch(stage: str | None, line: Line, link: Link, slot: int, block: Block) -> None:
-            name = _slot(stage, slot) if stage else block.name
-            self._mover.get(line, link, name, out[block.where])
-
         def drop(stage: str, line: Line, link: Link, part: list[Block]) -> None:
             transport.destroy(line, link, _slots(stage, self._count))
 
         if not consistent:
-            self._on_each_block(partial(fetch, None), deadline)
+            self._move(self._mover.get, out, deadline, None)
             return out
         with self._stage(deadline) as stage:
             handles = self._handles(stage, self._count)
             self._observe((split_steps.snapshot, *self._traits), handles, True, deadline)
-            self._on_each_block(partial(fetch, stage), deadline)
+            self._move(self._mover.get, out, deadline, stage)
             self._on_each(partial(drop, stage), deadline)
         return out
 
@@ -109,22 +105,22 @@ class SplitStore:
                 flat = flat[size:]
         return out
 
-    def update(self, kind: str, value: Array) -> None:
+    def update(self, kind: str, value: Array, donated: bool = False) -> None:
         deadline, bulky = self._servers.deadline(), self.layout.nbytes > _ONE_STEP_BYTES
 
-        def put(stage: str, line: Line, link: Link, slot: int, block: Block) -> None:
-            self._mover.put(line, link, _slot(stage, slot), value[block.where])
-
         with self._turns.take(deadline):
-            if bulky and (lease := self._windows.lease(self._geometry, deadline.left)):
+            filled = lease_behind(value, self._geometry) if donated else None
+            lease = filled or (
+                self._windows.lease(self._geometry, deadline.left) if bulky else None
+            )
+            if lease:
                 with lease:
-                    lease.fill(self._servers.lines, value)
+                    if not filled:
+                        lease.fill(self._servers.lines, value)
                     kind = ASSIGN_COPY if kind == "assign" else kind
                     self._write(kind, lambda _: None, deadline, lease.views)
             else:
-                self._write(
-                    kind, lambda stage: self._on_each_block(partial(put, stage), deadline), deadline
-                )
+                self._write(kind, partial(self._move, self._mover.put, value, deadline), deadline)
 
     def update_rows(self, kind: str, rows: Array, values: Array) -> None:
         deadline = self._servers.deadline()
@@ -137,8 +133,7 @@ class SplitStore:
                 _local_rows(rows, part, picked),
                 np.concatenate([piece.ravel() for piece in pieces]),
             ]
-            for slot, content in enumerate(slots):
-                self._mover.put(line, link, _slot(stage, slot), content)
+            self._mover.put(line, link, list(zip(_slots(stage, _ROW_SLOTS), slots, strict=True)))
 
         self._write(kind, lambda stage: self._on_each(partial(put, stage), deadline), deadline)
 
@@ -234,18 +229,29 @@ class SplitStore:
         pairs = zip(self._links, self._parts, strict=True)
         self._servers.call_each([(link, bound(link, part)) for link, part in pairs], deadline)
 
-    def _on_each_block(
-        self, work: Callable[[Line, Link, int, Block], None], deadline: Deadline
+    def _move(
+        self,
+        move: Callable[[Line, Link, Cargo], None],
+        matrix: Array,
+        deadline: Deadline,
+        stage: str | None,
     ) -> None:
-        """All servers at once, and a few blocks of each, so that copying overlaps sending."""
+        """Between `matrix` and a stage, or the blocks themselves.
 
-        def lane(link: Link, todo: Iterator[tuple[int, Block]], line: Line) -> None:
-            for slot, block in todo:
-                work(line, link, slot, block)
+        All servers go at once, and each in a few lanes, so that copying overlaps sending.
+        """
+
+        def lane(link: Link, todo: Iterator[Cargo], line: Line) -> None:
+            for batch in todo:
+                move(line, link, batch)
 
         calls: list[tuple[Link, Callable[[Line], None]]] = []
         for link, part in zip(self._links, self._parts, strict=True):
-            calls += [(link, partial(lane, link, enumerate(part)))] * min(_LANES, len(part))
+            names = _slots(stage, len(part)) if stage else [block.name for block in part]
+            todo = transport.batches(
+                [(n, matrix[b.where]) for n, b in zip(names, part, strict=True)]
+            )
+            calls += [(link, partial(lane, link, iter(todo)))] * min(_LANES, len(todo))
         self._servers.call_each(calls, deadline)
 
     def _handles(self, stage: str, slots: int) -> list[Array]:
@@ -299,12 +305,8 @@ class SplitStore:
         )
 
 
-def _slot(stage: str, index: int) -> str:
-    return f"stage/{stage}/{index}"
-
-
 def _slots(stage: str, count: int) -> list[str]:
-    return [_slot(stage, index) for index in range(count)]
+    return [f"stage/{stage}/{index}" for index in range(count)]
 
 
 def _marks(stage: str) -> tuple[int, int]:

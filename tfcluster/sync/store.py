@@ -33,8 +33,8 @@ class Store(Protocol):
 
     def gather(self, rows: Array, consistent: bool) -> Array: ...
 
-    def update(self, kind: str, value: Array) -> None:
-        """`kind` is one of DENSE_UPDATES."""
+    def update(self, kind: str, value: Array, donated: bool = False) -> None:
+        """`kind` is one of DENSE_UPDATES. A `donated` value is never touched again."""
 
     def update_rows(self, kind: str, rows: Array, values: Array) -> None:
         """`kind` is one of ROW_UPDATES."""

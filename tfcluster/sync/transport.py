@@ -18,27 +18,39 @@ from tfcluster.sync.session import Plan
 BULK_BYTES = 512 << 10
 """Up to this size a value travels with its step. Beyond it, more steps and a faster way pay."""
 
+_BLOCKS_A_STEP = 4
 _AT_ONCE = 8
+
+
+Cargo = Sequence[tuple[str, Array]]
+"""The names of resource variables, each with an array."""
 
 
 class Transport(Protocol):
     """Its methods run on helper threads, several at a time."""
 
-    def put(self, line: Line, link: Link, name: str, value: Array) -> None:
-        """Creates or replaces the resource variable `name`."""
+    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+        """Creates or replaces the resource variables."""
 
-    def get(self, line: Line, link: Link, name: str, out: Array) -> None:
-        """Copies the resource variable `name` into `out`."""
+    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+        """Copies the resource variables into the arrays."""
 
 
 class GrpcTransport:
-    """Feeds and fetches through the server's own session: one step, but slow for its size."""
+    """Feeds and fetches through the server's own session: one step each, but slow for its size."""
 
-    def put(self, line: Line, link: Link, name: str, value: Array) -> None:
-        link.run(line, (_put, value.dtype), string(link.handle(name)), value)
+    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+        for name, value in cargo:
+            link.run(line, (_put, value.dtype), string(link.handle(name)), value)
 
-    def get(self, line: Line, link: Link, name: str, out: Array) -> None:
-        out[...] = link.run(line, (read_block, out.dtype), string(link.handle(name)))[0]
+    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+        for name, out in cargo:
+            out[...] = link.run(line, (read_block, out.dtype), string(link.handle(name)))[0]
+
+
+def batches(cargo: Cargo) -> list[Cargo]:
+    """The blocks of one step travel side by side, with no gap for the next step to be set up."""
+    return [cargo[start : start + _BLOCKS_A_STEP] for start in range(0, len(cargo), _BLOCKS_A_STEP)]
 
 
 def put_zeros(

@@ -44,6 +44,14 @@ class Variable:
         self._need_numbers("assign_add")
         self._store.update("assign_add", self._dense(value))
 
+    def donate_add(self, value: Array) -> None:
+        """Like `assign_add`, for an array that nobody will touch again, even after an error.
+
+        If that array came from `read`, it may be in shared memory already, and is then not copied.
+        """
+        self._need_numbers("donate_add")
+        self._store.update("assign_add", self._dense(value), donated=True)
+
     def assign_sub(self, value: Any) -> None:
         self._need_numbers("assign_sub")
         self._store.update("assign_sub", self._dense(value))

@@ -4,7 +4,6 @@ import copy
 import logging
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -53,7 +52,6 @@ class Task:
         self._server: Any = None
         self._shared: SharedState | None = None
         self._resuming = link is not None and link.layout.resumes
-        self._shares: Counter[str] = Counter()
         self._agent = AgentCarrier(link) if link else None
 
     def __repr__(self) -> str:
@@ -164,19 +162,18 @@ class Task:
         *,
         staleness: int | None = None,
         among: Group = None,
+        overwrite: bool = False,
     ) -> "Replica":
         """Ties a model's variables to weights on the ps, and sets them to those.
 
-        The first worker to arrive supplies the weights, unless they exist. A task that is not
-        `among` the group, such as an evaluator, can only pull.
+        The first worker to arrive supplies the weights, unless they exist. With `overwrite` all
+        meet, and take the first one's. A task that is not `among` the group can only pull.
         """
         from tfcluster.training.group import Site
         from tfcluster.training.replica import Replica
 
         site = Site(self.name, self._state().peers, self._timeout, self.variable, self.barrier)
-        session, members = self._shares[name], self._members(among)
-        self._shares[name] += self.name in members
-        return Replica(site, variables, name, mode, staleness, members, session)
+        return Replica(site, variables, name, mode, staleness, self._members(among), overwrite)
 
     def save(self, folder: str | os.PathLike[str], keep: int | None = None) -> str:
         """Adds a checkpoint of all shared variables at one instant, and returns its prefix.

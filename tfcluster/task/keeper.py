@@ -48,8 +48,11 @@ def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
         due = time.monotonic() + every
         try:
             _save(state, folder, keep)
-        except PeerLost:
-            pass  # the launcher reports that, and the last checkpoint is the one to resume from
+        except PeerLost as error:
+            if link.peers[error.task].alive:  # a death is for the launcher to report
+                link.send(
+                    Notice(f"No checkpoint can be saved, since {error.task} does not answer.")
+                )
         except TFClusterError as error:
             link.send(Notice(f"{error} It will try again."))
     if saved := _save(state, folder, keep):

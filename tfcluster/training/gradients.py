@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfcluster.sync.link import Array
 from tfcluster.training.group import Rounds, Site
-from tfcluster.training.packing import common_dtype, flat_view, spans
+from tfcluster.training.packing import common_dtype, flat_view, spans, unpack
 
 Signature = list[str]
 
@@ -20,7 +20,7 @@ class Gradients:
         self._site, self._name = site, name
         self._sums: dict[str, tuple[Any, Array]] = {}
 
-    def mean(self, tensors: Sequence[Any], rounds: Rounds, givers: list[str]) -> list[Array]:
+    def mean(self, tensors: Sequence[Any], rounds: Rounds, givers: list[str]) -> list[Any]:
         dtype, places = common_dtype(tensors), spans(tensor.shape for tensor in tensors)
         total, flat = self._sum_for(places[-1].stop if places else 0, dtype)
         for tensor, span in zip(tensors, places, strict=True):
@@ -32,11 +32,7 @@ class Gradients:
         if self._site.task != givers[0]:
             total.assign_add(flat)
         rounds.wait()
-        mean = total.read()
-        return [
-            mean[span].reshape(tensor.shape).astype(tensor.dtype.as_numpy_dtype, copy=False)
-            for tensor, span in zip(tensors, places, strict=True)
-        ]
+        return list(unpack(total.read(), tensors))
 
     def _sum_for(self, size: int, dtype: np.dtype[Any]) -> tuple[Any, Array]:
         key = f"{self._name}/{dtype.name}x{size}"

@@ -17,7 +17,7 @@ from tfcluster.sync.link import Array
 if TYPE_CHECKING:
     from tfcluster.sync.variable import Variable
 
-_LEFT = 1 << 62
+_SESSION = 1 << 40
 _LONGEST_PAUSE = 0.05
 
 _log = logging.getLogger("tfcluster")
@@ -54,28 +54,31 @@ class Rounds:
 
 
 class Clocks:
-    """The number of rounds of each worker. They are on the ps, so they outlast its restart."""
+    """How far each worker has come. They are on the ps, so they outlast a worker's restart.
+
+    A clock counts rounds in its low bits, and above them how often the worker has left. So a
+    group can form again under the same name, and to have left is just to be far ahead.
+    """
 
     def __init__(self, site: Site, name: str, members: list[str], label: str) -> None:
         self._site, self._members, self._label = site, members, label
         self._row = members.index(site.task)
         self._clocks = site.variable(name, shape=len(members), dtype="int64")
-        clocks = self._clocks.read()
-        self._own = int(clocks[self._row] if clocks[self._row] < _LEFT else clocks.min() % _LEFT)
-        self._set(self._own)
+        self._own = int(self._clocks.read()[self._row])
+        self.session = self._own // _SESSION
 
     def tick(self) -> None:
         self._own += 1
         self._set(self._own)
 
     def leave(self) -> None:
-        self._set(_LEFT)
+        self._set((self.session + 1) * _SESSION)
 
     def await_slowest(self, staleness: int) -> None:
         self._await(self._own - staleness, f"to come within {staleness} rounds")
 
     def await_everyone(self) -> None:
-        self._await(_LEFT, "to finish")
+        self._await((self.session + 1) * _SESSION, "to finish")
 
     def _set(self, clock: int) -> None:
         self._clocks.scatter_update([self._row], clock)
@@ -107,4 +110,4 @@ class Clocks:
 
     def _may_go_on(self, row: int) -> bool:
         state = self._site.peers[self._members[row]]
-        return state.alive or state.returning
+        return state.returning or not state.gone

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfcluster.sync.layout import ALIGNMENT
 from tfcluster.sync.link import Array
 
 _IN_CACHE = 1 << 16  # elements
@@ -26,6 +27,25 @@ def common_dtype(values: Iterable[Any]) -> np.dtype[Any]:
 def flat_view(value: Any, dtype: np.dtype[Any]) -> Array:
     """Of a variable or a tensor. On the CPU, and in its own dtype, this copies nothing."""
     return np.asarray(tf.cast(tf.convert_to_tensor(value), dtype)).reshape(-1)
+
+
+def unpack(flat: Array, like: Sequence[Any]) -> Iterator[Any]:
+    """Tensors with the shapes and dtypes of `like`, in memory of their own."""
+    whole = None
+    for each, span in zip(like, spans(each.shape for each in like), strict=True):
+        size, shape = span.stop - span.start, tuple(each.shape)
+        if size < _IN_CACHE or flat.ctypes.data % ALIGNMENT:  # TensorFlow would abort on that
+            value = tf.convert_to_tensor(flat[span].reshape(shape))
+        else:
+            # Converting an array copies it twice. This wraps it, and then copies once.
+            with tf.device("/device:CPU:0"):
+                if whole is None:
+                    whole = tf.experimental.dlpack.from_dlpack(flat.__dlpack__())
+                value = tf.slice(whole, [span.start], [size])
+                if np.may_share_memory(np.asarray(value), flat):
+                    value = tf.raw_ops.DeepCopy(x=value)
+                value = tf.reshape(value, shape)
+        yield tf.cast(value, each.dtype)
 
 
 class Packing:
@@ -50,18 +70,21 @@ class Packing:
         self.dtype = common_dtype(self._variables)
         self._spans = spans(variable.shape for variable in self._variables)
         self.size = self._spans[-1].stop
+        self._unbounded = {
+            id(each) for each in self._variables if np.isinf(flat_view(each, self.dtype)).any()
+        }
 
     def describe(self) -> list[list[str]]:
         """A name and a kind for each. Only kinds must agree, as Keras numbers its own names."""
         return [
-            [_name(v), f"{tf.as_dtype(v.dtype).name} {json.dumps([*v.shape])}{_frozen(v)}"]
+            [_name(v), f"{tf.as_dtype(v.dtype).name} {json.dumps([*v.shape])}"]
             for v in self._variables
         ]
 
     def differences(self, others: list[list[str]]) -> Iterator[str]:
         for ours, theirs in zip_longest(self.describe(), others):
             if not ours:
-                yield f'it lacks variable "{theirs[0]}" ({theirs[1]})'
+                yield f"it lacks variable {theirs[0]} ({theirs[1]})"
             elif not theirs:
                 yield f'it has a further variable "{ours[0]}" ({ours[1]})'
             elif ours[1] != theirs[1]:
@@ -75,6 +98,9 @@ class Packing:
         for variable, span in zip(self._variables, self._spans, strict=True):
             factor = weights if variable.trainable else statistics
             now, before = flat_view(variable, self.dtype), base[span]
+            if id(variable) in self._unbounded:  # such as a mask: -inf minus -inf would be NaN
+                same = now == before
+                now, before[same] = np.where(same, 0, now), 0
             for start in range(0, len(now), _IN_CACHE):
                 piece = before[start : start + _IN_CACHE]
                 np.subtract(now[start : start + _IN_CACHE], piece, out=piece)
@@ -84,18 +110,15 @@ class Packing:
 
     def load(self, flat: Array) -> None:
         """Sets the variables. `flat` is changed to what they then hold, after rounding."""
-        for variable, span in zip(self._variables, self._spans, strict=True):
-            value, dtype = flat[span].reshape(tuple(variable.shape)), tf.as_dtype(variable.dtype)
-            if not variable.trainable and "variance" in _name(variable):
-                value = np.maximum(value, 0)  # a stale change can overshoot, and give NaN
-            variable.assign(value.astype(dtype.as_numpy_dtype, copy=False))
+        values = unpack(flat, self._variables)
+        for variable, span, value in zip(self._variables, self._spans, values, strict=True):
+            dtype = tf.as_dtype(variable.dtype)
+            if _name(variable).rpartition("/")[2].removesuffix(":0") == "moving_variance":
+                value = tf.maximum(value, 0)  # a stale change can overshoot, and give NaN
+            variable.assign(value)
             if dtype != self.dtype:
                 flat[span] = flat_view(variable, self.dtype)
 
 
 def _name(variable: Any) -> str:
     return str(getattr(variable, "path", None) or variable.name)
-
-
-def _frozen(variable: Any) -> str:
-    return "" if variable.trainable else " not trainable"

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfcluster.errors import TFClusterError
 from tfcluster.names import INTERNAL, list_tasks
+from tfcluster.sync.lines import key_of
 from tfcluster.sync.link import Array
 from tfcluster.training import gradients as grads
 from tfcluster.training.group import Clocks, Rounds, Site
@@ -29,30 +30,37 @@ class Replica:
         mode: str,
         staleness: int | None,
         members: list[str],
-        session: int,
+        overwrite: bool,
     ) -> None:
-        """`session` counts this task's earlier shares of the name, each with a group of its own."""
         check_mode(mode, staleness)
         self.name, self.mode, self.staleness = name, mode, staleness
         self._site, self._members = site, members
-        self._packing = Packing(variables)
+        self._packing = packing = Packing(variables)
         self._is_member = site.task in members
         self._left = False
-        prefix = f"{INTERNAL}{name}/{session}"
-        self._agree_on_model(f"{prefix}/model")
-        self._weights = site.variable(
-            name,
-            self._packing.pack if self._is_member else None,
-            **(
-                {"shape": self._packing.size, "dtype": self._packing.dtype}
-                if self._is_member
-                else {}
-            ),
-        )
+        prefix = f"{INTERNAL}{name}/{key_of(*members):x}"
+        if self._is_member:
+            first, theirs = self._agreed(f"{prefix}/model", [site.task, packing.describe()])
+            self._require_same(f"that on {first}", packing.differences(theirs))
+        # Unlike the above, this is in checkpoints. It has no names, which Keras numbers anew.
+        kinds = self._agreed(f"{name}/layout", [kind for _, kind in packing.describe()])
+        saved = [[f"number {number}", kind] for number, kind in enumerate(kinds)]
+        self._require_same("the weights on the ps or in the checkpoint", packing.differences(saved))
+        self._weights = site.variable(name, packing.pack if self._is_member else None)
         if self._is_member:
             self._clocks = Clocks(site, f"{prefix}/clocks", members, name)
+            first, theirs = self._agreed(f"{prefix}/{self._clocks.session}", [site.task, mode])
+            if theirs != mode:
+                self._require_same(
+                    f"that on {first}", [f'its mode is "{mode}", and not "{theirs}"']
+                )
             self._rounds = Rounds(site, f"{name} round", members)
-            self._gradients = grads.Gradients(site, f"{INTERNAL}{name}/gradients")
+            self._gradients = grads.Gradients(site, f"{prefix}/gradients")
+            if overwrite:
+                self._rounds.wait()  # everyone has pulled the last of the old weights
+                if site.task == members[0]:
+                    self._weights.assign(packing.pack())
+                self._rounds.wait()
         self._base: Array | None = None
         self.pull()
 
@@ -89,49 +97,51 @@ class Replica:
         tensors = [grads.dense(gradient) for gradient in gradients]
         given = [tensor for tensor in tensors if tensor is not None]
 
-        def exchange(*values: Any) -> list[Array]:
+        def exchange(*values: Any) -> list[Any]:
             each = iter(values)
             kinds = grads.signature([None if t is None else next(each) for t in tensors])
             return self._exchange(values, kinds)
 
         if tf.executing_eagerly():
-            found = [tf.convert_to_tensor(value) for value in exchange(*given)]
+            found = exchange(*given)
         else:
             found = tf.py_function(exchange, given, [tensor.dtype for tensor in given])
         means = iter(found)
         return [None if t is None else tf.ensure_shape(next(means), t.shape) for t in tensors]
 
-    def leave(self, wait: bool = False) -> None:
+    def leave(self, wait: bool = False, *, averaged: bool = False) -> None:
         """Pushes the last changes and leaves the group, which goes on without this worker.
 
         With `wait` it returns once all have left, with the final weights in the variables.
+        `averaged` is for last changes that are no training, and would be wrong if added up.
         """
         if self._is_member and not self._left:
             if self.mode == "sync":
                 changed = not np.array_equal(self._packing.pack(), self._held_base())
                 self._leave_round(self._begin(_LEAVING[changed]))
             else:
-                self._push(1, 1 / len(self._members))
+                share = 1 / len(self._members)
+                self._push(share if averaged else 1, share)
             self._left, self._base = True, None
             self._clocks.leave()
         if wait and self._is_member:
             self._clocks.await_everyone()
             self.pull()
 
-    def _agree_on_model(self, key: str) -> None:
-        def ours() -> Array:
-            model = [self._site.task, self.mode, self._packing.describe()]
-            return np.frombuffer(json.dumps(model).encode(), np.uint8)
+    def _agreed(self, key: str, ours: object) -> Any:
+        """What the first member to come here had."""
 
-        text = self._site.variable(key, ours if self._is_member else None).read().tobytes()
-        first, mode, theirs = json.loads(text)
-        problem = next(self._packing.differences(theirs), None)
-        if not problem and self._is_member and mode != self.mode:
-            problem = f'its mode is "{self.mode}", and not "{mode}"'
-        if problem:
+        def text() -> Array:
+            return np.frombuffer(json.dumps(ours).encode(), np.uint8)
+
+        variable = self._site.variable(key, text if self._is_member else None)
+        return json.loads(variable.read().tobytes())
+
+    def _require_same(self, other: str, problems: Iterable[str]) -> None:
+        for problem in problems:
             raise ValueError(
-                f'The model "{self.name}" on {self._site.task} differs from that on {first}: '
-                f"{problem}. Make the workers agree, or give each model its own name."
+                f'The model "{self.name}" on {self._site.task} differs from {other}: {problem}. '
+                "Make them agree, or give each model its own name."
             )
 
     def _begin(self, intent: str) -> dict[str, str]:
@@ -149,7 +159,7 @@ class Replica:
         self._rounds.wait()
         self._rounds.drop([task for task, intent in intents.items() if intent in _LEAVING])
 
-    def _exchange(self, tensors: Sequence[Any], kinds: grads.Signature) -> list[Array]:
+    def _exchange(self, tensors: Sequence[Any], kinds: grads.Signature) -> list[Any]:
         intents = self._begin(f"mean {grads.digest(kinds)}")
         givers = [task for task, intent in intents.items() if intent not in _LEAVING]
         # Those who leave take no further part, and the rest agree on that from here on.
@@ -167,7 +177,7 @@ class Replica:
 
     def _push(self, weights: float, statistics: float) -> None:
         base, self._base = self._held_base(), None
-        self._weights.assign_add(self._packing.change_since(base, weights, statistics))
+        self._weights.donate_add(self._packing.change_since(base, weights, statistics))
 
     def _held_base(self) -> Array:
         if self._base is None:

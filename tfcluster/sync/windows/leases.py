@@ -99,6 +99,11 @@ class Lease:
         weakref.finalize(array, self._give_back).atexit = False
         return array.view(layout.dtype).reshape(layout.matrix)
 
+    def backs(self, array: Array, geometry: Geometry) -> bool:
+        start = np.frombuffer(self._memory, np.uint8, 1).ctypes.data
+        same = geometry is self._geometry and array.ctypes.data == start
+        return same and array.flags.c_contiguous
+
     def _pair_with(self, matrix: Array) -> list[tuple[Array, Array]]:
         """Each part of the window, with the part of `matrix` that belongs there."""
         layout = self._geometry.layout
@@ -116,6 +121,10 @@ class Lease:
                 wire.send(self._connection, {"done": True})
         self.close()
 
+    def spoil(self) -> None:
+        """Nobody will use the window after this lease, which goes on."""
+        self._reusable = False
+
     def close(self) -> None:
         """Ends the lease so that nobody will use the window again."""
         self._reusable = False
@@ -123,10 +132,15 @@ class Lease:
         self._connection.close()
 
 
+def lease_behind(array: Array, geometry: Geometry) -> Lease | None:
+    """The lease whose window is this very array, as a read of that geometry returned it."""
+    return next((lease for lease in list(_lent) if lease.backs(array, geometry)), None)
+
+
 def _before_fork() -> None:
     # The child has the arrays too, and nobody can tell when it is done with them.
     for lease in list(_lent):
-        lease.close()
+        lease.spoil()
 
 
 os.register_at_fork(before=_before_fork)
