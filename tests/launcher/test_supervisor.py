@@ -190,3 +190,15 @@ def test_the_run_timeout_holds_through_restarts_of_the_cluster():
             run.exit("worker:0", 1)
         run.wait(2)
     assert run.supervisor.outcome.status == "timed_out"
+
+
+def test_a_hang_of_the_mirrored_strategy_on_a_ps_is_warned_of_early_and_then_timed_out():
+    stuck = {"worker:0": 'File "collective_all_reduce_strategy.py", line 6 in _initialize_multi'}
+    run = Replay({"ps": 1, "worker": COMMAND}).come_up()
+    for seconds, stacks in [(20, stuck), (100, {}), (5, stuck)]:
+        assert run.supervisor.outcome is None
+        run.wait(seconds)
+        run.send(e.Inspected(run.of(e.Inspect)[-1][1].number, stacks))
+    ((when, warning),) = run.of(e.Say)
+    assert (when, "Remove the ps job" in warning.text) == (20, True)
+    assert run.supervisor.outcome.status == "timed_out"

@@ -15,6 +15,7 @@ from tfcluster.spec import Spec
 TIMED_OUT = 124
 _INSPECTION_PATIENCE = 5.0
 _FIRST_CHECK = 20.0
+_LAST_CHECKS = 3
 
 Stacks = dict[str, str]
 
@@ -50,9 +51,14 @@ class Deadlines:
         if late:
             self._expire("start", "not ready", late, late)
         elif self._may_hang_on_ps():
-            self._check_mirrored(
-                lambda stuck: self._time_out("start", "not ready", [*stuck], stuck)
-            )
+            self._time_out_if_stuck(_LAST_CHECKS)
+
+    def _time_out_if_stuck(self, checks: int) -> None:
+        """More than once, since a task that happens to be busy is not looked at."""
+        self._check_mirrored(lambda stuck: self._time_out("start", "not ready", [*stuck], stuck))
+        if checks > 1:
+            again = partial(self._time_out_if_stuck, checks - 1)
+            self._alarms.set("check", _INSPECTION_PATIENCE, again)
 
     def _run_is_over(self) -> None:
         running = [task.name for task in self._roster if task.now.running]

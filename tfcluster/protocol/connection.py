@@ -1,5 +1,6 @@
 """A stream of messages for code that has no event loop."""
 
+import select
 import socket
 import threading
 from collections import deque
@@ -20,6 +21,8 @@ class Connection:
         self.socket = sock
         self._decoder = Decoder()
         self._received: deque[Message] = deque()
+        self._poller = select.poll()
+        self._poller.register(sock, select.POLLIN)
         self._send_lock = threading.Lock()
 
     @classmethod
@@ -49,6 +52,13 @@ class Connection:
                 raise EOFError
             self._received.extend(self._decoder.feed(data))
         return self._received.popleft()
+
+    def wait(self, milliseconds: int) -> bool:
+        """Whether there is something to receive.
+
+        A thread that blocks in recv is also woken, for nothing, when the other end reads.
+        """
+        return bool(self._received or self._poller.poll(milliseconds))
 
     def close(self) -> None:
         self.socket.close()

@@ -28,7 +28,7 @@ _ONE_STEP_BYTES = BULK_BYTES
 
 _SWEEP_PERIOD = 1.0
 _ROW_SLOTS = 3
-_LANES = 3
+_LANES = 2
 
 
 class SplitStore:

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import socket
-import struct
 import threading
 import time
 
@@ -17,7 +15,7 @@ from tfcluster.task.link import Link
 
 _AGENT_PATIENCE = 5.0  # the agent keeps the deadline; this is for when it is frozen itself
 # A signal that another thread caught does not end a receive, so Python gets a turn this often.
-_WAKE_UP = struct.pack("ll", 0, 250_000)
+_WAKE_UP_MS = 250
 
 
 def _arrival(
@@ -81,23 +79,20 @@ class AgentCarrier:
         try:
             return self._spare.pop()
         except IndexError:
-            connection = self._link.dial("visitor")
-            connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _WAKE_UP)
-            return connection
+            return self._link.dial("visitor")
 
     def _await_answer(
         self, connection: Connection, name: str, began: float, timeout: float
     ) -> Passed | Broken:
         while True:
-            try:
-                answer = connection.receive()
-            except BlockingIOError:
+            if not connection.wait(_WAKE_UP_MS):
                 if time.monotonic() > began + timeout + _AGENT_PATIENCE:
                     raise ClusterTimeout(
                         f'Barrier "{name}" got no answer from the agent of {self._link.task}. '
                         "Check whether that process is stopped or its host is overloaded."
-                    ) from None
+                    )
                 continue
+            answer = connection.receive()
             if isinstance(answer, (Passed, Broken)):
                 return answer
             if isinstance(answer, Awaiting):
