@@ -49,7 +49,7 @@ class _Panel:
 def check_plot(path: Path) -> None:
     """Raises SpecError unless `plot` could write there."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise SpecError("Plots need matplotlib. Install it with: pip install 'tfcluster[plot]'")
+        raise SpecError("Plots need matplotlib. Install it with: pip install matplotlib")
     if path.suffix.lower() not in _FORMATS:
         raise SpecError(f"{path}: The name of a plot must end in one of {', '.join(_FORMATS)}.")
     check_file(path)
