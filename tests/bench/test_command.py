@@ -94,7 +94,7 @@ def test_a_plot_without_matplotlib_is_refused_before_the_run(command, monkeypatc
     monkeypatch.delattr(testbed.Testbed, "expect")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     code, output = command("latency", "--plot", "a.png")
-    assert (code, "pip install 'pip install matplotlib'" in output) == (2, True)
+    assert (code, "pip install matplotlib" in output) == (2, True)
 
 
 def test_compare_fails_only_on_request(command, made_up):
