@@ -5,9 +5,6 @@ barriers, locks and variables read it. On a cluster that something else started 
 so everyone seems alive and only deadlines end a wait.
 """
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 # A task whose function raised is back once it is sent its next one. A caller that sends functions
@@ -40,29 +37,12 @@ class Peers:
 
     def __init__(self) -> None:
         self._states: dict[str, PeerState] = {}
-        self._listeners: list[Callable[[], None]] = []
-        self._lock = threading.Lock()
 
     def __getitem__(self, task: str) -> PeerState:
         return self._states.get(task, _NO_NEWS)
 
     def update(self, task: str, state: PeerState) -> None:
-        with self._lock:
-            self._states[task] = state
-            listeners = list(self._listeners)
-        for listener in listeners:
-            listener()
-
-    @contextmanager
-    def listening(self, listener: Callable[[], None]) -> Iterator[None]:
-        """Calls `listener` from another thread after each piece of news. It must not block."""
-        with self._lock:
-            self._listeners.append(listener)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._listeners.remove(listener)
+        self._states[task] = state
 
 
 _NO_NEWS = PeerState()
