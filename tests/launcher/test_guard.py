@@ -1,16 +1,12 @@
 """The cluster runs in one network namespace without any privilege, and is probed from another."""
 
-import os
-import shutil
 import subprocess
 import sys
-import uuid
 
 import pytest
+from network import Network, require
 from waiting import until
 
-HOST, OUTSIDER = "192.0.2.1", "192.0.2.2"
-NO_PRIVILEGE = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 CONNECT = "import socket, sys; socket.create_connection((sys.argv[1], sys.argv[2]), 5)"
 PORT = """
     config = json.loads(os.environ["TF_CONFIG"])
@@ -18,40 +14,24 @@ PORT = """
 """
 
 
-class Network:
-    def __init__(self):
-        self.names = [f"tfcluster-test-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-        self.inside, self.outside = (["nsenter", f"--net=/run/netns/{n}"] for n in self.names)
-
-    def build(self):
-        first, second = self.names
-        lines = [f"netns add {first}", f"netns add {second}"]
-        lines += [f"link add wire netns {first} type veth peer name wire netns {second}"]
-        for name, address in zip(self.names, (HOST, OUTSIDER), strict=True):
-            lines += [f"-n {name} address add {address}/24 dev wire"]
-            lines += [f"-n {name} link set {device} up" for device in ("wire", "lo")]
-        for line in lines:
-            subprocess.run(["ip", *line.split()], check=True)
-
-    def reaches(self, port, from_outside=True):
-        where, host = (self.outside, HOST) if from_outside else (self.inside, "127.0.0.1")
-        command = [*where, sys.executable, "-c", CONNECT, host, str(port)]
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0 or "ConnectionRefusedError" in result.stderr, result.stderr
-        return result.returncode == 0
-
-
 @pytest.fixture
 def network():
-    if not os.environ.get("CI") and (os.geteuid() or not all(map(shutil.which, ["ip", "setpriv"]))):
-        pytest.skip("making network namespaces takes root, iproute2 and util-linux")
-    network = Network()
-    try:
-        network.build()
+    require("setpriv")
+    with Network(["outsider"]) as network:
         yield network
-    finally:
-        for name in network.names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
+
+
+def unprivileged(network):
+    return [*network.launcher.enter, "setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+
+
+def reaches(network, port, from_outside=True):
+    source = network["outsider"] if from_outside else network.launcher
+    address = network.launcher.address if from_outside else "127.0.0.1"
+    command = [*source.enter, sys.executable, "-c", CONNECT, address, str(port)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 or "ConnectionRefusedError" in result.stderr, result.stderr
+    return result.returncode == 0
 
 
 def test_no_tensorflow_server_of_a_cluster_can_be_reached_from_outside(network, run_spec, script):
@@ -64,11 +44,11 @@ def test_no_tensorflow_server_of_a_cluster_can_be_reached_from_outside(network, 
         signal.pause()
     """)
     chief = {"command": command + " {ps_hosts} {worker_hosts} {address}", "preload": True}
-    run = run_spec({"chief": chief, "worker": 1, "ps": 1}, prefix=network.inside + NO_PRIVILEGE)
+    run = run_spec({"chief": chief, "worker": 1, "ps": 1}, prefix=unprivileged(network))
     own, *ports = (word.rpartition(":")[2] for word in run.expect("ports (.*)")[0].split())
-    assert network.reaches(own), "the probe must be able to get through"
-    assert [network.reaches(port) for port in ports] == [False] * 3
-    assert [network.reaches(port, from_outside=False) for port in ports] == [True] * 3
+    assert reaches(network, own), "the probe must be able to get through"
+    assert [reaches(network, port) for port in ports] == [False] * 3
+    assert [reaches(network, port, from_outside=False) for port in ports] == [True] * 3
     assert "Warning" not in run.screen
 
 
@@ -91,7 +71,7 @@ def test_an_early_intruder_is_cut_off_and_a_second_server_guarded(
     signal.pause()
     """
     )
-    run = run_spec({"worker": {"command": command}}, prefix=network.inside + NO_PRIVILEGE)
+    run = run_spec({"worker": {"command": command}}, prefix=unprivileged(network))
     (port,) = run.expect(r"port (\d+)")
     agent = run.agents()[1]
     agent.suspend()  # which holds open the moment between listening and being guarded
@@ -101,12 +81,13 @@ def test_an_early_intruder_is_cut_off_and_a_second_server_guarded(
         CONNECT.replace("socket.create", "s = socket.create")
         + "; print('in', flush=True); s.settimeout(None); s.recv(1)"
     )
-    intruder = program(*network.outside, sys.executable, "-c", stay, HOST, port)
+    outside, address = network["outsider"].enter, network.launcher.address
+    intruder = program(*outside, sys.executable, "-c", stay, address, port)
     intruder.expect("in")
     agent.resume()
     intruder.finish()
     run.expect("listening again")
-    until(lambda: not network.reaches(port))
+    until(lambda: not reaches(network, port))
 
 
 def test_a_refusal_is_warned_of_once(network, run_spec, script):
@@ -120,7 +101,7 @@ def test_a_refusal_is_warned_of_once(network, run_spec, script):
     """
     )
     jobs = {"worker": {"replicas": 3, "command": command}}
-    screen = run_spec(jobs, prefix=network.inside + NO_PRIVILEGE).finish().screen
+    screen = run_spec(jobs, prefix=unprivileged(network)).finish().screen
     assert screen.count("Warning: This system would not tie the cluster's ports to loopback") == 1
 
 
@@ -141,10 +122,10 @@ def test_the_launching_process_coordinates_and_its_own_server_is_guarded(network
             print("counted", int(count), count.device, "port", port, flush=True)
             sys.stdin.read()
     """)  # noqa: E501
-    argv = [*network.inside, *NO_PRIVILEGE, sys.executable, command.split()[1]]
+    argv = [*unprivileged(network), sys.executable, command.split()[1]]
     owner = program(*argv, stdin=subprocess.PIPE, env={"http_proxy": "http://127.0.0.1:1"})
     (port,) = owner.expect(r"counted 10 /job:ps\S+ port (\d+)")
-    assert not network.reaches(port)
-    assert network.reaches(port, from_outside=False)
+    assert not reaches(network, port)
+    assert reaches(network, port, from_outside=False)
     owner.process.stdin.close()
     owner.finish()
