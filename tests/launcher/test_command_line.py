@@ -41,9 +41,9 @@ def test_check_prints_the_schema(program):
 def test_check_warns_of_what_run_refuses(program, tmp_path):
     (tmp_path / "a.yaml").write_text("backend: ssh\njobs: {worker: {command: no-such-program}}")
     screen = program(*TFCLUSTER, "check", "a.yaml").finish().screen
-    assert "Warning: a.yaml: backend: ssh is not supported" in screen
+    assert "Warning: backend: ssh has no host for worker" in screen
     assert 'worker:0 cannot run "no-such-program"' in screen
-    assert "ssh is not supported" in program(*TFCLUSTER, "run", "a.yaml").finish(2).screen
+    assert "has no host for worker" in program(*TFCLUSTER, "run", "a.yaml").finish(2).screen
 
 
 def test_a_wrong_spec_gets_one_message_and_starts_nothing(program, tmp_path):

@@ -40,6 +40,9 @@ malloc: tcmalloc
 transport: grpc
 backend: ssh
 hosts: hostfile
+ssh: {python: ~/venv/bin/python, args: -p 22, address: {Node1: eth1}, copy: true, workdir: /w}
+slurm: {srun: [--mem=0], sbatch: --time=5 -p big, address: 10.0.0.0/8}
+max_restarts: 5
 """
 
 
@@ -49,24 +52,13 @@ def test_defaults(load, tmp_path):
     assert spec.tasks == ["worker:0", "worker:1", "ps:0"]
     assert spec.timeouts == Timeouts(start=120, run=None, linger=5, stop=10, sync=600)
     assert spec.jobs["ps"] == Job(1, None, {}, False, 0, "auto", None, "auto", True, None)
-    assert spec.unsupported() == []
+    assert spec.notices == ()
 
 
 def test_resolved_spec_loads_back_from_data_and_from_json(load):
     spec = load(EVERY_KEY)
     assert spec_from_dict(spec.to_data()) == spec
     assert load(json.dumps(spec.to_data(), indent="\t")) == spec
-
-
-def test_reserved_settings_are_each_named(load):
-    settings = [message.split(" is not supported")[0] for message in load(EVERY_KEY).unsupported()]
-    assert settings == [
-        "jobs.worker.gpus above 0",
-        "jobs.worker.hosts",
-        "backend: ssh",
-        "hosts",
-    ]
-    assert load("jobs: {worker: {gpus: 0}}").unsupported() == []
 
 
 @pytest.mark.parametrize(

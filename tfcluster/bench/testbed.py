@@ -14,7 +14,7 @@ from tfcluster.bench.timing import Pace, Timing
 from tfcluster.bench.units import describe
 from tfcluster.client.cluster import Cluster
 from tfcluster.client.launching import SpecSource, launch_from
-from tfcluster.errors import SpecError, TFClusterError
+from tfcluster.errors import TFClusterError
 from tfcluster.spec import load_spec, spec_from_dict
 
 Progress = Callable[[int, int, str], object]
@@ -159,8 +159,5 @@ def sweep(**axes: Sequence[int | str]) -> Iterator[dict[str, Any]]:
 def _read(source: SpecSource) -> dict[str, Any]:
     if source is None:
         return {}
-    is_path = isinstance(source, (str, os.PathLike))
     spec = load_spec(source) if isinstance(source, (str, os.PathLike)) else spec_from_dict(source)
-    if problems := replace(spec, checkpoint=None).unsupported():
-        raise SpecError(f"{source}: {problems[0]}" if is_path else problems[0])
     return replace(spec, timeouts=replace(spec.timeouts, run=None)).to_data()

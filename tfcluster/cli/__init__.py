@@ -1,17 +1,23 @@
 """The `tfcluster` command. Commands import what they need as they run, so --help is quick."""
 
+import importlib
+import pkgutil
 import sys
 
 import click
 
 import tfcluster
-from tfcluster.cli.bench import bench
-from tfcluster.cli.check import check
-from tfcluster.cli.run import run
 from tfcluster.errors import SpecError, TFClusterError
 
 
-@click.group(commands=[run, check, bench], context_settings={"help_option_names": ["-h", "--help"]})
+def _commands() -> list[click.Command]:
+    """Each module of this package lists its own."""
+    names = [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
+    modules = map(importlib.import_module, names)
+    return [command for module in modules for command in getattr(module, "COMMANDS", ())]
+
+
+@click.group(commands=_commands(), context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(tfcluster.__version__, prog_name="tfcluster")
 def program() -> None:
     """Run distributed TensorFlow like a single script."""

@@ -182,3 +182,6 @@ def compare(old: str, new: str, fail_over: float | None) -> int:
         what = describe(change.new.labels)
         click.echo(f"tfcluster: Regression of {change.loss:.0f}%: {what}", err=True)
     return int(bool(regressions))
+
+
+COMMANDS = [bench]

@@ -7,6 +7,7 @@ import click
 
 from tfcluster.cli import options
 from tfcluster.errors import SpecError
+from tfcluster.names import list_tasks
 from tfcluster.system.programs import check_program
 
 
@@ -19,7 +20,7 @@ def check(path: str | None, overrides: tuple[str, ...], as_json: bool, schema: b
     """Check a spec and print it with every default filled in. Starts nothing."""
     import yaml
 
-    from tfcluster.spec import json_schema, load_spec
+    from tfcluster.spec import by_host, json_schema, load_spec, place_tasks
 
     if schema:
         click.echo(json.dumps(json_schema(), indent=2))
@@ -31,9 +32,15 @@ def check(path: str | None, overrides: tuple[str, ...], as_json: bool, schema: b
         click.echo(json.dumps(spec.to_data(), indent=2))
     else:
         click.echo(yaml.safe_dump(spec.to_data(), sort_keys=False, allow_unicode=True), nl=False)
-    for problem in spec.unsupported():
-        click.echo(f"tfcluster: Warning: {path}: {problem}", err=True)
-    # Only a warning, since a spec is often checked on another machine than it runs on.
+    for notice in spec.notices:
+        click.echo(f"tfcluster: {notice}", err=True)
+    # Only warnings, since a spec is often checked on another machine than it runs on.
+    try:
+        if spec.backend == "ssh":
+            for host, tasks in by_host(place_tasks(spec)).items():
+                click.echo(f"tfcluster: On {host}: {list_tasks(tasks)}", err=True)
+    except SpecError as error:
+        click.echo(f"tfcluster: Warning: {error}", err=True)
     for name, job in spec.jobs.items():
         try:
             if job.command:
@@ -41,3 +48,6 @@ def check(path: str | None, overrides: tuple[str, ...], as_json: bool, schema: b
                 check_program(f"{name}:0", job.command[0], str(spec.workdir), env)
         except SpecError as error:
             click.echo(f"tfcluster: Warning: {path}: {error}", err=True)
+
+
+COMMANDS = [check]

@@ -5,25 +5,9 @@ from pathlib import Path
 import click
 
 from tfcluster.cli import options
-from tfcluster.errors import SpecError
-
-_COMMAND = "tfcluster.command"
 
 
-class _EndsInCommand(click.Command):
-    """Keeps what follows `--` apart, which click would mix with the other arguments."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        ctx.meta[_COMMAND] = args[end + 1 :]
-        try:
-            return super().parse_args(ctx, args[:end])
-        except click.NoSuchOption as error:
-            advice = "A command and its options go after --, as in: -- python train.py --lr 3"
-            raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
-
-
-@click.command(cls=_EndsInCommand)
+@click.command(cls=options.EndsInCommand)
 @click.argument("paths", nargs=-1, metavar="[SPEC] [-- ARGS]")
 @options.overrides
 @click.option(
@@ -61,7 +45,7 @@ def run(
     from tfcluster.launcher.foreground import run_in_foreground
     from tfcluster.spec import load_spec, spec_from_flags
 
-    command = context.meta[_COMMAND]
+    command = options.trailing(context)
     shaped = chief or evaluator or preload or (ps, workers, on) != (None, None, None)
     if len(paths) > 1 or (paths and paths[0].endswith(".py")):
         example = " ".join(paths if len(paths) > 1 else ("python", *paths))
@@ -86,6 +70,7 @@ def run(
         )
     else:
         raise click.UsageError("Give a spec, or a command after --, as in: -- python train.py")
-    if problems := spec.unsupported():
-        raise SpecError(f"{paths[0]}: {problems[0]}" if paths else problems[0])
     return run_in_foreground(spec, run_dir)
+
+
+COMMANDS = [run]

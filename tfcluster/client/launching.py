@@ -15,7 +15,7 @@ from tfcluster.launcher.run import Run
 from tfcluster.spec import Spec, load_spec, spec_from_dict
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any] | None
-_SETTINGS = {field.name for field in fields(Spec)}
+_SETTINGS = {field.name for field in fields(Spec)} - {"notices"}
 
 
 def launch(
@@ -55,8 +55,6 @@ def prepare_run(
     **keywords: Any,
 ) -> Run:
     resolved = _resolve(spec, keywords)
-    if problems := resolved.unsupported():
-        raise SpecError(problems[0])
     folder = None if run_dir is None else RunFolder(resolved.name, Path(run_dir))
     console = Console.for_library(resolved.tasks) if echo else Console(resolved.tasks)
     return Run(resolved, console, folder, agents, until_closed=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tfcluster.peers import PeerState
+from tfcluster.spec.model import RestartOn
 
 Status = Literal["succeeded", "failed", "timed_out", "interrupted"]
 
@@ -56,6 +57,7 @@ class TaskRecord:
     resident: bool
     waited_for: bool
     restarts_left: int
+    restart_on: RestartOn = "failure"
     starts: int = 0
     now: Attempt = field(default_factory=Attempt)
     peer: PeerState = field(default_factory=PeerState)
@@ -63,6 +65,11 @@ class TaskRecord:
     @property
     def restarts(self) -> int:
         return max(0, self.starts - 1)
+
+    @property
+    def must_stay(self) -> bool:
+        """Whether even code 0 calls for a restart. It cannot where the run waits for that code."""
+        return self.restart_on == "exit" and not self.waited_for
 
     @property
     def done(self) -> bool:

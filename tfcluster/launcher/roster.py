@@ -1,5 +1,6 @@
 """Keeps the record of each task up to date, and tells the other tasks who has come and gone."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,11 +18,13 @@ class Roster:
     ) -> None:
         self._log_path, self._decide = log_path, decide
         self.state_in_use = False
+        self._restarts_left = math.inf if spec.max_restarts is None else spec.max_restarts
         self._tasks: dict[str, TaskRecord] = {}
         for name in spec.tasks:
             job = spec.jobs[job_of(name)]
-            waited_for = job_of(name) in spec.wait_for
-            self._tasks[name] = TaskRecord(name, job.command is None, waited_for, job.restarts)
+            self._tasks[name] = TaskRecord(
+                name, job.command is None, spec.waits_for(name), job.restarts, job.restart_on
+            )
         if spec.checkpoint:
             self._tasks[KEEPER_TASK] = TaskRecord(KEEPER_TASK, True, False, 0)
         if "ps" not in spec.jobs:
@@ -50,10 +53,23 @@ class Roster:
         self._decide(StartTask(task.name, task.starts))
         task.starts += 1
 
+    def may_restart(self, task: TaskRecord) -> bool:
+        """Whether the way that the task has ended brings it back in place."""
+        if task.restart_on == "signal" and (task.now.exit_code or 0) < 128:
+            return False
+        return min(task.restarts_left, self._restarts_left) > 0
+
+    def spend_restart(self, task: TaskRecord) -> int:
+        """Returns how many the task has left."""
+        task.restarts_left -= 1
+        self._restarts_left -= 1
+        task.now.restart_due = True
+        return int(min(task.restarts_left, self._restarts_left))
+
     def left(self, task: TaskRecord, reason: str, *, alive: bool, gone: bool = True) -> None:
         departures = task.peer.departures + 1
-        crashed = task.now.code != 0 and not task.now.ended_by
-        returning = not alive and (task.now.restart_due or (crashed and task.restarts_left > 0))
+        unwanted = (task.now.code != 0 or task.must_stay) and not task.now.ended_by
+        returning = not alive and (task.now.restart_due or (unwanted and self.may_restart(task)))
         self._tell(
             task, alive=alive, gone=gone, reason=reason, departures=departures, returning=returning
         )

@@ -18,7 +18,7 @@ from tfcluster.launcher.supervisor import Supervisor
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop, Timer
-from tfcluster.spec import Spec
+from tfcluster.spec import Spec, place_tasks
 from tfcluster.system.limits import allow_open_files
 
 _RELEASE_PATIENCE = 5.0
@@ -39,6 +39,7 @@ class Run:
         until_closed: bool = False,
     ) -> None:
         self.spec, self.console, self.folder = spec, console, folder
+        self.placement = place_tasks(spec)
         self.loop = Loop()
         self.logs = Logs(self.warn)
         self.layout = m.Layout({}, {}, 0)
@@ -58,6 +59,8 @@ class Run:
     def execute(self) -> Outcome:
         """Returns when nothing of the run is left. Raises if it could not begin."""
         began = time.monotonic()
+        for notice in self.spec.notices:
+            self.console.say(notice)
         try:
             self._converse()
         finally:

@@ -19,6 +19,7 @@ _CAUSE_PATIENCE = 1.0  # for the real cause to show, when the first failure only
 _NEWS_TIME = 0.5  # for the other tasks to hear of a failure before they get TERM
 _EXIT_PATIENCE = 3.0  # for a task that has raised to get through its exit handlers
 _LONGEST_BACK_OFF = 30.0
+_ENDLESS = 100_000  # restarts: so many are a way to say "always", and not worth counting down
 
 
 class Supervisor:
@@ -128,6 +129,8 @@ class Supervisor:
         self.roster.left(task, life.fate, alive=False)
         if life.ended_by is None and (code != 0 or task.resident):
             self._on_failure(task)
+        elif task.must_stay and self._live and not life.ended_by and self.roster.may_restart(task):
+            self._restart(task)
         if life.restart_due:
             self._decide(m.Signal([task.name], "SIGKILL"))  # its children may hold the port
         self._check_success()
@@ -170,17 +173,19 @@ class Supervisor:
         task.now.failed_at = self._alarms.now
         if not self._live or task.now.ended_by or (self.work_is_done and not task.resident):
             return
-        if task.restarts_left:
-            task.restarts_left -= 1
-            task.now.restart_due = True
-            left = f"{task.restarts_left} more left"
-            self._decide(e.Say(f"{task.name} {task.now.fate}. Restarting it ({left})."))
-            kill = partial(self._kill_if_stuck, task, task.starts)
-            self._alarms.set(f"exit {task.name}", _EXIT_PATIENCE, kill)
+        if self.roster.may_restart(task):
+            self._restart(task)
         elif not self._only_noticed(task):
             self._fail(task)
         elif sum(t.now.failed_at is not None and not t.now.restart_due for t in self.roster) == 1:
             self._alarms.set("blame", _CAUSE_PATIENCE, partial(self._blame_the_absent, task))
+
+    def _restart(self, task: TaskRecord) -> None:
+        left = self.roster.spend_restart(task)
+        count = f" ({left} more left)" if left < _ENDLESS else ""
+        self._decide(e.Say(f"{task.name} {task.now.fate}. Restarting it{count}."))
+        kill = partial(self._kill_if_stuck, task, task.starts)
+        self._alarms.set(f"exit {task.name}", _EXIT_PATIENCE, kill)
 
     def _kill_if_stuck(self, task: TaskRecord, starts: int) -> None:
         if task.starts == starts and task.now.running:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tfcluster.spec.commands import PythonCommand, fill_command, parse_python_command
+from tfcluster.spec.hosts import LOCAL_HOST, by_host, place_tasks
 from tfcluster.spec.model import Job, Spec, Timeouts
 from tfcluster.spec.roles import tf_config
 
@@ -10,14 +11,17 @@ if TYPE_CHECKING:
     from tfcluster.spec.loading import json_schema, load_spec, spec_from_dict, spec_from_flags
 
 __all__ = [
+    "LOCAL_HOST",
     "Job",
     "PythonCommand",
     "Spec",
     "Timeouts",
+    "by_host",
     "fill_command",
     "json_schema",
     "load_spec",
     "parse_python_command",
+    "place_tasks",
     "spec_from_dict",
     "spec_from_flags",
     "tf_config",

@@ -29,7 +29,7 @@ def read_text(path: Path) -> str:
     raw = _read_bytes(path)
     text = raw.decode(_encoding(raw), errors="replace")
     if "\0" in text or text.count("\ufffd") > len(text) / 4:
-        raise SpecError(f"{path}: This is not a text file. A spec is written in YAML or JSON.")
+        raise SpecError(f"{path}: This is not a text file. Check that it is the right one.")
     text = re.sub(r"\r\n?", "\n", text)
     # Files joined with `cat` have a byte order mark at the start of each part.
     return re.sub("(?m)^\ufeff+", "", text)
@@ -49,14 +49,14 @@ def _read_bytes(path: Path) -> bytes:
     except FileNotFoundError:
         raise SpecError(f"{path}: There is no such file. {_nearby(path)}") from None
     except IsADirectoryError:
-        raise SpecError(f"{path}: This is a folder. Name a spec file in it.") from None
+        raise SpecError(f"{path}: This is a folder. Name a file in it.") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise SpecError(f"{path}: The file cannot be read: {reason}.") from None
     if len(raw) > limits.FILE_BYTES:
         raise SpecError(
-            f"{path}: The file is larger than {limits.FILE_BYTES // 1024} KiB, the limit for a "
-            "spec. Check that it is the right file."
+            f"{path}: The file is larger than {limits.FILE_BYTES // 1024} KiB, which is the "
+            "limit. Check that it is the right file."
         )
     return raw
 

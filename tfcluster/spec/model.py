@@ -1,15 +1,20 @@
 """A resolved spec: checked, with every default and short form spelled out."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from tfcluster.names import task_name
+from tfcluster.names import job_of, task_name
 
 FORMAT = 1
 
 Hosts = tuple[str, ...] | str | None
-"""Host names, or the path of a hostfile as it was written."""
+"""Host names, or the absolute path of a hostfile."""
+
+Address = str | dict[str, str]
+"""What peers call a host: "auto", an interface or a subnet, or one of these or an address each."""
+
+RestartOn = Literal["failure", "signal", "exit"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Job:
     ports: Literal["auto"] | tuple[int, ...]
     server: bool
     hosts: Hosts
+    restart_on: RestartOn = "failure"
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Timeouts:
     linger: float
     stop: float
     sync: float
+    heartbeat: float = 20.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,23 @@ class Checkpoint:
     dir: str
     every: float
     keep: int
+
+
+@dataclass(frozen=True)
+class Ssh:
+    python: str | None
+    address: Address
+    args: tuple[str, ...]
+    workdir: str | None
+    copy: bool
+
+
+@dataclass(frozen=True)
+class Slurm:
+    python: str | None
+    address: Address
+    srun: tuple[str, ...]
+    sbatch: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -55,6 +79,7 @@ class Spec:
     env: dict[str, str]
     jobs: dict[str, Job]
     wait_for: tuple[str, ...]
+    """Jobs, or single tasks."""
     restarts: int
     timeouts: Timeouts
     checkpoint: Checkpoint | None
@@ -62,33 +87,24 @@ class Spec:
     transport: Literal["auto", "grpc"]
     backend: Literal["local", "ssh", "slurm"]
     hosts: Hosts
+    ssh: Ssh
+    slurm: Slurm
+    max_restarts: int | None
+    notices: tuple[str, ...] = field(default=(), compare=False)
+    """What the user should hear once about how the spec was read."""
 
     @property
     def tasks(self) -> list[str]:
         return [task_name(name, i) for name, job in self.jobs.items() for i in range(job.replicas)]
 
-    def unsupported(self) -> list[str]:
-        """A message for each valid setting that this version cannot carry out."""
-        no_hosts = "Remove it to run every task on this host."
-        found = []
-        for name, job in self.jobs.items():
-            if job.gpus:
-                advice = "Remove it, and choose GPUs with CUDA_VISIBLE_DEVICES in the job's env."
-                found.append((f"jobs.{name}.gpus above 0", advice))
-            if job.hosts is not None:
-                found.append((f"jobs.{name}.hosts", no_hosts))
-        if self.backend != "local":
-            found.append((f"backend: {self.backend}", no_hosts))
-        if self.hosts is not None:
-            found.append(("hosts", no_hosts))
-        return [
-            f"{setting} is not supported by this version of tfcluster. {advice}"
-            for setting, advice in found
-        ]
+    def waits_for(self, task: str) -> bool:
+        return task in self.wait_for or job_of(task) in self.wait_for
 
     def to_data(self) -> dict[str, Any]:
         """The spec in JSON's types. Loading it gives an equal spec."""
-        return {"format": FORMAT, **_json_ready(asdict(self))}
+        data = {"format": FORMAT, **_json_ready(asdict(self))}
+        del data["notices"]
+        return data
 
 
 def _json_ready(value: Any) -> Any:

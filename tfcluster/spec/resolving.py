@@ -8,7 +8,7 @@ from tfcluster.errors import SpecError
 from tfcluster.names import task_name
 from tfcluster.spec import limits
 from tfcluster.spec.commands import parse_python_command
-from tfcluster.spec.model import Checkpoint, Job, Spec, Timeouts
+from tfcluster.spec.model import Checkpoint, Hosts, Job, Slurm, Spec, Ssh, Timeouts
 from tfcluster.spec.roles import find_job
 from tfcluster.spec.settings import JobSettings, SpecSettings, read_settings
 from tfcluster.spec.tree import Entry, did_you_mean, shown
@@ -20,7 +20,7 @@ def resolve(root: Entry, *, name: str, base: Path, extra_args: Sequence[str] = (
     settings = read_settings(root)
     _check_counts(root, settings)
     jobs = {
-        job: _job(root, job, written, tuple(extra_args))
+        job: _job(root, job, written, base, tuple(extra_args))
         for job, written in settings.jobs.items()
         if written.replicas
     }
@@ -29,7 +29,10 @@ def resolve(root: Entry, *, name: str, base: Path, extra_args: Sequence[str] = (
             ("jobs",),
             'has no job with a command to take the arguments after "--". Give a job a command.',
         )
-    _check_ports(root, jobs)
+    _check_ports(root, jobs, one_host=settings.backend == "local")
+    _check_copy(root, settings)
+    has_hosts = settings.hosts or any(job.hosts for job in jobs.values())
+    unused = "Every task runs on this machine. To use `hosts`, set `backend: ssh`."
     return Spec(
         name=settings.name or safe_name(name),
         workdir=_workdir(root, base, settings.workdir),
@@ -42,7 +45,11 @@ def resolve(root: Entry, *, name: str, base: Path, extra_args: Sequence[str] = (
         malloc=settings.malloc,
         transport=settings.transport,
         backend=settings.backend,
-        hosts=settings.hosts,
+        hosts=_hosts(base, settings.hosts),
+        ssh=Ssh(**settings.ssh.model_dump(by_alias=True)),
+        slurm=Slurm(**dict(settings.slurm)),
+        max_restarts=settings.max_restarts,
+        notices=(unused,) if has_hosts and settings.backend == "local" else (),
     )
 
 
@@ -68,7 +75,7 @@ def _check_counts(root: Entry, settings: SpecSettings) -> None:
         )
 
 
-def _job(root: Entry, name: str, job: JobSettings, extra_args: tuple[str, ...]) -> Job:
+def _job(root: Entry, name: str, job: JobSettings, base: Path, extra_args: tuple[str, ...]) -> Job:
     command = job.command + extra_args if job.command else None
     if command and job.server:
         raise root.error(
@@ -96,11 +103,27 @@ def _job(root: Entry, name: str, job: JobSettings, extra_args: tuple[str, ...]) 
         gpus=job.gpus,
         ports="auto" if job.ports is None else job.ports,
         server=serves_by_default if job.server is None else job.server,
-        hosts=job.hosts,
+        hosts=_hosts(base, job.hosts),
+        restart_on=job.restart_on,
     )
 
 
-def _check_ports(root: Entry, jobs: dict[str, Job]) -> None:
+def _hosts(base: Path, written: Hosts) -> Hosts:
+    is_file = isinstance(written, str)
+    return os.path.abspath(base / os.path.expanduser(str(written))) if is_file else written
+
+
+def _check_copy(root: Entry, settings: SpecSettings) -> None:
+    temporary = settings.backend == "ssh" and settings.ssh.copy_ and not settings.ssh.workdir
+    if temporary and settings.checkpoint and not settings.checkpoint.dir.startswith(("/", "~")):
+        raise root.error(
+            ("checkpoint", "dir"),
+            "is inside the copy of the workdir, which does not outlast a run that is killed. "
+            "Give an absolute path on the first ps's host, or keep the copy with ssh.workdir.",
+        )
+
+
+def _check_ports(root: Entry, jobs: dict[str, Job], one_host: bool) -> None:
     owners: dict[int, str] = {}
     for name, job in jobs.items():
         if job.ports == "auto":
@@ -112,7 +135,7 @@ def _check_ports(root: Entry, jobs: dict[str, Job]) -> None:
                 'Give one port per replica, or "auto".',
             )
         for index, port in enumerate(job.ports):
-            if port in owners:
+            if one_host and port in owners:
                 raise root.error(
                     ("jobs", name, "ports", index),
                     f"is {port}, which {owners[port]} has already. Give each task its own port.",
@@ -144,12 +167,18 @@ def _wait_for(root: Entry, settings: SpecSettings, jobs: dict[str, Job]) -> tupl
 
     awaited = []
     for index, written in enumerate(settings.wait_for):
-        name = find_job(written, settings.jobs)
+        job, colon, number = written.partition(":")
+        name = find_job(job, settings.jobs)
         if name is None:
             advice = did_you_mean(written, jobs, f"The jobs are {', '.join(jobs)}.")
             raise root.error(("wait_for", index), f"is {shown(written)}, which is no job. {advice}")
+        if name in commanded and colon and number not in map(str, range(jobs[name].replicas)):
+            last = task_name(name, jobs[name].replicas - 1)
+            raise root.error(
+                ("wait_for", index), f"is {shown(written)}, which is no task. The last is {last}."
+            )
         if name in commanded:
-            awaited.append(name)
+            awaited.append(name + colon + number)
         elif name in jobs:
             raise root.error(
                 ("wait_for", index),

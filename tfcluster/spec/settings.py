@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails
 
 from tfcluster.spec import values
-from tfcluster.spec.model import FORMAT
+from tfcluster.spec.model import FORMAT, RestartOn
 from tfcluster.spec.roles import ROLES
 from tfcluster.spec.tree import Entry, Key, did_you_mean, is_env, is_null, shown
 from tfcluster.spec.values import OrEmpty, OrNull, expecting
@@ -26,6 +26,7 @@ class JobSettings(_Settings):
     env: values.Env = Field(default_factory=dict)
     preload: values.Flag = False
     restarts: values.Count = 0
+    restart_on: Annotated[RestartOn, expecting("failure, signal or exit")] = "failure"
     threads: values.Threads = "auto"
     gpus: Annotated[values.Gpus | None, OrNull] = None
     ports: values.Ports = None
@@ -41,6 +42,7 @@ class TimeoutSettings(_Settings):
     linger: values.Duration = 5.0
     stop: values.Duration = 10.0
     sync: values.PositiveDuration = 600.0
+    heartbeat: values.PositiveDuration = 20.0
 
 
 class CheckpointSettings(_Settings):
@@ -49,6 +51,26 @@ class CheckpointSettings(_Settings):
     dir: values.FilledText
     every: values.PositiveDuration = 60.0
     keep: values.PositiveCount = 3
+
+
+class _RemoteSettings(_Settings):
+    python: Annotated[values.FilledText | None, OrNull] = None
+    address: values.Address = "auto"
+
+
+class SshSettings(_RemoteSettings):
+    """The options of `backend: ssh`."""
+
+    args: values.Arguments = ()
+    workdir: Annotated[values.FilledText | None, OrNull] = None
+    copy_: values.Flag = Field(default=False, alias="copy")  # pydantic has a method of that name
+
+
+class SlurmSettings(_RemoteSettings):
+    """The options of `backend: slurm`, and of the batch script."""
+
+    srun: values.Arguments = ()
+    sbatch: values.Arguments = ()
 
 
 def _long_form(job: object) -> object:
@@ -73,6 +95,7 @@ class SpecSettings(_Settings):
     ]
     wait_for: Annotated[values.JobNames | None, OrNull] = None
     restarts: values.Count = 0
+    max_restarts: Annotated[values.Count | None, OrNull] = None
     timeouts: Annotated[TimeoutSettings, OrEmpty] = Field(default_factory=TimeoutSettings)
     checkpoint: Annotated[CheckpointSettings | None, OrNull] = None
     malloc: Annotated[
@@ -81,6 +104,8 @@ class SpecSettings(_Settings):
     transport: Annotated[Literal["auto", "grpc"], expecting("auto or grpc")] = "auto"
     backend: Annotated[Literal["local", "ssh", "slurm"], expecting("local, ssh or slurm")] = "local"
     hosts: Annotated[values.Hosts | None, OrNull] = None
+    ssh: Annotated[SshSettings, OrEmpty] = Field(default_factory=SshSettings)
+    slurm: Annotated[SlurmSettings, OrEmpty] = Field(default_factory=SlurmSettings)
 
 
 def json_schema() -> dict[str, Any]:
@@ -144,6 +169,8 @@ def _advice_on_unknown(parent: Key, name: str) -> str:
         (): SpecSettings,
         ("timeouts",): TimeoutSettings,
         ("checkpoint",): CheckpointSettings,
+        ("ssh",): SshSettings,
+        ("slurm",): SlurmSettings,
     }
     section = sections.get(parent, JobSettings)
     if name.strip() != name:
@@ -156,5 +183,5 @@ def _advice_on_unknown(parent: Key, name: str) -> str:
         return 'It belongs to a job, under "jobs:". Check the indentation.'
     if section is JobSettings and name in SpecSettings.model_fields:
         return "It belongs at the top level. Check the indentation."
-    known = section.model_fields
+    known = [field.alias or key for key, field in section.model_fields.items()]
     return did_you_mean(name, known, f"The settings here are {', '.join(known)}.")

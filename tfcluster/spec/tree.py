@@ -83,7 +83,7 @@ def is_env(key: Key) -> bool:
 
 
 def canonical_name(parent: Key, name: str) -> str:
-    if is_env(parent):
+    if is_env(parent) or parent[1:] == ("address",):
         return name
     return canonical_job(name) if parent == ("jobs",) else name.lower()
 

@@ -23,6 +23,7 @@ from pydantic import (
 
 from tfcluster.spec import limits
 from tfcluster.spec.commands import split_command
+from tfcluster.spec.hosts import checked_host
 from tfcluster.spec.tree import is_null, shown
 
 # TensorFlow parses nothing else as the job in a device name.
@@ -165,7 +166,19 @@ def _hosts(value: object) -> tuple[str, ...] | str:
         return _filled_text(value)
     if not value:
         raise ValueError("is an empty list. Name a host, or leave it out.")
-    return tuple(_filled_text(host) for host in value)
+    return tuple(checked_host(_filled_text(host)) for host in value)
+
+
+def _arguments(value: object) -> object:
+    if is_null(value):
+        return []
+    return value if isinstance(value, list) else split_command(_text(value))
+
+
+def _address(value: object) -> str | dict[str, str]:
+    if isinstance(value, dict):
+        return {host: _filled_text(address) for host, address in value.items()}
+    return _filled_text(value)
 
 
 def _either(*schemas: dict[str, Any]) -> WithJsonSchema:
@@ -198,6 +211,14 @@ Command = Annotated[
 ]
 Hosts = Annotated[
     tuple[str, ...] | str, PlainValidator(_hosts), _either(_STRING, _list_of(_STRING))
+]
+Arguments = Annotated[
+    tuple[Text, ...], BeforeValidator(_arguments), _either(_STRING, _list_of(_SCALAR))
+]
+Address = Annotated[
+    str | dict[str, str],
+    PlainValidator(_address),
+    _either(_STRING, {"type": "object", "additionalProperties": _STRING}),
 ]
 Flag = Annotated[bool, expecting("true or false", booleans=True)]
 Count = Annotated[int, Field(ge=0), expecting("a whole number, 0 or more")]

@@ -1,0 +1,129 @@
+"""Hosts: their names, hostfiles, and which task runs on which."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tfcluster.errors import SpecError
+from tfcluster.names import index_of, job_of, list_tasks, task_name
+from tfcluster.spec import limits
+from tfcluster.spec.model import Spec
+
+LOCAL_HOST = "localhost"
+
+# ssh puts a host into the user's ProxyCommand and Match exec, which a shell runs.
+_HOST = re.compile(r"(?:\w[\w.+@-]*@)?[\w:][\w.:+%-]{0,254}")
+_SLOTS = re.compile(r"(slots|count|cpu|max[-_]slots)=(.*)", re.IGNORECASE)
+_LINE = 'Write one host a line, like "node1 slots=2".'
+
+
+@dataclass(frozen=True)
+class _Host:
+    name: str
+    slots: int | None = None
+
+
+def checked_host(name: str) -> str:
+    """Raises a ValueError that continues a sentence about the name."""
+    if not _HOST.fullmatch(name):
+        raise ValueError(
+            f"has {name[:60]!r}, which cannot name a host. Give a name, an address or an alias "
+            'from your ssh config, with "user@" before it if need be.'
+        )
+    if re.fullmatch(r"[^:]+:\d+", name):
+        raise ValueError(
+            f"has {name!r}, but a host takes no port. Put ssh's port in your ssh config or in "
+            "ssh.args, and a task's in its job's `ports`."
+        )
+    return name
+
+
+def place_tasks(spec: Spec, allocation: Sequence[str] = ()) -> dict[str, str]:
+    """The host of each task. `allocation` stands in for the top-level `hosts`. Raises SpecError."""
+    if spec.backend == "local":
+        return dict.fromkeys(spec.tasks, LOCAL_HOST)
+    takers: dict[tuple[str, ...] | str, list[str]] = {}
+    for name, job in spec.jobs.items():
+        if not (hosts := job.hosts or spec.hosts or tuple(allocation)):
+            raise SpecError(
+                f"backend: {spec.backend} has no host for {name}. Add `hosts: [a, b]`, or "
+                "`hosts:` with the path of a hostfile."
+            )
+        takers.setdefault(hosts, []).extend(task_name(name, i) for i in range(job.replicas))
+    placed: dict[str, str] = {}
+    for hosts, tasks in takers.items():
+        listed = _read_hostfile(Path(hosts)) if isinstance(hosts, str) else [*map(_Host, hosts)]
+        placed.update(zip(tasks, _in_turn(listed), strict=False))
+        if left := [task for task in tasks if task not in placed]:
+            raise SpecError(
+                f"{hosts}: There are {len(tasks)} tasks for {len(tasks) - len(left)} slots, which "
+                f"leaves out {list_tasks(left)}. Add slots, or give a job `hosts` of its own."
+            )
+    _check_ports(spec, placed)
+    return {task: placed[task] for task in spec.tasks}
+
+
+def by_host(placed: dict[str, str]) -> dict[str, list[str]]:
+    hosts: dict[str, list[str]] = {}
+    for task, host in placed.items():
+        hosts.setdefault(host, []).append(task)
+    return hosts
+
+
+def _in_turn(hosts: list[_Host]) -> Iterator[str]:
+    """A host with slots fills them at its first turn, and has no other."""
+    for host in hosts:
+        yield from itertools.repeat(host.name, 1 if host.slots is None else host.slots)
+    yield from itertools.cycle(host.name for host in hosts if host.slots is None)
+
+
+def _check_ports(spec: Spec, placed: dict[str, str]) -> None:
+    owners: dict[tuple[str, int], str] = {}
+    for task, host in placed.items():
+        if (ports := spec.jobs[job_of(task)].ports) != "auto":
+            port = ports[index_of(task)]
+            if (owner := owners.setdefault((host, port), task)) != task:
+                raise SpecError(
+                    f"{owner} and {task} are both on {host} with port {port}. "
+                    "Give one of them another port or another host."
+                )
+
+
+def _read_hostfile(path: Path) -> list[_Host]:
+    from tfcluster.spec.files import read_text
+
+    if not path.exists():
+        raise SpecError(
+            f"{path}: There is no such hostfile. Check the path, which is relative to the spec. "
+            f"If that is the name of a host, write it as a list: [{path.name}]."
+        )
+    hosts = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split():
+            try:
+                hosts.append(_parse_line(*words))
+            except ValueError as problem:
+                raise SpecError(f"{path}:{number}: This line {problem}") from None
+    if not hosts:
+        raise SpecError(f"{path}: This hostfile names no host. {_LINE}")
+    return hosts
+
+
+def _parse_line(name: str, *settings: str) -> _Host:
+    if mpich := re.fullmatch(r"([^:]+):(\d+)", name):
+        name, settings = mpich[1], (f"slots={mpich[2]}", *settings)
+    checked_host(name)
+    counts: dict[bool, int] = {}
+    for setting in settings:
+        if not (known := _SLOTS.fullmatch(setting)):
+            raise ValueError(f"has {setting[:60]!r} after the host. {_LINE}")
+        if not re.fullmatch("[0-9]{1,6}", known[2]) or int(known[2]) > limits.TASKS:
+            raise ValueError(
+                f"has {setting[:60]!r}. Slots are a whole number up to {limits.TASKS:,}."
+            )
+        if (is_ceiling := known[1].lower().startswith("max")) in counts:
+            raise ValueError("gives its slots twice. Keep one.")
+        counts[is_ceiling] = int(known[2])
+    return _Host(name, min(counts.values(), default=None))
