@@ -1,0 +1,83 @@
+"""What the real sshd and the real Slurm of these tests have in common."""
+
+import subprocess
+
+import psutil
+from waiting import until
+
+from tfcluster.system.processes import describe, kill_all
+
+
+class Service:
+    """Daemons on the hosts of a network of their own, with all their files in `folder`."""
+
+    HELPERS: tuple[str, ...] = ()
+    """The service's own processes for a session, which end a little after it."""
+
+    def __init__(self, network, folder):
+        self.network, self.folder = network, folder
+        self.hosts = network.hosts
+        self.prefix = network.launcher.enter_named()
+        self._daemons, self._lasting = [], []
+
+    def processes(self):
+        """All that runs on any host, the launcher's included, but the daemons."""
+        hosts = (self.network.launcher, *self.hosts)
+        return [each for host in hosts for each in host.processes() if each not in self._lasting]
+
+    def strays(self, host=None):
+        """Describes what runs and is no part of the service."""
+        there = host.processes() if host else self.processes()
+        return [describe(process) for process in there if not self._is_part(process)]
+
+    def assert_idle(self):
+        """No process of a run may exist now, and soon no session either."""
+        assert self.strays() == []
+        until(lambda: not self.processes(), explain=lambda: [*map(describe, self.processes())])
+
+    def reset(self):
+        self.network.heal()
+        kill_all(self.processes)
+
+    def logs(self):
+        return "".join(f"== {log.name}\n{log.read_text()}" for log in self.folder.glob("*.log"))
+
+    def __enter__(self):
+        try:
+            self._set_up()
+        except BaseException:
+            self.__exit__()
+            raise
+        self._lasting = self.processes()
+        return self
+
+    def __exit__(self, *error):
+        for daemon in self._daemons:
+            daemon.kill()
+            daemon.wait()
+
+    def _is_part(self, process):
+        try:
+            return process.name() in self.HELPERS
+        except psutil.NoSuchProcess:
+            return True
+
+    def _start(self, name, argv, env):
+        with (self.folder / f"{name}.log").open("wb") as log:
+            daemon = subprocess.Popen(
+                ["setpriv", "--pdeathsig=KILL", *map(str, argv)],
+                cwd=self.folder,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._daemons.append(daemon)
+
+    def _wait_until(self, condition):
+        def checked():
+            assert all(daemon.poll() is None for daemon in self._daemons), self.logs()
+            return condition()
+
+        until(checked, explain=self.logs)
