@@ -1,0 +1,111 @@
+"""Chooses the GPUs of each task on this host."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+from tfcluster.agent.nvml import Gpu, read_inventory
+from tfcluster.agent.visible_gpus import Visible, visible_gpus
+from tfcluster.errors import LaunchError, SpecError
+from tfcluster.names import list_tasks
+
+
+class _Claim(NamedTuple):
+    """GPUs for one task, or one GPU for the tasks that share it."""
+
+    tasks: list[str]
+    size: int
+
+
+def assign_gpus(wanted: dict[str, float], environ: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """Returns the environment variables of each task in `wanted`, or raises with the cure."""
+    if not wanted:
+        return {}
+    claims = _claims(wanted)
+    try:
+        visible = visible_gpus(read_inventory(environ), environ)
+    except LaunchError as error:
+        raise LaunchError(f"No GPU could be chosen for {list_tasks([*wanted])}. {error}") from None
+    variables = {}
+    # Under MPS a single server process holds the GPU for all of its clients.
+    for claim, gpus in _grant(claims, visible, mps="CUDA_MPS_PIPE_DIRECTORY" in environ):
+        for task in claim.tasks:
+            variables[task] = {
+                # A number would mean another GPU under another order, or to MPS, or with MIG.
+                "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus),
+                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+                "TFCLUSTER_GPUS": ",".join(gpu.label for gpu in gpus),
+            }
+            if wanted[task] < 1:  # or the first task to start would take nearly all the memory
+                variables[task]["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    return {task: variables[task] for task in wanted}
+
+
+def _claims(wanted: dict[str, float]) -> list[_Claim]:
+    for task, count in wanted.items():
+        if not (0 < count < 1 or (count >= 1 and count % 1 == 0)):
+            raise SpecError(
+                f"{task} asks for {count:g} GPUs. Ask for a whole number, or for a fraction "
+                "below 1 to share one GPU."
+            )
+    whole = [_Claim([task], int(count)) for task, count in wanted.items() if count >= 1]
+    # As fractions, since ten floats of 0.1 or three of 1 / 3 need not add up to 1.
+    shares = {
+        task: Fraction(max(count, 1e-6)).limit_denominator()
+        for task, count in wanted.items()
+        if count < 1
+    }
+    return sorted(whole, key=lambda claim: -claim.size) + [_Claim(g, 1) for g in _pack(shares)]
+
+
+def _pack(shares: dict[str, Fraction]) -> list[list[str]]:
+    """Groups that each fit one GPU: the largest share left, and the others that fill it best."""
+    left, groups = sorted(shares, key=lambda task: -shares[task]), []
+    while left:
+        fills = {shares[left[0]]: left[:1]}
+        for task in left[1:]:
+            for load, group in list(fills.items()):
+                if load + shares[task] <= 1:
+                    fills.setdefault(load + shares[task], [*group, task])
+        groups.append(fills[max(fills)])
+        left = [task for task in left if task not in groups[-1]]
+    return groups
+
+
+def _grant(claims: list[_Claim], visible: Visible, mps: bool) -> list[tuple[_Claim, list[Gpu]]]:
+    if sum(claim.size for claim in claims) > len(visible.gpus):
+        raise LaunchError(_too_few(claims, visible))
+    free = sorted(visible.gpus, key=lambda gpu: -(gpu.free or 0))
+    if not mps and any(gpu.exclusive for gpu in free):  # who can use only some GPUs goes first
+        claims = sorted(claims, key=lambda claim: len(claim.tasks) == 1)
+    granted = []
+    for claim in claims:
+        fitting, problem = free, ""
+        if claim.size > 1:
+            fitting = [gpu for gpu in free if gpu.instance is None]
+            problem = (
+                f"asks for {claim.size} GPUs, but too few whole ones are left, and MIG instances "
+                "go one to a task. Use `gpus: 1` with more replicas."
+            )
+        elif len(claim.tasks) > 1 and not mps:
+            fitting = [gpu for gpu in free if not gpu.exclusive]
+            problem = (
+                "would share a GPU, but those that are left admit one process at a time. Use "
+                "`gpus: 1`, or change their compute mode with `nvidia-smi -c DEFAULT`."
+            )
+        if len(chosen := fitting[: claim.size]) < claim.size:
+            raise LaunchError(f"{list_tasks(claim.tasks)} {problem}")
+        granted.append((claim, sorted(chosen, key=visible.gpus.index)))
+        free = [gpu for gpu in free if gpu not in chosen]
+    return granted
+
+
+def _too_few(claims: list[_Claim], visible: Visible) -> str:
+    tasks = list_tasks([task for claim in claims for task in claim.tasks])
+    needed = sum(claim.size for claim in claims)
+    have, cure = "none", "Make a GPU available, or set `gpus: 0`."
+    if visible.gpus:
+        have = f"only {len(visible.gpus)} (GPU {', '.join(gpu.label for gpu in visible.gpus)})"
+        cure = "Lower `gpus` or `replicas`, or let tasks share with a fraction, as in `gpus: 0.5`."
+    headline = f"Too few GPUs for {tasks}: it takes {needed}, and this host offers {have}."
+    return " ".join([headline, *visible.notes, cure])
