@@ -15,6 +15,14 @@ _PLACEHOLDER = re.compile(r"\{(job|index|address|(\w+)_hosts)\}")
 _NO_SHELL = "but no shell runs it"
 
 
+class Verbatim(str):
+    """A word of a command in which nothing is a placeholder."""
+
+
+def has_placeholders(command: Sequence[str]) -> bool:
+    return any(_PLACEHOLDER.search(word) and not isinstance(word, Verbatim) for word in command)
+
+
 def split_command(text: str) -> list[str]:
     """Splits as a shell would. Raises ValueError for what only a shell could carry out."""
     text = _QUOTED.sub(_drop_shell_escapes, text).strip()
@@ -83,7 +91,10 @@ def fill_command(
         # A job scaled to 0 has left the cluster, but the command may still ask for its hosts.
         return "" if listed.lower() in ROLES else placeholder[0]
 
-    return [_PLACEHOLDER.sub(value, word) for word in command]
+    return [
+        str(word) if isinstance(word, Verbatim) else _PLACEHOLDER.sub(value, word)
+        for word in command
+    ]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,9 @@ from tfcluster.spec.overrides import apply_override
 from tfcluster.spec.resolving import resolve
 from tfcluster.spec.roles import find_job
 from tfcluster.spec.settings import json_schema, require_mapping
+from tfcluster.spec.tfjob import TFJob
 from tfcluster.spec.tree import Entry, did_you_mean, shown, tree_from_python
-from tfcluster.spec.yaml_text import tree_from_yaml
+from tfcluster.spec.yaml_text import manifests_from_yaml, tree_from_yaml
 
 __all__ = ["json_schema", "load_spec", "spec_from_dict", "spec_from_flags"]
 
@@ -24,9 +26,10 @@ _FLAGS = {"chief": "--chief", "worker": "--workers", "ps": "--ps", "evaluator": 
 def load_spec(
     path: str | os.PathLike[str], *, overrides: Sequence[str] = (), extra_args: Sequence[str] = ()
 ) -> Spec:
-    """Reads a YAML or JSON file. Raises SpecError, with the file, line and key.
+    """Reads a spec or a TFJob in YAML or JSON. Raises SpecError, with the file, line and key.
 
-    `overrides` are like "jobs.worker.replicas=8". `extra_args` are added to every command.
+    `overrides` are like "jobs.worker.replicas=8". `extra_args` are added to every command,
+    or are the command of a TFJob.
     """
     file = Path(path)
     if file.suffix == ".py":
@@ -34,14 +37,22 @@ def load_spec(
             f"{file}: This is a script, not a spec. "
             f"To run it on a cluster: tfcluster run --workers 2 -- python {file}"
         )
-    root = tree_from_yaml(read_text(file), lambda line: f"{file}:{line}")
+    text, locate = read_text(file), lambda line: f"{file}:{line}"
+    manifests = manifests_from_yaml(text, locate)
+    tfjob = TFJob(manifests, extra_args) if manifests else None
+    root = tfjob.root if tfjob else tree_from_yaml(text, locate)
     require_mapping(root)
     for override in overrides:
         apply_override(root, override)
     # A spec that comes through a pipe has no folder or name of its own.
     piped = not file.is_file() or file.parent in (Path("/dev"), Path("/dev/fd"))
     name, base = ("cluster", Path()) if piped else (file.stem, file.parent)
-    return resolve(root, name=name, base=base, extra_args=extra_args)
+    if tfjob is None:
+        return resolve(root, name=name, base=base, extra_args=extra_args)
+    notice = tfjob.finish()
+    # Its commands were written for an image, so the file's own folder means nothing to them.
+    spec = resolve(root, name=name, base=Path())
+    return replace(spec, notices=(*spec.notices, f"{file}: {notice}")) if notice else spec
 
 
 def spec_from_dict(data: Mapping[str, Any], *, name: str = "cluster") -> Spec:

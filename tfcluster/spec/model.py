@@ -18,6 +18,28 @@ RestartOn = Literal["failure", "signal", "exit"]
 
 
 @dataclass(frozen=True)
+class Pod:
+    """What the spec says of some pods. Volumes, `pod` and `container` are in Kubernetes' terms."""
+
+    image: str | None = None
+    python: str | None = None
+    workdir: str | None = None
+    resources: dict[str, dict[str, str]] = field(default_factory=dict)
+    volumes: tuple[dict[str, Any], ...] = ()
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    pod: dict[str, Any] = field(default_factory=dict)
+    container: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Kubernetes(Pod):
+    namespace: str | None = None
+    pending: float = 900.0
+    launcher: Pod | None = None
+
+
+@dataclass(frozen=True)
 class Job:
     """A group of like tasks. Without a `command` they are resident."""
 
@@ -32,6 +54,8 @@ class Job:
     server: bool
     hosts: Hosts
     restart_on: RestartOn = "failure"
+    placeholders: bool = True
+    kubernetes: Pod | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +114,7 @@ class Spec:
     ssh: Ssh
     slurm: Slurm
     max_restarts: int | None
+    kubernetes: Kubernetes | None = None
     notices: tuple[str, ...] = field(default=(), compare=False)
     """What the user should hear once about how the spec was read."""
 
@@ -111,5 +136,5 @@ def _json_ready(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _json_ready(item) for key, item in value.items()}
     if isinstance(value, tuple):
-        return list(value)
-    return str(value) if isinstance(value, Path) else value
+        return [_json_ready(item) for item in value]
+    return str(value) if isinstance(value, Path | str) else value

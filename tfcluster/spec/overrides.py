@@ -1,19 +1,17 @@
 """`--set KEY=VALUE`."""
 
 from tfcluster.errors import SpecError
+from tfcluster.spec import limits
 from tfcluster.spec.roles import ROLES, find_job
 from tfcluster.spec.tree import (
     Entry,
     canonical_name,
     did_you_mean,
-    is_env,
+    has_free_names,
     is_null,
     spec_error,
 )
 from tfcluster.spec.yaml_text import tree_from_yaml
-
-# jobs.worker.env.NAME is the deepest key there is.
-_DEEPEST = 4
 
 
 def apply_override(root: Entry, override: str) -> None:
@@ -48,9 +46,9 @@ def apply_override(root: Entry, override: str) -> None:
 
 def _split_key(path: str, root: Entry) -> tuple[str, ...]:
     key: tuple[str, ...] = ()
-    names = path.split(".", _DEEPEST)
+    names = path.split(".", limits.DEPTH)
     for position, name in enumerate(names):
-        if is_env(key):
+        if has_free_names(key):
             return (*key, ".".join(names[position:]))
         existing = find_job(name, _job_names(root)) if key == ("jobs",) else None
         key = (*key, existing or canonical_name(key, name))

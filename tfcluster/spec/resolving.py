@@ -7,7 +7,7 @@ from pathlib import Path
 from tfcluster.errors import SpecError
 from tfcluster.names import task_name
 from tfcluster.spec import limits
-from tfcluster.spec.commands import parse_python_command
+from tfcluster.spec.commands import Verbatim, parse_python_command
 from tfcluster.spec.model import Checkpoint, Hosts, Job, Slurm, Spec, Ssh, Timeouts
 from tfcluster.spec.roles import find_job
 from tfcluster.spec.settings import JobSettings, SpecSettings, read_settings
@@ -49,6 +49,7 @@ def resolve(root: Entry, *, name: str, base: Path, extra_args: Sequence[str] = (
         ssh=Ssh(**settings.ssh.model_dump(by_alias=True)),
         slurm=Slurm(**dict(settings.slurm)),
         max_restarts=settings.max_restarts,
+        kubernetes=settings.kubernetes.resolved() if settings.kubernetes else None,
         notices=(unused,) if has_hosts and settings.backend == "local" else (),
     )
 
@@ -77,6 +78,8 @@ def _check_counts(root: Entry, settings: SpecSettings) -> None:
 
 def _job(root: Entry, name: str, job: JobSettings, base: Path, extra_args: tuple[str, ...]) -> Job:
     command = job.command + extra_args if job.command else None
+    if command and not job.placeholders:
+        command = tuple(map(Verbatim, command))
     if command and job.server:
         raise root.error(
             ("jobs", name, "server"),
@@ -105,6 +108,8 @@ def _job(root: Entry, name: str, job: JobSettings, base: Path, extra_args: tuple
         server=serves_by_default if job.server is None else job.server,
         hosts=_hosts(base, job.hosts),
         restart_on=job.restart_on,
+        placeholders=job.placeholders,
+        kubernetes=job.kubernetes.resolved() if job.kubernetes else None,
     )
 
 

@@ -2,29 +2,27 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from tfcluster.spec import values
 from tfcluster.spec.model import FORMAT, RestartOn
+from tfcluster.spec.pod_settings import KubernetesSettings, PodSettings, ResourceSettings
 from tfcluster.spec.roles import ROLES
-from tfcluster.spec.tree import Entry, Key, did_you_mean, is_env, is_null, shown
-from tfcluster.spec.values import OrEmpty, OrNull, expecting
+from tfcluster.spec.tree import Entry, Key, did_you_mean, is_env, is_null, pod_key, shown
+from tfcluster.spec.values import OrEmpty, OrNull, Settings, expecting
 
 _EXAMPLE = '"jobs: {ps: 1, worker: 2}"'
 
 
-class _Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
-
-
-class JobSettings(_Settings):
+class JobSettings(Settings):
     """A group of like tasks. Without a command they are resident."""
 
     replicas: values.Count = 1
     command: values.Command = None
     env: values.Env = Field(default_factory=dict)
     preload: values.Flag = False
+    placeholders: values.Flag = True
     restarts: values.Count = 0
     restart_on: Annotated[RestartOn, expecting("failure, signal or exit")] = "failure"
     threads: values.Threads = "auto"
@@ -32,9 +30,10 @@ class JobSettings(_Settings):
     ports: values.Ports = None
     server: Annotated[values.Flag | None, OrNull] = None
     hosts: Annotated[values.Hosts | None, OrNull] = None
+    kubernetes: Annotated[PodSettings | None, OrNull] = None
 
 
-class TimeoutSettings(_Settings):
+class TimeoutSettings(Settings):
     """Seconds, or durations such as 1m30s."""
 
     start: values.PositiveDuration = 120.0
@@ -45,7 +44,7 @@ class TimeoutSettings(_Settings):
     heartbeat: values.PositiveDuration = 20.0
 
 
-class CheckpointSettings(_Settings):
+class CheckpointSettings(Settings):
     """Where and how often shared variables are saved."""
 
     dir: values.FilledText
@@ -53,7 +52,7 @@ class CheckpointSettings(_Settings):
     keep: values.PositiveCount = 3
 
 
-class _RemoteSettings(_Settings):
+class _RemoteSettings(Settings):
     python: Annotated[values.FilledText | None, OrNull] = None
     address: values.Address = "auto"
 
@@ -83,7 +82,7 @@ def _long_form(job: object) -> object:
     return job if isinstance(job, dict) else {"replicas": job}
 
 
-class SpecSettings(_Settings):
+class SpecSettings(Settings):
     """A TensorFlow cluster for tfcluster to launch."""
 
     format: Annotated[int, Field(ge=1, le=FORMAT), expecting(str(FORMAT))] = FORMAT
@@ -106,6 +105,7 @@ class SpecSettings(_Settings):
     hosts: Annotated[values.Hosts | None, OrNull] = None
     ssh: Annotated[SshSettings, OrEmpty] = Field(default_factory=SshSettings)
     slurm: Annotated[SlurmSettings, OrEmpty] = Field(default_factory=SlurmSettings)
+    kubernetes: Annotated[KubernetesSettings | None, OrNull] = None
 
 
 def json_schema() -> dict[str, Any]:
@@ -165,14 +165,16 @@ def _problem(key: Key, error: ErrorDetails) -> str:
 
 
 def _advice_on_unknown(parent: Key, name: str) -> str:
-    sections: dict[Key, type[_Settings]] = {
+    sections: dict[Key, type[Settings]] = {
         (): SpecSettings,
         ("timeouts",): TimeoutSettings,
         ("checkpoint",): CheckpointSettings,
         ("ssh",): SshSettings,
         ("slurm",): SlurmSettings,
+        ("kubernetes",): KubernetesSettings,
     }
-    section = sections.get(parent, JobSettings)
+    inner = {None: JobSettings, (): PodSettings}.get(pod_key(parent), ResourceSettings)
+    section = sections.get(parent, inner)
     if name.strip() != name:
         return "It has an invisible space in it. Use plain spaces."
     if ":" in name or "=" in name:
@@ -183,5 +185,10 @@ def _advice_on_unknown(parent: Key, name: str) -> str:
         return 'It belongs to a job, under "jobs:". Check the indentation.'
     if section is JobSettings and name in SpecSettings.model_fields:
         return "It belongs at the top level. Check the indentation."
+    if section is PodSettings and name in KubernetesSettings.model_fields:
+        return 'It belongs under the top-level "kubernetes:".'
     known = [field.alias or key for key, field in section.model_fields.items()]
-    return did_you_mean(name, known, f"The settings here are {', '.join(known)}.")
+    others = f"The settings here are {', '.join(known)}."
+    if issubclass(section, PodSettings):
+        others += ' Kubernetes\' own fields go under "pod:" or "container:".'
+    return did_you_mean(name, known, others)

@@ -82,15 +82,33 @@ def is_env(key: Key) -> bool:
     return key == ("env",) or (len(key) == 3 and key[0] == "jobs" and key[2] == "env")
 
 
+def pod_key(key: Key) -> Key | None:
+    """What follows the `kubernetes` of the spec, of its launcher or of a job, in this key."""
+    if key[:1] == ("kubernetes",):
+        return key[2:] if key[1:2] == ("launcher",) else key[1:]
+    return key[3:] if key[:1] == ("jobs",) and key[2:3] == ("kubernetes",) else None
+
+
+def is_native(key: Key) -> bool:
+    """Whether the value goes to Kubernetes as it is written, which cares for case and types."""
+    return (pod_key(key) or ())[:1] in (("volumes",), ("pod",), ("container",))
+
+
+def has_free_names(key: Key) -> bool:
+    """Whether the keys of this mapping are the user's, with their case and their dots."""
+    resources = (("resources", "requests"), ("resources", "limits"))
+    return is_env(key) or pod_key(key) in (("labels",), ("annotations",), *resources)
+
+
 def canonical_name(parent: Key, name: str) -> str:
-    if is_env(parent) or parent[1:] == ("address",):
+    if has_free_names(parent) or is_native(parent) or parent[1:] == ("address",):
         return name
     return canonical_job(name) if parent == ("jobs",) else name.lower()
 
 
 def identity(parent: Key, name: str) -> str:
     """Two keys of one mapping are the same key if this is equal."""
-    return name if is_env(parent) else name.lower()
+    return name if has_free_names(parent) or is_native(parent) else name.lower()
 
 
 def is_extension(parent: Key, name: str) -> bool:

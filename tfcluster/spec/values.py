@@ -12,7 +12,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     PlainValidator,
     ValidationError,
@@ -38,6 +40,10 @@ _UNITS = {
 }
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 _SPAN = rf"({_NUMBER}) *({'|'.join(_UNITS)})(?![a-z]) *"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
 def expecting(what: str, *, booleans: bool = False) -> WrapValidator:

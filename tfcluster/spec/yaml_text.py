@@ -5,7 +5,7 @@ of two equal keys. So only its parser is used, and each setting reads its own te
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import yaml
@@ -19,6 +19,7 @@ from tfcluster.spec.tree import (
     canonical_name,
     identity,
     is_extension,
+    is_native,
     shown,
     spec_error,
 )
@@ -48,10 +49,28 @@ _HINTS = {
 
 def tree_from_yaml(text: str, locate: Locate, key: Key = ()) -> Entry:
     """The tree of `text`, which is the value of `key`."""
-    node = _parse(text, locate)
+    documents = _documents(text, locate)
+    node = next(documents, None)
     if node is None:
         return Entry(Null(), locate(1))
+    if second := next(documents, None):
+        raise SpecError(
+            f"{locate(_line(second))}: A second YAML document starts here. "
+            'Remove the "---" above it, or keep one spec in each file.'
+        )
     return _Expander(locate).expand(node, key, locate(_line(node)), depth=0)
+
+
+def manifests_from_yaml(text: str, locate: Locate) -> list[Entry]:
+    """Each document, with its keys as they are, if the first is a Kubernetes object. Else none."""
+    documents = _documents(text, locate)
+    first = next(documents, None)
+    if not isinstance(first, yaml.MappingNode):
+        return []
+    if not any(name.value in ("apiVersion", "kind") for name, _ in first.value):
+        return []
+    expander = _Expander(locate, keep_case=True)
+    return [expander.expand(node, (), locate(_line(node)), 0) for node in (first, *documents)]
 
 
 def _line(node: yaml.Node) -> int:
@@ -91,7 +110,7 @@ class _Parser(yaml.BaseLoader):
             self.forward(blanks)
 
 
-def _parse(text: str, locate: Locate) -> yaml.Node | None:
+def _documents(text: str, locate: Locate) -> Iterator[yaml.Node]:
     try:
         parser = _Parser(text, locate)
     except yaml.reader.ReaderError as error:
@@ -99,18 +118,11 @@ def _parse(text: str, locate: Locate) -> yaml.Node | None:
         raise SpecError(
             f"{origin}: The character U+{error.character:04X} is not allowed in YAML. Remove it."
         ) from None
-    found = None
     try:
         while parser.check_node():
             node = parser.get_node()
-            if node is None or _is_plain(node, ""):
-                continue
-            if found is not None:
-                raise SpecError(
-                    f"{locate(_line(node))}: A second YAML document starts here. "
-                    'Remove the "---" above it, or keep one spec in each file.'
-                )
-            found = node
+            if node is not None and not _is_plain(node, ""):
+                yield node
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, locate) from None
     except (ValueError, OverflowError):
@@ -118,7 +130,6 @@ def _parse(text: str, locate: Locate) -> yaml.Node | None:
             f"{locate(parser.line + 1)}: This is not valid YAML: a number in an escape or a "
             f"directive is out of range. {_HINTS['escape']}"
         ) from None
-    return found
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, locate: Locate) -> SpecError:
@@ -139,8 +150,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, locate: Locate) -> Spe
 class _Expander:
     """Copies an alias at each use, so that an override changes one place only."""
 
-    def __init__(self, locate: Locate) -> None:
-        self._locate = locate
+    def __init__(self, locate: Locate, keep_case: bool = False) -> None:
+        self._locate, self._keep_case = locate, keep_case
         self._budget = Budget()
 
     def expand(self, node: yaml.Node, key: Key, origin: str, depth: int) -> Entry:
@@ -157,6 +168,8 @@ class _Expander:
             ]
             return Entry(items, origin)
         text = _decoded(node.value, key, origin)
+        if is_native(key) and _is_plain(node, text):
+            return Entry(_typed(text), origin)
         return Entry(Null(text) if _is_plain(node, *_NULLS) else text, origin)
 
     def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Entry]:
@@ -169,7 +182,8 @@ class _Expander:
                 raise spec_error(origin, key, problem)
             written = _decoded(name_node.value, key, origin)
             self._budget.spend(origin, key, depth, written)
-            name, same = canonical_name(key, written), identity(key, written)
+            name = written if self._keep_case else canonical_name(key, written)
+            same = self._identity(key, written)
             if same in lines:
                 advice = 'Write "<<: [*first, *second]".' if name == "<<" else "Keep one."
                 problem = f"is given twice: it is also on line {lines[same]}. {advice}"
@@ -177,10 +191,13 @@ class _Expander:
             lines[same] = _line(name_node)
             if _is_plain(name_node, "<<"):
                 for merged, entry in self._merged(value_node, key, origin, depth):
-                    entries.setdefault(identity(key, merged), (merged, entry))
+                    entries.setdefault(self._identity(key, merged), (merged, entry))
             elif not is_extension(key, name):
                 entries[same] = (name, self.expand(value_node, (*key, name), origin, depth + 1))
         return dict(entries.values())
+
+    def _identity(self, key: Key, name: str) -> str:
+        return name if self._keep_case else identity(key, name)
 
     def _merged(
         self, node: yaml.Node, key: Key, origin: str, depth: int
@@ -192,6 +209,15 @@ class _Expander:
                 raise spec_error(origin, (*key, "<<"), problem)
             pairs += self.expand(source, key, origin, depth + 1).value.items()
         return pairs
+
+
+def _typed(text: str) -> object:
+    """An unquoted value as Kubernetes would read it. File modes are written like 0440."""
+    if re.fullmatch("0o?[0-7]{1,20}", text):
+        return int(text, 8)
+    if re.fullmatch("0|-?[1-9][0-9]{0,18}", text):
+        return int(text)
+    return None if text in _NULLS else {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _decoded(text: str, key: Key, origin: str) -> str:
