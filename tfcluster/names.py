@@ -26,6 +26,10 @@ def index_of(task: str) -> int:
     return int(task.rpartition(":")[2])
 
 
+def log_name(task: str) -> str:
+    return f"{task.replace(':', '-')}.log"
+
+
 def list_tasks(tasks: Sequence[str], most: int = 8) -> str:
     more = f" and {len(tasks) - most} more" if len(tasks) > most else ""
     return ", ".join(tasks[:most]) + more

@@ -5,7 +5,10 @@ barriers, locks and variables read it. On a cluster that something else started 
 so everyone seems alive and only deadlines end a wait.
 """
 
+import os
 from dataclasses import dataclass
+
+from tfcluster.names import log_name
 
 # A task whose function raised is back once it is sent its next one. A caller that sends functions
 # task by task needs a moment for that, so a barrier that finds it already gone waits this long.
@@ -35,14 +38,16 @@ class PeerState:
 class Peers:
     """The latest state of each task. Safe to use from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, logs: str = "") -> None:
+        """With the folder of the logs, the start of a task needs no news."""
+        self._logs = logs
         self._states: dict[str, PeerState] = {}
 
     def __getitem__(self, task: str) -> PeerState:
-        return self._states.get(task, _NO_NEWS)
+        if state := self._states.get(task):
+            return state
+        log = self._logs and os.path.join(self._logs, log_name(task))
+        return self._states.setdefault(task, PeerState(log=log))
 
     def update(self, task: str, state: PeerState) -> None:
         self._states[task] = state
-
-
-_NO_NEWS = PeerState()

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from tfcluster.names import log_name
+
 _TAIL = 1 << 16
 _KEPT_AFTER_CLOSE = 1 << 20
 
@@ -23,7 +25,7 @@ class Logs:
         self._lock = threading.Lock()
 
     def path(self, task: str) -> str:
-        return str(self.folder / f"{task.replace(':', '-')}.log") if self.folder else ""
+        return str(self.folder / log_name(task)) if self.folder else ""
 
     def begin(self, task: str, attempt: int) -> None:
         """Every attempt goes to the same file, but a report quotes only the last."""
