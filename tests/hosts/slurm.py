@@ -47,8 +47,9 @@ class Slurm(Service):
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder, nodes=nodes))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
-        for name in ("gpu0", "gpu1", "munge.key"):
-            (folder / name).touch(mode=0o600)
+        for name, device in (("gpu0", "/dev/null"), ("gpu1", "/dev/zero")):
+            (folder / name).symlink_to(device)
+        (folder / "munge.key").touch(mode=0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
         env = {"PATH": os.environ["PATH"], "SLURM_CONF": str(folder / "slurm.conf")}
         # The tests may themselves run in a job of some other Slurm.
