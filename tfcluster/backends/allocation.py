@@ -1,0 +1,128 @@
+"""The Slurm job that this process runs in: its nodes, which task goes where, and its end."""
+
+import os
+import re
+import subprocess
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from tfcluster.errors import LaunchError, SpecError
+from tfcluster.names import job_of
+from tfcluster.spec import Spec, place_tasks
+
+_SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*)(.*)$", re.MULTILINE)
+_GPUS = re.compile(r"\bgpu(?::[^:(,\s]+)?:(\d+)")
+_STATE = re.compile(r"^ +JobState=(\S+) Reason=(\S+)", re.MULTILINE)
+_ALIVE = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
+_END_PATIENCE = 2.0
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a job has of one node."""
+
+    cpus: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job: str
+    nodes: dict[str, Share]
+
+    @classmethod
+    def current(cls, patience: float) -> "Allocation":
+        """Raises SpecError outside a job, and LaunchError where Slurm does not answer."""
+        if not (job := os.environ.get("SLURM_JOB_ID")):
+            raise SpecError(
+                "backend: slurm runs inside a Slurm job, and this is not one: SLURM_JOB_ID is not "
+                "set. Queue one with `tfcluster submit SPEC`, or run this under `salloc`."
+            )
+        # A heterogeneous job has a record for each part, and steps run in the first.
+        record = _scontrol(patience, "--details", "job", job).partition("\nJobId=")[0]
+        nodes = {}
+        for names, cpus, rest in _SHARE.findall(record):
+            share = Share(_count(cpus), sum(map(int, _GPUS.findall(rest))))
+            nodes.update(dict.fromkeys(_expand(names, patience), share))
+        if ending := _ending(job, record):
+            raise LaunchError(f"{ending} Start a new job, or leave the shell of the old one.")
+        if not nodes:
+            raise LaunchError(f"`scontrol --details show job {job}` lists no node to run on.")
+        return cls(job, nodes)
+
+    def place(self, spec: Spec) -> dict[str, str]:
+        """Tasks without `hosts` spread over the nodes, in proportion to what the job has there."""
+        pinned = {name: job for name, job in spec.jobs.items() if job.hosts or spec.hosts}
+        placed = place_tasks(replace(spec, jobs=pinned))
+        for task, node in placed.items():
+            if node not in self.nodes:
+                raise SpecError(
+                    f"{task} is to run on {node}, but Slurm job {self.job} has only "
+                    f"{', '.join(self.nodes)}. Ask for it with --nodelist, or remove `hosts`."
+                )
+        wanted = {task: spec.jobs[job_of(task)].gpus or 0 for task in spec.tasks}
+        tasks: Counter[str] = Counter()
+        free: dict[str, float] = {node: share.gpus for node, share in self.nodes.items()}
+
+        def crowding(node: str) -> float:
+            return (tasks[node] + 1) / self.nodes[node].cpus
+
+        for task in sorted(spec.tasks, key=lambda task: (task not in placed, -wanted[task])):
+            if task not in placed:
+                most = max(free.values())
+                roomy = [node for node in free if not wanted[task] or free[node] == most]
+                placed[task] = min(roomy, key=crowding)
+            tasks[placed[task]] += 1
+            free[placed[task]] -= wanted[task]
+        return {task: placed[task] for task in spec.tasks}
+
+    def ending(self) -> str | None:
+        """Why Slurm is ending the job, if it is."""
+        try:
+            return _ending(self.job, _scontrol(_END_PATIENCE, "job", self.job))
+        except LaunchError:
+            return None
+
+
+def _ending(job: str, record: str) -> str | None:
+    found = _STATE.search(record)
+    if not found or found[1] in _ALIVE:
+        return None
+    if found[1] == "TIMEOUT" or found[2] == "TimeLimit":
+        return f"Slurm job {job} reached its time limit."
+    if found[1] == "NODE_FAIL" or found[2] == "NodeDown":
+        return f"Slurm job {job} lost a node."
+    return f"Slurm job {job} was cancelled or has ended."
+
+
+def _count(ranges: str) -> int:
+    """Of the numbers in a text like "0-3,8", and at least 1."""
+    spans = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+    return max(1, sum(int(last or first) - int(first) + 1 for first, last in spans))
+
+
+def _expand(names: str, patience: float) -> list[str]:
+    return _scontrol(patience, "hostnames", names).split() if "[" in names else names.split(",")
+
+
+def _scontrol(patience: float, *what: str) -> str:
+    argv = ["scontrol", "show", *what]
+    try:
+        result = subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=patience,
+        )
+        if result.returncode == 0:
+            return result.stdout
+        problem = f"failed: {(result.stderr or result.stdout).strip()}"
+    except subprocess.TimeoutExpired:
+        problem = f"gave no answer in {patience:g} s"
+    except OSError as error:
+        problem = f"could not be run: {error.strerror}"
+    raise LaunchError(
+        f"`{' '.join(argv)}` {problem}. Check that Slurm's commands work here, and that the job "
+        "in SLURM_JOB_ID still runs."
+    )
