@@ -210,9 +210,9 @@ def test_a_host_without_a_driver_is_told_so():
         labels({}, 1)
 
 
-def test_nvidia_ml_py_is_needed_only_when_a_gpu_is_asked_for(tmp_path):
+def test_nvidia_ml_py_is_needed_only_when_a_gpu_is_asked_for(host, tmp_path):
     (tmp_path / "pynvml.py").write_text("raise ImportError")
-    environ = {"PYTHONPATH": str(tmp_path)}
+    environ = host(gpu(1), PYTHONPATH=str(tmp_path))
     assert assign_gpus({}, environ) == {}
     with pytest.raises(LaunchError, match="pip install nvidia-ml-py"):
         labels(environ, 1)

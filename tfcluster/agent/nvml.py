@@ -5,6 +5,7 @@ be interrupted. That process has the tasks' environment, and so loads the driver
 """
 
 import contextlib
+import ctypes
 import importlib
 import json
 import subprocess
@@ -16,6 +17,14 @@ from typing import Any, NamedTuple
 from tfcluster.errors import LaunchError
 
 _PATIENCE = 20.0  # without persistence mode, each GPU takes a second or two to wake
+
+
+class NoDriver(LaunchError):
+    """As on any host without an NVIDIA GPU."""
+
+
+class NoBindings(LaunchError):
+    """There is a driver, but no Python package to ask it with."""
 
 
 class Gpu(NamedTuple):
@@ -68,29 +77,35 @@ def read_inventory(environ: Mapping[str, str], patience: float = _PATIENCE) -> I
     except ValueError:
         why = last or f"exit status {process.returncode}"
         raise LaunchError(f"NVML crashed ({why}). See whether nvidia-smi works.") from None
-    if isinstance(answer, str):
-        raise LaunchError(answer)
+    if isinstance(answer, dict):
+        kinds = {kind.__name__: kind for kind in (NoDriver, NoBindings, LaunchError)}
+        raise kinds[answer["kind"]](answer["text"])
     cards, instances, unreadable = answer
     return Inventory([Gpu(*gpu) for gpu in cards], [Gpu(*gpu) for gpu in instances], unreadable)
 
 
-def _answer() -> Inventory | str:
+def _ask_driver() -> Inventory:
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        raise NoDriver(
+            "This host has no NVIDIA driver (libnvidia-ml.so.1 was not found). Install one, or "
+            "start the container with `--gpus all`."
+        ) from None
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:
-        return "The package nvidia-ml-py is missing. Install it with `pip install nvidia-ml-py`."
+        raise NoBindings(
+            "The package nvidia-ml-py is missing. Install it with `pip install nvidia-ml-py`."
+        ) from None
     try:
         nvml.nvmlInit()
         return _survey(nvml)
-    except nvml.NVMLError_LibraryNotFound:
-        return (
-            "This host has no NVIDIA driver (libnvidia-ml.so.1 was not found). Install one, or "
-            "start the container with `--gpus all`."
-        )
     except nvml.NVMLError_LibRmVersionMismatch:
-        return "The NVIDIA driver and its libraries differ in version. Restart the host."
+        text = "The NVIDIA driver and its libraries differ in version. Restart the host."
     except nvml.NVMLError as error:
-        return f"The NVIDIA driver does not work ({error}). See what nvidia-smi says."
+        text = f"The NVIDIA driver does not work ({error}). See what nvidia-smi says."
+    raise LaunchError(text)
 
 
 def _survey(nvml: Any) -> Inventory:
@@ -151,4 +166,7 @@ def _if_supported(nvml: Any, query: Any, handle: Any) -> Any:
 
 
 if __name__ == "__main__":
-    print(f"\n{json.dumps(_answer())}")
+    try:
+        print(f"\n{json.dumps(_ask_driver())}")
+    except LaunchError as failure:
+        print(f"\n{json.dumps({'kind': type(failure).__name__, 'text': str(failure)})}")
