@@ -173,8 +173,9 @@ def _advice_on_unknown(parent: Key, name: str) -> str:
         ("slurm",): SlurmSettings,
         ("kubernetes",): KubernetesSettings,
     }
-    inner = {None: JobSettings, (): PodSettings}.get(pod_key(parent), ResourceSettings)
-    section = sections.get(parent, inner)
+    if (inner := pod_key(parent)) is not None:
+        sections.setdefault(parent, ResourceSettings if inner else PodSettings)
+    section = sections.get(parent, JobSettings)
     if name.strip() != name:
         return "It has an invisible space in it. Use plain spaces."
     if ":" in name or "=" in name:

@@ -156,11 +156,11 @@ class TFJob:
                 if not lacking:
                     jobs[name].pop("placeholders", None)
         elif lacking:
-            args = shlex.join(self._args[lacking[0]])
+            added = shlex.join(self._args[lacking[0]])
             raise self._containers[lacking[0]].error(
                 'has no command, so only its image knows what to run. Give it after "--", as in '
                 f'"-- python train.py", or with --set jobs.{lacking[0]}.command=...'
-                + (f' After "--" it gets the container\'s args: {shown(args)}.' if args else "")
+                + (f' After "--" it gets the container\'s args: {shown(added)}.' if added else "")
             )
         elif given:
             for job in jobs.values():
@@ -169,7 +169,7 @@ class TFJob:
     def _awaited(self, jobs: dict[str, dict[str, Entry]]) -> Entry:
         policy = self._spec["successPolicy"]
         workers = "worker" if policy.choice("", "AllWorkers") else "worker:0"
-        names = [name for name in ("chief", "master") if name in jobs]
+        names: list[str] = [name for name in ("chief", "master") if name in jobs]
         names = names or ([workers] if "worker" in jobs else [])
         return Entry([Entry(name, policy.origin) for name in names], policy.origin)
 

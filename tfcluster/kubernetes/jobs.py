@@ -1,0 +1,134 @@
+"""`render --to kubernetes`: an Indexed Job for each job of the spec, and one for the launcher."""
+
+import json
+import math
+from dataclasses import replace
+from typing import Any
+
+from tfcluster.kubernetes.naming import PORT
+from tfcluster.kubernetes.notices import common_notices
+from tfcluster.kubernetes.objects import CONTAINER, ENTRY_POINT, LARGEST_COUNT, Objects, merged
+from tfcluster.kubernetes.runtime.orders import REPLACEABLE
+from tfcluster.kubernetes.yaml_out import Manifest
+from tfcluster.spec import Spec
+from tfcluster.spec.expansion import escape
+from tfcluster.spec.model import Pod
+
+_OF_SPEC = (
+    "format",
+    "name",
+    "wait_for",
+    "restarts",
+    "max_restarts",
+    "timeouts",
+    "malloc",
+    "backend",
+)
+_OF_JOB = (
+    "replicas",
+    "restarts",
+    "restart_on",
+    "threads",
+    "gpus",
+    "ports",
+    "server",
+    "placeholders",
+)
+_LAUNCHER = Pod(
+    resources={"requests": {"cpu": "250m", "memory": "512Mi"}},
+    # The run does not outlive this pod.
+    annotations={"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"},
+)
+_TIME_TO_REPORT = 10
+
+
+def render_jobs(spec: Spec, image: str | None) -> tuple[list[Manifest], list[str]]:
+    """The objects in the order to create them, and the notices. Raises SpecError."""
+    notices = common_notices(spec, [])
+    objects = Objects(spec, image)
+    service = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": objects.selector,
+        "ports": [{"name": "tensorflow", "port": PORT}],
+    }
+    return [
+        objects.network_policy(),
+        objects.manifest("v1", "Service", objects.names.cluster, spec=service),
+        *objects.secrets(),
+        _launcher(objects),
+        *(_tasks(objects, name) for name in spec.jobs),
+    ], notices
+
+
+def _launcher(objects: Objects) -> Manifest:
+    settings = objects.settings
+    # The resources at the top level are what a task needs, and may include a GPU.
+    pod = merged(merged(replace(settings, resources={}), _LAUNCHER), settings.launcher)
+    if settings.launcher and settings.launcher.resources:
+        pod = replace(pod, resources=settings.launcher.resources)
+    if not pod.image:
+        pod = replace(pod, image=objects.pod_of(next(iter(objects.spec.jobs))).image)
+    return _job(objects, objects.names.cluster, 1, pod, ["launcher"], [], backoffLimit=0)
+
+
+def _tasks(objects: Objects, name: str) -> Manifest:
+    job = objects.spec.jobs[name]
+    # A task is restarted inside its pod. Kubernetes only replaces a pod that it has lost.
+    final = {"containerName": CONTAINER, "operator": "NotIn", "values": list(REPLACEABLE)}
+    return _job(
+        objects,
+        objects.names.job(name),
+        job.replicas,
+        objects.pod_of(name),
+        ["task", name, *(["--", *job.command] if job.command else [])],
+        objects.secret_env(name),
+        backoffLimitPerIndex=min(job.restarts + objects.spec.restarts, LARGEST_COUNT),
+        podFailurePolicy={"rules": [{"action": "FailIndex", "onExitCodes": final}]},
+    )
+
+
+def _job(
+    objects: Objects,
+    name: str,
+    pods: int,
+    pod: Pod,
+    args: list[str],
+    env: list[Manifest],
+    **policy: Any,
+) -> Manifest:
+    timeouts = objects.spec.timeouts
+    if timeouts.run is not None:
+        policy["activeDeadlineSeconds"] = math.ceil(timeouts.run)
+    template = objects.template(
+        pod,
+        [pod.python or "python", *ENTRY_POINT],
+        args,
+        [*env, {"name": "TFCLUSTER_SPEC", "value": escape(_outline(objects))}],
+        subdomain=objects.names.cluster,
+        restartPolicy="Never",
+        # The ps is stopped last, with a grace of its own.
+        terminationGracePeriodSeconds=math.ceil(2 * timeouts.stop) + _TIME_TO_REPORT,
+    )
+    counts = {"completionMode": "Indexed", "completions": pods, "parallelism": pods}
+    return objects.manifest(
+        "batch/v1", "Job", name, spec={**counts, **policy, "template": template}
+    )
+
+
+def _outline(objects: Objects) -> str:
+    """The spec as pods need it. Of `env` it has only names, and of a command only the program."""
+    spec, settings = objects.spec, objects.settings
+    data = spec.to_data()
+    jobs = {
+        name: {
+            **{key: data["jobs"][name][key] for key in _OF_JOB},
+            "command": job.command[:1] if job.command else None,
+            "env": dict.fromkeys([*spec.env, *job.env], ""),
+        }
+        for name, job in spec.jobs.items()
+    }
+    kubernetes = {"namespace": settings.namespace, "pending": settings.pending}
+    return json.dumps(
+        {**{key: data[key] for key in _OF_SPEC}, "jobs": jobs, "kubernetes": kubernetes}
+    )

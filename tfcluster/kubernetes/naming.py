@@ -1,0 +1,67 @@
+"""The names and addresses of a cluster's objects, which every pod works out from the spec."""
+
+import hashlib
+import re
+
+from tfcluster.names import STATE_TASK, index_of, job_of
+from tfcluster.spec import Spec
+
+PORT = 2222
+STATE_PORT = 2223
+# A pod's host name is NAME-JOB-INDEX, and has at most 63 characters.
+_NAME_LENGTH, _JOB_LENGTH = 34, 23
+
+
+def fingerprint(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:6]
+
+
+def _label(name: str, length: int) -> str:
+    """Where the name has to lose something, a fingerprint keeps it apart from others."""
+    label = re.sub("[_.]", "-", name.lower())
+    if len(label) <= length and re.fullmatch("[a-z]([-a-z0-9]*[a-z0-9])?", label):
+        return label
+    stem = "-".join(re.findall("[a-z0-9]+", label))
+    stem = stem if stem[:1].isalpha() else f"tf-{stem}"
+    return f"{stem[: length - 7].rstrip('-')}-{fingerprint(name)}"
+
+
+class Names:
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self.cluster = _label(spec.name, _NAME_LENGTH)
+        """Of the Service, the NetworkPolicy, the launcher's Job and the TFJob."""
+        self.secret = f"{self.cluster}-env"
+        self.launcher_host = f"{self.cluster}-0.{self.cluster}"
+        self._namespace = spec.kubernetes.namespace if spec.kubernetes else None
+
+    def job(self, job: str) -> str:
+        return f"{self.cluster}-{_label(job, _JOB_LENGTH)}"
+
+    def host(self, task: str) -> str:
+        """A pod's own namespace is on its DNS search path, so the manifests suit any."""
+        if task == STATE_TASK:
+            return self.launcher_host
+        return f"{self.job(job_of(task))}-{index_of(task)}.{self.cluster}"
+
+    def address(self, task: str) -> str:
+        if task == STATE_TASK:
+            return f"{self.launcher_host}:{STATE_PORT}"
+        ports = self._spec.jobs[job_of(task)].ports
+        return f"{self.host(task)}:{PORT if ports == 'auto' else ports[index_of(task)]}"
+
+    def addresses(self) -> dict[str, list[str]]:
+        addresses: dict[str, list[str]] = {}
+        for task in self._spec.tasks:
+            addresses.setdefault(job_of(task), []).append(self.address(task))
+        return addresses
+
+    def kubectl(self, words: str) -> str:
+        return f"kubectl {f'-n {self._namespace} ' if self._namespace else ''}{words}"
+
+    def logs(self, task: str = STATE_TASK) -> str:
+        """The command that shows a task's output, or by default the launcher's."""
+        if task == STATE_TASK:
+            return self.kubectl(f"logs job/{self.cluster}")
+        index = f"batch.kubernetes.io/job-completion-index={index_of(task)}"
+        return self.kubectl(f"logs --tail=-1 -l job-name={self.job(job_of(task))},{index}")

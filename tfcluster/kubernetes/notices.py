@@ -1,0 +1,28 @@
+"""What becomes of the settings that pods cannot carry out."""
+
+from tfcluster.errors import SpecError
+from tfcluster.spec import Spec
+
+OPEN_PORTS = (
+    "TensorFlow's ports are unauthenticated. The NetworkPolicy admits only this cluster's pods, "
+    "if your network plugin enforces it. See docs/security.md."
+)
+
+
+def common_notices(spec: Spec, dropped: list[str]) -> list[str]:
+    """`dropped` names more settings that have no effect. Raises SpecError if data would be lost."""
+    if spec.checkpoint:
+        raise SpecError(
+            "checkpoint is not carried out in pods, so the shared variables would never be saved. "
+            "Call task.save(folder) and task.restore(folder) with a folder on a volume, and "
+            "render with --set checkpoint=null."
+        )
+    notices = []
+    dropped = [*dropped, *(["hosts"] if spec.hosts else [])]
+    for name, job in spec.jobs.items():
+        dropped += [f"jobs.{name}.{key}" for key in ("preload", "hosts") if getattr(job, key)]
+        if job.gpus and job.gpus % 1:
+            notices.append(f"jobs.{name}.gpus is rounded up, since a pod gets whole GPUs.")
+    if dropped:
+        notices.append(f"These settings have no effect there: {', '.join(dropped)}.")
+    return [*notices, OPEN_PORTS]

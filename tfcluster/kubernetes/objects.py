@@ -1,0 +1,160 @@
+"""The parts that Jobs and TFJobs share: pod templates, the Secret and the NetworkPolicy."""
+
+import base64
+import math
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from tfcluster.errors import SpecError
+from tfcluster.kubernetes.naming import Names, fingerprint
+from tfcluster.kubernetes.yaml_out import Manifest
+from tfcluster.spec import Spec
+from tfcluster.spec.expansion import escape
+from tfcluster.spec.model import Kubernetes, Pod
+from tfcluster.spec.pod_settings import MOUNT_FIELDS
+
+CONTAINER = "tensorflow"
+ENTRY_POINT = ("-m", "tfcluster.kubernetes")
+LARGEST_COUNT = 2**31 - 1
+_GPU = "nvidia.com/gpu"
+
+
+class Objects:
+    def __init__(self, spec: Spec, image: str | None) -> None:
+        """`image` takes the place of the spec's top-level one."""
+        self.spec, self.names = spec, Names(spec)
+        self.settings = spec.kubernetes or Kubernetes()
+        if image is not None:
+            self.settings = replace(self.settings, image=image)
+        self.selector = {"tfcluster/cluster": self.names.cluster}
+
+    def manifest(self, api_version: str, kind: str, name: str, **body: Any) -> Manifest:
+        metadata = {
+            "name": name,
+            "namespace": self.settings.namespace,
+            "labels": {**self.settings.labels, **self.selector},
+        }
+        return {"apiVersion": api_version, "kind": kind, "metadata": _filled(metadata), **body}
+
+    def network_policy(self) -> Manifest:
+        own = {"podSelector": {"matchLabels": self.selector}}
+        rules = {**own, "policyTypes": ["Ingress"], "ingress": [{"from": [own]}]}
+        return self.manifest(
+            "networking.k8s.io/v1", "NetworkPolicy", self.names.cluster, spec=rules
+        )
+
+    def secrets(self) -> list[Manifest]:
+        """One, or none for a spec without `env`."""
+        data = {
+            key: base64.b64encode(os.fsencode(value)).decode()
+            for job in self.spec.jobs
+            for key, value in self._variables(job).values()
+        }
+        return [self.manifest("v1", "Secret", self.names.secret, data=data)] if data else []
+
+    def secret_env(self, job: str) -> list[Manifest]:
+        """Kubernetes expands nothing in a value that comes from a Secret."""
+        return [
+            {"name": name, "valueFrom": {"secretKeyRef": {"name": self.names.secret, "key": key}}}
+            for name, (key, _) in self._variables(job).items()
+        ]
+
+    def pod_of(self, name: str) -> Pod:
+        job = self.spec.jobs[name]
+        pod = merged(self.settings, job.kubernetes)
+        if job.gpus is not None:
+            resources = {kind: dict(each) for kind, each in pod.resources.items()}
+            for each in resources.values():
+                each.pop(_GPU, None)
+            if job.gpus:
+                resources.setdefault("limits", {})[_GPU] = str(math.ceil(job.gpus))
+            pod = replace(pod, resources=resources)
+        return pod
+
+    def template(
+        self,
+        pod: Pod,
+        command: list[str],
+        args: list[str],
+        env: list[Manifest],
+        **fields: Any,
+    ) -> Manifest:
+        """`command` and `args` are plain text. `fields` are more of the pod's spec."""
+        if not pod.image:
+            raise SpecError(
+                "Pods need an image that has your code, TensorFlow and tfcluster. "
+                "Give --image IMAGE, or set kubernetes.image in the spec."
+            )
+        volumes, mounts = _volumes(pod)
+        container = {
+            "name": CONTAINER,
+            "image": pod.image,
+            "workingDir": pod.workdir,
+            "command": [*map(escape, command)],
+            "args": [*map(escape, args)],
+            "resources": _filled(pod.resources),
+            "volumeMounts": mounts,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            **pod.container,
+            "env": [*pod.container.get("env", ()), *env],
+        }
+        metadata = {"labels": {**pod.labels, **self.selector}, "annotations": pod.annotations}
+        # Whoever reaches a TensorFlow server can read its files, the token among them.
+        token = {} if "serviceAccountName" in pod.pod else {"automountServiceAccountToken": False}
+        spec = {**fields, **token, **pod.pod, "containers": [_filled(container)]}
+        return {"metadata": _filled(metadata), "spec": spec | _filled({"volumes": volumes})}
+
+    def _variables(self, job: str) -> dict[str, tuple[str, str]]:
+        """The key in the Secret and the value, by name."""
+        found = {}
+        for path, env in (("env", self.spec.env), (f"jobs.{job}.env", self.spec.jobs[job].env)):
+            for name, value in env.items():
+                if not name.isascii():
+                    raise SpecError(
+                        f"{path}.{name} cannot name a variable in a pod, where names are ASCII. "
+                        "Rename it."
+                    )
+                is_key = re.fullmatch(r"[-\w]{1,128}", name)
+                found[name] = (f"{path}.{name if is_key else '0.' + fingerprint(name)}", value)
+        return found
+
+
+def merged(base: Pod, own: Pod | None) -> Pod:
+    own = own or Pod()
+    volumes = {volume["mountPath"]: volume for volume in (*base.volumes, *own.volumes)}
+    return Pod(
+        image=own.image or base.image,
+        python=own.python or base.python,
+        workdir=own.workdir or base.workdir,
+        resources={
+            kind: {**base.resources.get(kind, {}), **own.resources.get(kind, {})}
+            for kind in ("requests", "limits")
+        },
+        volumes=tuple(volumes.values()),
+        labels=base.labels | own.labels,
+        annotations=base.annotations | own.annotations,
+        pod=base.pod | own.pod,
+        container=base.container | own.container,
+    )
+
+
+def _volumes(pod: Pod) -> tuple[list[Manifest], list[Manifest]]:
+    volumes: dict[str, Manifest] = {}
+    mounts = []
+    for written in pod.volumes:
+        source = {key: value for key, value in written.items() if key not in MOUNT_FIELDS}
+        # A pod that lists one claim twice never starts, while each emptyDir is a new folder.
+        same = source.get("persistentVolumeClaim") or written["mountPath"]
+        name = source.pop("name", f"volume-{fingerprint(repr(same))}")
+        if volumes.setdefault(name, {"name": name, **source}) != {"name": name, **source}:
+            raise SpecError(f'Two different volumes are named "{name}". Rename one.')
+        mounts.append(
+            {"name": name} | {key: written[key] for key in MOUNT_FIELDS if key in written}
+        )
+    return list(volumes.values()), mounts
+
+
+def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value not in (None, [], {})}

@@ -1,0 +1,101 @@
+"""`render --to tfjob`: the spec as Kubeflow's training operator takes it."""
+
+import math
+from dataclasses import fields
+from typing import Any
+
+from tfcluster.errors import SpecError
+from tfcluster.kubernetes.notices import common_notices
+from tfcluster.kubernetes.objects import ENTRY_POINT, LARGEST_COUNT, Objects
+from tfcluster.kubernetes.yaml_out import Manifest
+from tfcluster.names import job_of, list_tasks
+from tfcluster.spec import Spec, Timeouts
+from tfcluster.spec.commands import has_placeholders
+from tfcluster.spec.roles import TFJOB_ROLES
+from tfcluster.spec.settings import TimeoutSettings
+
+_POLICIES = {"failure": "OnFailure", "signal": "ExitCode", "exit": "Always"}
+
+
+def render_tfjob(spec: Spec, image: str | None) -> tuple[list[Manifest], list[str]]:
+    """The objects in the order to create them, and the notices. Raises SpecError."""
+    notices = common_notices(spec, _dropped(spec))
+    if unknown := [name for name in spec.jobs if name not in TFJOB_ROLES]:
+        raise SpecError(
+            f"jobs.{unknown[0]} is no role of a TFJob, which has {', '.join(TFJOB_ROLES)}. "
+            "Rename it, or use --to kubernetes."
+        )
+    objects = Objects(spec, image)
+    # The operator stops the servers only if it is told to.
+    run_policy: dict[str, Any] = {"cleanPodPolicy": "Running"}
+    if restarts := sum(job.restarts * job.replicas for job in spec.jobs.values()):
+        most = LARGEST_COUNT if spec.max_restarts is None else spec.max_restarts
+        run_policy["backoffLimit"] = min(restarts, most, LARGEST_COUNT)
+    if spec.timeouts.run is not None:
+        run_policy["activeDeadlineSeconds"] = math.ceil(spec.timeouts.run)
+    body = {
+        "runPolicy": run_policy,
+        **_success_policy(spec, notices),
+        "tfReplicaSpecs": {TFJOB_ROLES[name]: _replicas(objects, name) for name in spec.jobs},
+    }
+    tfjob = objects.manifest("kubeflow.org/v1", "TFJob", objects.names.cluster, spec=body)
+    return [objects.network_policy(), *objects.secrets(), tfjob], notices
+
+
+def _success_policy(spec: Spec, notices: list[str]) -> dict[str, str]:
+    """A TFJob ends with its chief, or else with worker 0 or all workers. Nothing else counts."""
+    awaited = [task for task in spec.tasks if spec.waits_for(task)]
+    workers = [task for task in spec.tasks if job_of(task) == "worker"]
+    chiefs = [task for task in spec.tasks if job_of(task) in ("chief", "master")]
+    only_first = [task for task in awaited if task in workers] == ["worker:0"]
+    deciding = chiefs or (workers[:1] if only_first else workers)
+    if awaited and not any(spec.jobs[job_of(task)].command for task in deciding):
+        raise SpecError(
+            "A TFJob ends with its chief, or with its workers if it has none, and here they have "
+            "no command. So it would never end. Give them one, or use --to kubernetes."
+        )
+    if awaited and awaited != deciding:
+        notices.insert(
+            0,
+            f"A TFJob ends with {list_tasks(deciding)} and then stops the other tasks, though the "
+            f"spec waits for {', '.join(spec.wait_for)}. To keep that, use --to kubernetes.",
+        )
+    return {} if chiefs or only_first or not workers else {"successPolicy": "AllWorkers"}
+
+
+def _replicas(objects: Objects, name: str) -> Manifest:
+    spec, job, pod = objects.spec, objects.spec.jobs[name], objects.pod_of(name)
+    python, words = pod.python or "python", list(job.command or ())
+    # The operator sets no TF_CONFIG for one task, and lists the evaluator in everyone's.
+    differs = len(spec.tasks) == 1 or "evaluator" in spec.jobs
+    if words and not differs and not has_placeholders(words):
+        command, args = [python if words[0] == "python" else words[0], *words[1:]], []
+    else:
+        flags = ["--idle"] if not words and not job.server else []
+        flags += ["--verbatim"] if words and not job.placeholders else []
+        command = [python, *ENTRY_POINT]
+        args = ["replica", name, *flags, *(["--", *words] if words else [])]
+    grace = math.ceil(spec.timeouts.stop)
+    env = objects.secret_env(name)
+    return {
+        "replicas": job.replicas,
+        "restartPolicy": _POLICIES[job.restart_on] if job.restarts else "Never",
+        "template": objects.template(pod, command, args, env, terminationGracePeriodSeconds=grace),
+    }
+
+
+def _dropped(spec: Spec) -> list[str]:
+    """What only the launcher or its pods carry out, where the spec departs from the default."""
+    defaults = TimeoutSettings()
+    dropped = [
+        f"timeouts.{name}"
+        for name in (field.name for field in fields(Timeouts))
+        if name not in ("run", "stop") and getattr(spec.timeouts, name) != getattr(defaults, name)
+    ]
+    dropped += ["restarts"] if spec.restarts else []
+    dropped += ["malloc"] if spec.malloc != "auto" else []
+    for name, job in spec.jobs.items():
+        dropped += [f"jobs.{name}.{k}" for k in ("threads", "ports") if getattr(job, k) != "auto"]
+    if any("TF_CONFIG" in {**spec.env, **job.env} for job in spec.jobs.values()):
+        dropped.append("TF_CONFIG in env")
+    return dropped
