@@ -1,64 +1,8 @@
-"""Starts an agent: `python -m tfcluster.agent TOKEN [OWNER_PID]`, with the launcher on stdio.
+"""Starts an agent on the launcher's own machine: `python -m tfcluster.agent TOKEN OWNER_PID`."""
 
-The agent runs under a warden, and both adopt orphans. Whichever of the two is killed, the other
-still has every process of the cluster below it and ends them all.
-"""
-
-import contextlib
-import os
-import signal
 import sys
-import traceback
-from typing import NoReturn
 
-from tfcluster.agent.agent import STOP_SIGNALS, Agent
-from tfcluster.system.linux import adopt_orphans
-from tfcluster.system.processes import descendants, kill_all
-
-
-def main() -> NoReturn:
-    token = sys.argv[1]
-    owner = int(sys.argv[2]) if len(sys.argv) > 2 else None
-    # Both are inherited, and either would hide the exit of a child.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    from_launcher, to_launcher = os.dup(0), os.dup(1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    warden_gone, warden_alive = os.pipe()
-    agent = os.fork()
-    code = 1
-    try:
-        adopt_orphans()
-        if agent == 0:
-            os.close(warden_alive)
-            os.setpgid(0, 0)  # so that one signal to a group cannot kill both
-            Agent(token, from_launcher, to_launcher).serve(warden_gone, owner)
-            code = 0
-        else:
-            for fd in (from_launcher, to_launcher, warden_gone):
-                os.close(fd)
-            code = _wait_for(agent)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        kill_all(descendants)
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        os._exit(code)
-
-
-def _wait_for(agent: int) -> int:
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, _: os.kill(agent, number))
-    # Without reaping, so that the handlers above cannot hit a recycled pid.
-    ended = os.waitid(os.P_PID, agent, os.WEXITED | os.WNOWAIT)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    assert ended is not None
-    return ended.si_status if ended.si_code == os.CLD_EXITED else 128 + ended.si_status
-
+from tfcluster.agent.warden import run_agent
 
 if __name__ == "__main__":
-    main()
+    run_agent(sys.argv[1], int(sys.argv[2]))

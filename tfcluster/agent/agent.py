@@ -3,31 +3,28 @@
 import contextlib
 import signal
 import time
+from dataclasses import replace
 from functools import partial
 
 import psutil
 
 from tfcluster.agent.barriers import Barriers
-from tfcluster.agent.environment import task_environment, usable_cores
 from tfcluster.agent.guard import Guard
-from tfcluster.agent.malloc import malloc_variables
 from tfcluster.agent.output import OutputPipes
-from tfcluster.agent.ports import Ports
+from tfcluster.agent.site import Site
 from tfcluster.agent.stacks import Stacks
 from tfcluster.agent.switchboard import Line, Switchboard
 from tfcluster.agent.tasks import Tasks
-from tfcluster.errors import LaunchError, SpecError, TFClusterError
-from tfcluster.names import KEEPER_TASK, STATE_TASK
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop
-from tfcluster.system.limits import allow_open_files
+from tfcluster.protocol.silence import Silence
 from tfcluster.system.linux import open_process
+from tfcluster.system.loopback import all_on_loopback
 from tfcluster.system.processes import describe, is_alive
-from tfcluster.system.programs import check_program
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_DESCRIPTORS_PER_TASK = 8
+_FIRST_BEAT_PATIENCE = 60.0
 
 
 class Agent:
@@ -36,16 +33,20 @@ class Agent:
     def __init__(self, token: str, from_launcher: int, to_launcher: int) -> None:
         self._loop = loop = Loop()
         self._launcher = Channel(loop, from_launcher, to_launcher, self._on_order, loop.stop)
-        self._ports = Ports()
+        self._silence = Silence(loop, self._launcher, loop.stop)
+        self._site = Site(loop, token)
         self._output = OutputPipes(loop, self._launcher)
         self._tasks = Tasks(loop, self._on_task_event)
         self._guard = Guard(loop, self._tasks, lambda text: self._launcher.send(m.Notice(text)))
         self._stacks = Stacks(loop, self._tasks)
-        self._barriers = Barriers(loop)
-        self._board = Switchboard(loop, token, self._on_task_message, self._barriers.on_hangup)
-        self._plans: dict[str, m.Plan] = {}
-        self._open = m.Open("", {})
+        self._barriers = Barriers(loop, self._launcher, (), "")
+        self._board = Switchboard(
+            loop, token, self._on_task_message, lambda line: self._barriers.on_hangup(line)
+        )
+        self._plans = self._site.plans
         self._layout = m.Layout({}, {}, 0)
+        self._guarding = True
+        self._clock_offset = 0.0
         self._news: dict[str, m.News] = {}
         self._open_calls: dict[str, int] = {}  # of each resident task that is ready
 
@@ -58,7 +59,9 @@ class Agent:
             tell = partial(self._launcher.send, m.Interrupted(number))
             signal.signal(number, lambda *_, tell=tell: loop.post(tell))
         loop.on_readable(warden_gone, loop.stop)
-        if owner is not None:
+        if owner is None:
+            self._silence.allow(_FIRST_BEAT_PATIENCE)
+        else:
             # If the launcher has forked, its children keep our stdin open after it dies.
             try:
                 loop.on_readable(open_process(owner), loop.stop)
@@ -69,6 +72,7 @@ class Agent:
             loop.run()
         finally:
             self._board.close()
+            self._site.release()
 
     def _poll_owner(self, owner: psutil.Process) -> None:
         if is_alive(owner):
@@ -78,17 +82,24 @@ class Agent:
 
     def _on_order(self, order: m.Message) -> None:
         match order:
+            case m.Answer():
+                self._barriers.on_answer(order)
             case m.Call() | m.Part() | m.Cancel():
+                if isinstance(order, m.Call) and self._site.workdir.is_elsewhere:
+                    order = replace(order, path=[*map(self._site.workdir.translate, order.path)])
                 self._board.send(order.task, order)
                 self._guard.expect(order.task)
                 self._count_call(order.task, isinstance(order, m.Call))
-            case m.Plan():
-                self._plans[order.task] = order
-            case m.Open():
-                self._open = order
-                self._launcher.send(self._prepare())
+            case m.Beat():
+                self._launcher.send(m.Echo(order.sent, time.time()))
+                self._clock_offset = order.clock_offset
+                self._silence.allow(order.patience)
+            case m.Plan() | m.Open() | m.File() | m.Copied() | m.Dial():
+                self._site.on_order(order, self._launcher.send)
             case m.Layout():
-                self._layout = order
+                self._site.stop_listening()
+                self._layout, self._guarding = order, all_on_loopback(order.addresses)
+                self._barriers = Barriers(self._loop, self._launcher, self._plans, order.logs)
             case m.Start():
                 self._start(order)
             case m.Signal():
@@ -96,7 +107,7 @@ class Agent:
             case m.News():
                 self._news[order.task] = order
                 self._board.broadcast(order)
-                self._barriers.on_news(order)
+                self._barriers.rounds.on_news(order)
             case m.DumpStacks():
                 self._stacks.dump(order.tasks, order.idle_only, partial(self._reply, order.request))
             case m.ListStrays():
@@ -106,7 +117,7 @@ class Agent:
                 self._reply(order.request, found)
             case m.Release():
                 self._tasks.kill_everything()
-                self._release(time.monotonic() + 2)
+                self._release(time.monotonic() + 2, order.return_files)
 
     def _on_task_message(self, line: Line, message: m.Message) -> None:
         match message:
@@ -121,7 +132,7 @@ class Agent:
             case m.Hello(role="resident" | "member"):
                 for news in self._news.values():
                     line.channel.send(news)
-                line.channel.send(self._layout)
+                line.channel.send(replace(self._layout, clock_offset=self._clock_offset))
             case m.Ready():
                 self._open_calls[message.task] = 0
                 self._launcher.send(message)
@@ -131,7 +142,8 @@ class Agent:
     def _on_task_event(self, event: m.Message) -> None:
         match event:
             case m.Started() if event.task in self._plans and not self._plans[event.task].server:
-                self._guard.watch(event.task, self._ports.of[event.task])
+                if self._guarding:
+                    self._guard.watch(event.task, self._site.ports.of[event.task])
             case m.Exited():
                 self._board.hear_out(event.task)
                 self._open_calls.pop(event.task, None)
@@ -146,35 +158,9 @@ class Agent:
         if task in self._open_calls:
             self._open_calls[task] += change
 
-    def _prepare(self) -> m.Message:
-        needed = 64 + _DESCRIPTORS_PER_TASK * len(self._plans)
-        try:
-            if not allow_open_files(needed):
-                raise LaunchError(
-                    f"This cluster needs {needed} open files, which is over the limit. "
-                    "Raise `ulimit -n`, or use fewer tasks."
-                )
-            for task, plan in self._plans.items():
-                if plan.program is not None:
-                    env = {**self._open.environ, **plan.env}
-                    check_program(task, plan.program, self._open.workdir, env)
-            self._open.environ.update(malloc_variables(self._open.malloc, self._open.environ))
-            self._ports.hold({task: plan.port for task, plan in self._plans.items()})
-        except TFClusterError as error:
-            return m.Refused(str(error), bad_spec=isinstance(error, SpecError))
-        return m.Opened({task: f"127.0.0.1:{port}" for task, port in self._ports.of.items()})
-
     def _start(self, start: m.Start) -> None:
-        plan = self._plans[start.task]
-        env = task_environment(
-            plan,
-            self._open.environ,
-            share=max(1, usable_cores() // len(self._plans.keys() - {STATE_TASK, KEEPER_TASK})),
-            tf_config=start.tf_config,
-            attempt=start.attempt,
-            agent=self._board.name,
-        )
-        self._tasks.start(start, env, self._open.workdir, plan.server, self._output.open(plan.task))
+        env, output = self._site.environment(start, self._board.name), self._output.open(start.task)
+        self._tasks.start(self._plans[start.task], start, env, self._site.workdir.path, output)
 
     def _signal(self, order: m.Signal) -> None:
         number = signal.Signals[order.name]
@@ -200,17 +186,21 @@ class Agent:
     def _reply(self, request: int, answers: dict[str, str]) -> None:
         self._launcher.send(m.Reply(request, answers))
 
-    def _release(self, deadline: float) -> None:
+    def _release(self, deadline: float, return_files: bool) -> None:
         if self._tasks.running and time.monotonic() < deadline:
             # Their exits are on the way, and must not reach the next cluster.
-            self._loop.later(0.005, partial(self._release, deadline))
+            self._loop.later(0.005, partial(self._release, deadline, return_files))
             return
         self._tasks.kill_everything()
         self._output.close_all()
-        self._ports.release()
-        self._barriers.reset()
-        self._plans.clear()
+        self._site.release()
         self._news.clear()
+        if return_files:
+            self._site.workdir.send_changes(self._loop, self._launcher, self._released)
+        else:
+            self._released()
+
+    def _released(self) -> None:
         self._launcher.send(m.Released())
         if self._tasks.running:
             self._loop.stop()  # a fork server is stuck, so this agent is of no further use

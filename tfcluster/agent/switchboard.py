@@ -1,11 +1,12 @@
 """The Unix socket on which tasks reach their agent."""
 
 import contextlib
+import itertools
 import os
 import socket
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.connection import socket_address
@@ -23,6 +24,7 @@ class Line:
     channel: Channel
     task: str = ""
     role: str = ""
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 class Switchboard:

@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from tfcluster.agent.environment import early_variables, with_probe
+from tfcluster.agent.environment import PACKAGE, early_variables, with_probe
 from tfcluster.agent.forks import ForkServer
 from tfcluster.agent.spawn import spawn
 from tfcluster.agent.tree import NOBODY, Tree
 from tfcluster.protocol.loop import Loop, Timer
-from tfcluster.protocol.messages import Cleared, Exited, Fork, Message, Output, Start, Started
+from tfcluster.protocol.messages import Cleared, Exited, Fork, Message, Output, Plan, Start, Started
 from tfcluster.system.processes import kill_all, send_signal
 
 # With these a fork server could not find tfcluster or its probe, or would never end.
 _UNFORKABLE_OPTIONS = set("IEPSi")
 _MOST_IDLE_FORK_SERVERS = 4
+_FRESH_RESIDENT = str(PACKAGE / "task" / "boot" / "resident.py")
 
 
 class Tasks:
@@ -39,7 +40,7 @@ class Tasks:
         self._next_check: Timer | None = None
 
     def start(
-        self, start: Start, env: dict[str, str], workdir: str, server: bool, output: int
+        self, plan: Plan, start: Start, env: dict[str, str], workdir: str, output: int
     ) -> None:
         """Takes over the descriptor `output`."""
         task = start.task
@@ -47,11 +48,13 @@ class Tasks:
         self._last_signal.pop(task, None)
         options = list(start.preload["options"]) if start.preload else []
         try:
-            if start.argv is None or (start.preload and _can_fork(options)):
-                request = Fork(task, workdir, env, server, start.preload)
+            # Whether CUDA works after a fork has not been seen on a real GPU.
+            if not plan.gpus and (start.argv is None or (start.preload and _can_fork(options))):
+                request = Fork(task, workdir, env, plan.server, start.preload)
                 self._fork_server(options, env, workdir).fork(request, os.dup(output))
             else:
-                child = spawn(start.argv, workdir, with_probe(env), output)
+                argv = start.argv or ["python", _FRESH_RESIDENT, *["server"] * plan.server]
+                child = spawn(argv, workdir, with_probe(env), output)
                 self._children[child.pid] = (task, child)
                 self._on_event(Started(task, child.pid))
         except (OSError, ValueError) as error:

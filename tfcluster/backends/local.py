@@ -7,11 +7,14 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from tfcluster.errors import LaunchError
+from tfcluster.protocol.loop import Loop
+from tfcluster.spec import LOCAL_HOST
 from tfcluster.system.processes import kill_all, variable_of
 
 _EXIT_PATIENCE = 3.0
@@ -92,6 +95,44 @@ class AgentPool:
             self._warm = False
             while self._idle:
                 self._idle.pop().close()
+
+
+class LocalAgents:
+    """The one agent of a run on this machine."""
+
+    def __init__(self, placement: dict[str, str], pool: AgentPool) -> None:
+        self.placement, self._pool = placement, pool
+        self._agent: LocalAgent | None = None
+
+    def start(
+        self,
+        loop: Loop,
+        on_up: Callable[[str, int, int], None],
+        on_failure: Callable[[str, str], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._agent = self._pool.take()
+        on_up(LOCAL_HOST, self._agent.socket.fileno(), self._agent.socket.fileno())
+
+    def explain_delay(self, host: str) -> str:
+        return "Check this host's load."
+
+    def explain_loss(self, host: str) -> str:
+        return (
+            "The agent that ran this host's tasks was killed or crashed, and they ended with "
+            "it. If nobody killed it, the system probably ran out of memory: see `dmesg`."
+        )
+
+    def interruption(self) -> str | None:
+        return None
+
+    def drop(self, host: str) -> None:
+        self.close(reusable=False)
+
+    def close(self, reusable: bool) -> None:
+        if self._agent:
+            self._pool.give_back(self._agent, reusable)
+            self._agent = None
 
 
 def _process(pid: int) -> psutil.Process | None:

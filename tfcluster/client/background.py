@@ -8,8 +8,8 @@ from functools import partial
 
 from tfcluster.errors import ClusterTimeout, LaunchError, TFClusterError
 from tfcluster.launcher import events as e
-from tfcluster.launcher.run import Answers, Run
-from tfcluster.protocol import messages as m
+from tfcluster.launcher.fleet import Answers, Question
+from tfcluster.launcher.run import Run
 
 _ANSWER_PATIENCE = 10.0
 
@@ -93,7 +93,7 @@ class Background:
             if not met.is_set():
                 self.run.loop.post(partial(self._waits.pop, met, None))
 
-    def ask(self, question: m.Signal | m.DumpStacks | m.ListStrays) -> Answers:
+    def ask(self, question: Question) -> Answers:
         """Returns nothing if the run ends before the agent has answered."""
         answers: list[Answers] = []
 

@@ -73,6 +73,10 @@ class Caller:
         path = [
             entry if entry[:1] == "/" else os.path.abspath(entry) for entry in map(str, sys.path)
         ]
+        if self._background.run.spec.backend != "local":  # another host has its own Python
+            own = (sys.prefix + os.sep, sys.base_prefix + os.sep)
+            inside = self._background.run.spec.workdir
+            path = [p for p in path if not p.startswith(own) or p == str(inside)]
         calls = [PendingCall(task, name, path, pieces) for task in tasks]
         for call in calls:
             call.future.set_running_or_notify_cancel()

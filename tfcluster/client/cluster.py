@@ -19,6 +19,7 @@ from tfcluster.launcher.report import describe_failure, describe_outcome
 from tfcluster.launcher.run import Run
 from tfcluster.names import job_of, list_tasks, select_tasks
 from tfcluster.protocol.messages import ListStrays
+from tfcluster.system.loopback import all_on_loopback
 
 T = TypeVar("T")
 Group = str | Iterable[str]
@@ -84,7 +85,7 @@ class Cluster:
     def resolver(self) -> Any:
         """A tf.distribute ClusterResolver, for a ParameterServerStrategy in this process."""
         resolver = make_resolver(self.cluster_spec)
-        if not self._guarding:
+        if not self._guarding and all_on_loopback(self._run.layout.addresses):
             self._guarding = True
             self._background.post(partial(guard_own_server, self._run))
         return resolver

@@ -57,7 +57,11 @@ def prepare_run(
     resolved = _resolve(spec, keywords)
     folder = None if run_dir is None else RunFolder(resolved.name, Path(run_dir))
     console = Console.for_library(resolved.tasks) if echo else Console(resolved.tasks)
-    return Run(resolved, console, folder, agents, until_closed=True)
+    try:
+        return Run(resolved, console, folder, agents, until_closed=True)
+    except BaseException:
+        console.close()
+        raise
 
 
 def _resolve(spec: SpecSource, keywords: dict[str, Any]) -> Spec:

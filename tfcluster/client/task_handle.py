@@ -27,6 +27,11 @@ class TaskHandle:
         return self._background.run.layout.addresses[self.job][self.index]
 
     @property
+    def host(self) -> str:
+        """As `hosts` names it, or "localhost"."""
+        return self._background.run.fleet.placement[self.name]
+
+    @property
     def pid(self) -> int | None:
         """Of the latest attempt. None until that has a process."""
         return self._record.now.pid

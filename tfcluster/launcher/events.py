@@ -52,6 +52,7 @@ class Inspected:
 @dataclass
 class AgentLost:
     reason: str
+    tasks: list[str]
 
 
 Event = Message | Begin | Tick | Close | Kill | CallRaised | CallSent | Inspected | AgentLost

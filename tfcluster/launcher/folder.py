@@ -9,6 +9,7 @@ from pathlib import Path
 from tfcluster.errors import SpecError
 from tfcluster.launcher.records import Outcome
 from tfcluster.launcher.roster import Roster
+from tfcluster.spec import LOCAL_HOST
 
 SUMMARY_FORMAT = 1
 
@@ -23,6 +24,10 @@ class RunFolder:
     @property
     def logs(self) -> Path:
         return self.path / "logs"
+
+    @property
+    def files(self) -> Path:
+        return self.path / "files"
 
     def create(self) -> None:
         try:
@@ -51,6 +56,7 @@ class RunFolder:
                     "signal": task.now.signal_name,
                     "restarts": task.restarts,
                     "stopped": task.now.ended_by == "launcher",
+                    "host": task.host or LOCAL_HOST,
                     "pid": task.now.pid,
                     "log": os.path.relpath(task.peer.log, self.path),
                 }

@@ -15,6 +15,7 @@ from tfcluster.launcher.folder import RunFolder
 from tfcluster.launcher.records import Outcome
 from tfcluster.launcher.report import describe_aftermath, describe_outcome
 from tfcluster.launcher.run import Run
+from tfcluster.names import list_tasks
 from tfcluster.protocol.messages import Interrupted, Ready, Signal
 from tfcluster.spec import Spec
 
@@ -22,10 +23,10 @@ from tfcluster.spec import Spec
 def run_in_foreground(spec: Spec, run_dir: Path | None) -> int:
     """Returns the exit status. Raises if nothing could be started."""
     console, folder = Console.for_command_line(spec.tasks), RunFolder(spec.name, run_dir)
-    run = Run(spec, console, folder, AgentPool())
-    run.observers.append(partial(_narrate, run, folder))
     began = time.monotonic()
     try:
+        run = Run(spec, console, folder, AgentPool())
+        run.observers.append(partial(_narrate, run, folder))
         with _signals_go_to(run):
             outcome = run.execute()
     except BaseException:
@@ -64,6 +65,7 @@ def _suspend(run: Run) -> None:
     tasks = [task.name for task in run.supervisor.roster]
 
     def stop_self(_: object) -> None:
+        run.fleet.expect_silence()
         os.kill(os.getpid(), signal.SIGSTOP)
         run.send(Signal(tasks, "SIGCONT"))
 
@@ -74,7 +76,9 @@ def _narrate(run: Run, folder: RunFolder, event: e.Event | e.Conclude) -> None:
     spec, roster = run.spec, run.supervisor.roster
     if isinstance(event, e.Begin):
         jobs = ", ".join(f"{job.replicas} {name}" for name, job in spec.jobs.items())
-        run.console.say(f"Starting {spec.name} ({jobs}). Logs: {_shortest(folder.logs)}")
+        hosts = [*dict.fromkeys(task.host for task in roster if task.host)]
+        where = f" on {list_tasks(hosts)}" if hosts else ""
+        run.console.say(f"Starting {spec.name} ({jobs}){where}. Logs: {_shortest(folder.logs)}")
     elif isinstance(event, Ready) and not spec.wait_for and event.task in spec.tasks:
         if all(task.now.ready for task in roster):
             jobs = "".join(f"\n  {j}: {','.join(at)}" for j, at in run.layout.addresses.items())

@@ -4,34 +4,54 @@ import os
 from dataclasses import asdict
 
 from tfcluster.names import KEEPER_TASK, STATE_TASK, index_of, job_of, task_name
-from tfcluster.protocol.messages import Addresses, Layout, Message, Open, Plan, Start
+from tfcluster.protocol.messages import Addresses, Layout, Open, Plan, Start
 from tfcluster.spec import Spec, fill_command, parse_python_command, tf_config
 
 
-def opening(spec: Spec) -> list[Message]:
-    plans: list[Message] = []
-    for task in spec.tasks:
-        job = spec.jobs[job_of(task)]
-        plans.append(
-            Plan(
-                task,
-                program=job.command[0] if job.command else None,
-                server=job.server,
-                port=None if job.ports == "auto" else job.ports[index_of(task)],
-                threads=None if job.threads == "auto" else job.threads,
-                hide_gpus=job.gpus == 0 or (job.gpus is None and job_of(task) == "ps"),
-                env={**spec.env, **job.env},
-            )
-        )
-    env = {name: value for name, value in spec.env.items() if name != "TF_CONFIG"}
-    if spec.checkpoint:
-        plans.append(Plan(KEEPER_TASK, "python", True, None, None, hide_gpus=True, env=env))
-    if "ps" not in spec.jobs:
-        plans.append(Plan(STATE_TASK, None, True, None, None, hide_gpus=True, env=env))
-    return [*plans, Open(str(spec.workdir), dict(os.environ), spec.malloc)]
+def with_own_tasks(spec: Spec, placement: dict[str, str]) -> dict[str, str]:
+    """Adds the tasks that the launcher supplies, beside the state that they serve."""
+    home = placement.get("ps:0") or placement.get("chief:0") or next(iter(placement.values()))
+    own = [KEEPER_TASK] * bool(spec.checkpoint) + [STATE_TASK] * ("ps" not in spec.jobs)
+    return {**placement, **dict.fromkeys(own, home)}
 
 
-def layout(spec: Spec, address_of: dict[str, str]) -> Layout:
+def plan(spec: Spec, task: str) -> Plan:
+    if task in (KEEPER_TASK, STATE_TASK):
+        env = {name: value for name, value in spec.env.items() if name != "TF_CONFIG"}
+        program = "python" if task == KEEPER_TASK else None
+        return Plan(task, program, True, None, None, hide_gpus=True, env=env)
+    job = spec.jobs[job_of(task)]
+    return Plan(
+        task,
+        program=job.command[0] if job.command else None,
+        server=job.server,
+        port=None if job.ports == "auto" else job.ports[index_of(task)],
+        threads=None if job.threads == "auto" else job.threads,
+        hide_gpus=job.gpus == 0 or (job.gpus is None and job_of(task) == "ps"),
+        env={**spec.env, **job.env},
+        gpus=job.gpus or 0,
+    )
+
+
+def opening(spec: Spec, host: str, password: str) -> Open:
+    here = str(spec.workdir)
+    if spec.backend == "local":
+        return Open(here, dict(os.environ), spec.malloc)
+    copy = spec.backend == "ssh" and spec.ssh.copy
+    there = (spec.backend == "ssh" and spec.ssh.workdir) or ("" if copy else here)
+    return Open(there, None, spec.malloc, here, copy, address(spec, host), password)
+
+
+def address(spec: Spec, host: str) -> str:
+    """How a host is to choose the address that its peers use."""
+    choice = (spec.ssh if spec.backend == "ssh" else spec.slurm).address
+    name = host.rpartition("@")[2]
+    if isinstance(choice, dict):
+        choice = choice.get(host) or choice.get(name) or "auto"
+    return choice.replace("{host}", name)
+
+
+def layout(spec: Spec, address_of: dict[str, str], logs: str) -> Layout:
     addresses = {
         name: [address_of[task_name(name, index)] for index in range(job.replicas)]
         for name, job in spec.jobs.items()
@@ -39,7 +59,7 @@ def layout(spec: Spec, address_of: dict[str, str]) -> Layout:
     servers = [task for task in spec.tasks if job_of(task) == "ps"] or [STATE_TASK]
     state_servers = {task: address_of[task] for task in servers}
     shared_memory, resumes = spec.transport != "grpc", spec.checkpoint is not None
-    return Layout(addresses, state_servers, spec.timeouts.sync, shared_memory, resumes)
+    return Layout(addresses, state_servers, spec.timeouts.sync, shared_memory, resumes, logs)
 
 
 def start(spec: Spec, cluster: Layout, task: str, attempt: int) -> Start:
@@ -47,12 +67,11 @@ def start(spec: Spec, cluster: Layout, task: str, attempt: int) -> Start:
         alone: Addresses = {job_of(task): [cluster.state_servers[task]]}
         return Start(task, attempt, tf_config(task, alone), None, None)
     if task == KEEPER_TASK and (saves := spec.checkpoint):
-        folder = spec.workdir / os.path.expanduser(saves.dir)
         keeper = [
             "python",
             "-m",
             "tfcluster.task.keeper",
-            *map(str, (folder, saves.every, saves.keep)),
+            *map(str, (saves.dir, saves.every, saves.keep)),
         ]
         return Start(task, attempt, "", keeper, asdict(parse_python_command(keeper)))
     job = spec.jobs[job_of(task)]

@@ -29,6 +29,8 @@ class Attempt:
     forced: bool = False
     """It outlasted its grace, and got KILL."""
     restart_due: bool = False
+    lost_with: str = ""
+    """The host or agent that went while it ran, so that its end is not known."""
 
     @property
     def exit_code(self) -> int | None:
@@ -46,6 +48,8 @@ class Attempt:
         """How it ended, to follow the task's name."""
         if self.traceback:
             return f"raised {exception_line(self.traceback)}"
+        if self.lost_with:
+            return f"was lost with {self.lost_with}"
         if self.signal_name:
             return f"was killed by {self.signal_name}"
         return f"exited with code {self.code}"
@@ -58,6 +62,8 @@ class TaskRecord:
     waited_for: bool
     restarts_left: int
     restart_on: RestartOn = "failure"
+    host: str = ""
+    """Empty under the local back end."""
     starts: int = 0
     now: Attempt = field(default_factory=Attempt)
     peer: PeerState = field(default_factory=PeerState)

@@ -18,7 +18,7 @@ _MOST_CONSEQUENCES = 8
 
 def describe_outcome(outcome: Outcome, roster: Roster, logs: Logs) -> str:
     """The first line stands on its own."""
-    if outcome.status == "failed" and outcome.cause:
+    if outcome.status == "failed" and outcome.cause and not outcome.headline:
         return describe_failure(roster[outcome.cause], roster, logs)
     lines = [outcome.headline or "Succeeded."]
     if outcome.stacks:
@@ -44,6 +44,8 @@ def describe_failure(task: TaskRecord, roster: Roster, logs: Logs) -> str:
     ):
         hints.append(f"It lost a peer, and {list_tasks(early)} had already exited with code 0.")
     lines += [f"Hint: {hint}" for hint in hints]
+    if task.host:
+        lines.append(f"Host: {task.host}")
     if logs.path(task.name):
         lines.append(f"Log: {logs.path(task.name)}")
     return "\n".join(lines)

@@ -8,6 +8,7 @@ from typing import Any
 from tfcluster.launcher.events import Decision, StartTask
 from tfcluster.launcher.records import Attempt, TaskRecord
 from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of
+from tfcluster.peers import PeerState
 from tfcluster.protocol.messages import News
 from tfcluster.spec import Spec
 
@@ -40,6 +41,13 @@ class Roster:
         """The tasks that have ever been started, which the spare state server may not be."""
         return (task for task in self._tasks.values() if task.starts)
 
+    def get(self, name: str) -> TaskRecord | None:
+        return self._tasks.get(name)
+
+    def place(self, hosts: dict[str, str]) -> None:
+        for name, host in hosts.items():
+            self._tasks[name].host = host
+
     def start_all(self) -> None:
         self.state_in_use = False
         for task in self._tasks.values():
@@ -49,7 +57,10 @@ class Roster:
     def start(self, task: TaskRecord) -> None:
         task.now = Attempt(running=True, cleared=False)
         lost, log = bool(task.starts) and self.state_in_use, self._log_path(task.name)
-        self._tell(task, attempt=task.starts, alive=True, gone=False, lost_state=lost, log=log)
+        if task.starts:
+            self._tell(task, attempt=task.starts, alive=True, gone=False, lost_state=lost)
+        else:  # as everyone assumes. News of it would be a message from each task to each task.
+            task.peer = PeerState(log=log)
         self._decide(StartTask(task.name, task.starts))
         task.starts += 1
 
@@ -73,6 +84,17 @@ class Roster:
         self._tell(
             task, alive=alive, gone=gone, reason=reason, departures=departures, returning=returning
         )
+
+    def lose(self, task: TaskRecord) -> None:
+        """Nothing more will be heard of the task, and it cannot be started again."""
+        life = task.now
+        task.restarts_left, life.restart_due, life.cleared = 0, False, True
+        if life.running or not task.starts:
+            life.running, life.lost_with = (
+                False,
+                f"its host {task.host}" if task.host else "its agent",
+            )
+            self.left(task, life.fate, alive=False)
 
     def came_back(self, task: TaskRecord) -> None:
         if task.peer.gone and task.peer.alive:

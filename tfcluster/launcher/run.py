@@ -1,30 +1,35 @@
-"""One run of a spec: connects the supervisor to an agent, the logs and the console."""
+"""One run of a spec: connects the supervisor to the agents, the logs and the console."""
 
-import itertools
+import signal
 import time
 from collections.abc import Callable
 
+from tfcluster.backends.choice import agents_for
 from tfcluster.backends.local import AgentPool
 from tfcluster.errors import ClusterTimeout, LaunchError, SpecError, TaskFailed, TFClusterError
 from tfcluster.launcher import events as e
 from tfcluster.launcher import orders
+from tfcluster.launcher.barriers import Barriers
+from tfcluster.launcher.closing import Closing
 from tfcluster.launcher.console import Console
+from tfcluster.launcher.fleet import Answers, Fleet, Question
 from tfcluster.launcher.folder import RunFolder
 from tfcluster.launcher.lines import PATIENCE
 from tfcluster.launcher.logs import Logs
+from tfcluster.launcher.opening import Opening
 from tfcluster.launcher.records import Outcome
 from tfcluster.launcher.report import describe_outcome
 from tfcluster.launcher.supervisor import Supervisor
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop, Timer
-from tfcluster.spec import Spec, place_tasks
+from tfcluster.spec import Spec
 from tfcluster.system.limits import allow_open_files
+from tfcluster.system.loopback import all_on_loopback
 
-_RELEASE_PATIENCE = 5.0
-_SHORTEST_AGENT_PATIENCE = 20.0  # a tiny `start` timeout should name tasks, and not the agent
-
-Answers = dict[str, str]
+_OPEN_PORTS = (
+    "This cluster's TensorFlow ports have no authentication: whoever can reach its hosts can run "
+    "code as you. Keep them on a network that you trust (see docs/security.md)."
+)
 
 
 class Run:
@@ -39,22 +44,27 @@ class Run:
         until_closed: bool = False,
     ) -> None:
         self.spec, self.console, self.folder = spec, console, folder
-        self.placement = place_tasks(spec)
+        self._agents = agents_for(spec, agents)
         self.loop = Loop()
+        placement = orders.with_own_tasks(spec, self._agents.placement)
+        heartbeat = None if spec.backend == "local" else spec.timeouts.heartbeat
+        self.fleet = Fleet(self.loop, placement, heartbeat, self._on_message, self._on_lost)
         self.logs = Logs(self.warn)
         self.layout = m.Layout({}, {}, 0)
         self.observers: list[Callable[[e.Event | e.Conclude], None]] = []
         """Called with each event once the supervisor has had it."""
         self.on_result: Callable[[m.Part | m.Result], None] = lambda _: None
         self.supervisor = Supervisor(spec, self.logs.path, self.logs.tail, until_closed)
-        self._agents = agents
-        self._requests: dict[int, Callable[[Answers], None]] = {}
-        self._request_numbers = itertools.count(1)
+        if spec.backend != "local":
+            self.supervisor.roster.place(placement)
+        self._has_visitors = until_closed or not spec.wait_for
+        self._barriers = Barriers(self.loop, self.fleet.send_to, "")
+        self._closing: Closing | None = None
         self._warned: set[str] = set()
         self._alarm: Timer | None = None
         self._line_timer: Timer | None = None
         self._refusal: TFClusterError | None = None
-        self._finished = self._released = False
+        self._finished = False
 
     def execute(self) -> Outcome:
         """Returns when nothing of the run is left. Raises if it could not begin."""
@@ -80,7 +90,17 @@ class Run:
 
     def dispatch(self, event: e.Event) -> None:
         if self._finished:
+            if isinstance(event, m.Interrupted) and event.number == signal.SIGINT:
+                self.loop.stop()  # rather than wait for files
             return
+        news = _is_trouble(event) and not self.supervisor.outcome
+        if news and (why := self._agents.interruption()):
+            self.console.say(why)
+            self._handle(m.Interrupted(signal.SIGTERM))
+        if not self._finished:
+            self._handle(event)
+
+    def _handle(self, event: e.Event) -> None:
         before = self.supervisor.deadline
         for decision in self.supervisor.handle(event, time.monotonic()):
             self._carry_out(decision)
@@ -94,14 +114,13 @@ class Run:
 
     def send(self, message: m.Message) -> None:
         if not self._finished:
-            self._agent.send(message)
+            self.fleet.send(message)
+            if isinstance(message, m.News):
+                self._barriers.rounds.on_news(message)
 
-    def ask(
-        self, question: m.Signal | m.DumpStacks | m.ListStrays, then: Callable[[Answers], None]
-    ) -> None:
-        question.request = next(self._request_numbers)
-        self._requests[question.request] = then
-        self.send(question)
+    def ask(self, question: Question, then: Callable[[Answers], None]) -> None:
+        if not self._finished:
+            self.fleet.ask(question, then)
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
@@ -123,43 +142,42 @@ class Run:
         return LaunchError(text)
 
     def _converse(self) -> None:
-        allow_open_files(256 + len(self.spec.tasks))  # for the logs; if not, the agent will say so
-        agent = self._agents.take()
+        # For the logs and the hosts. If that is too many, an agent or the back end will say so.
+        allow_open_files(256 + len(self.spec.tasks) + 2 * len({*self.fleet.placement.values()}))
+        ends = self._begin, self._refuse
+        self._opening = Opening(
+            self.spec, self.loop, self._agents, self.fleet, *ends, self._has_visitors
+        )
         try:
-            fd = agent.socket.fileno()
-            self._agent = Channel(self.loop, fd, fd, self._on_message, self._on_agent_gone)
-            for order in orders.opening(self.spec):
-                self.send(order)
-            patience = max(self.spec.timeouts.start, _SHORTEST_AGENT_PATIENCE)
-            silence = f"The agent for this host did not answer in {patience:g} s. Check its load."
-            self._opening = self.loop.later(patience, lambda: self.dispatch(e.AgentLost(silence)))
+            self._agents.start(self.loop, self._opening.on_up, self._opening.on_failure, self.warn)
             self.loop.run()
-            self._agent.detach()
         finally:
-            cleared = all(task.now.cleared for task in self.supervisor.roster)
-            self._agents.give_back(
-                agent, reusable=self._released and cleared and not self._requests
+            for host in list(self.fleet.channels):
+                self.fleet.disconnect(host)
+            if self._closing:
+                self._closing.close()
+            self._agents.close(
+                reusable=bool(self._closing and self._closing.complete)
+                and all(task.now.cleared for task in self.supervisor.roster)
+                and not self.fleet.has_open_questions
             )
 
-    def _on_message(self, message: m.Message) -> None:
+    def _on_message(self, host: str, message: m.Message) -> None:
         match message:
             case m.Result() | m.Part():
                 self.on_result(message)
+            case m.Enter() | m.Group() | m.Leave():
+                self._barriers.on_message(host, message)
             case m.Output():
                 self.logs.append(message.task, message.data)
                 self.console.show(message.task, message.data)
                 self._watch_lines()
-            case m.Reply():
-                self._requests.pop(message.request)(message.answers)
             case m.Notice():
                 self.warn(message.text)
-            case m.Opened() if not self._finished:
-                self._begin(message.addresses)
-            case m.Refused():
-                self._refuse((SpecError if message.bad_spec else LaunchError)(message.reason))
-            case m.Released():
-                self._released = True
-                self.loop.stop()
+            case m.Opened() | m.Refused() | m.Dialed():
+                self._opening.on_message(host, message)
+            case m.Released() | m.File() | m.Copied() if self._closing:
+                self._closing.on_message(host, message)
             case m.Exited() | m.Cleared() | m.Raised():
                 self.console.show_unfinished(message.task)
                 self.dispatch(message)
@@ -167,7 +185,6 @@ class Run:
                 self.dispatch(message)
 
     def _begin(self, addresses: dict[str, str]) -> None:
-        self._opening.cancel()
         if self.folder:
             try:
                 self.folder.create()
@@ -175,7 +192,10 @@ class Run:
                 self._refuse(error)
                 return
             self.logs.folder = self.folder.logs
-        self.layout = orders.layout(self.spec, addresses)
+        self.layout = orders.layout(self.spec, addresses, str(self.logs.folder or ""))
+        self._barriers = Barriers(self.loop, self.fleet.send_to, self.layout.logs)
+        if not all_on_loopback(self.layout.addresses):
+            self.warn(_OPEN_PORTS)
         self.send(self.layout)
         self.dispatch(e.Begin())
 
@@ -205,18 +225,30 @@ class Run:
             observer(event)
 
     def _finish(self) -> None:
-        self.send(m.Release())
-        self._finished = True
-        self.loop.later(_RELEASE_PATIENCE, self.loop.stop)
+        self._finished = self._opening.over = True
+        ssh = self.spec.ssh
+        temporary = self.spec.backend == "ssh" and ssh.copy and not ssh.workdir
+        files = self.folder.files if temporary and self.folder and self.logs.folder else None
+        self._closing = Closing(self.loop, self.fleet, files, self.console.say)
 
-    def _on_agent_gone(self) -> None:
-        self.dispatch(
-            e.AgentLost(
-                "The agent that ran this host's tasks was killed or crashed, and they ended with "
-                "it. If nobody killed it, the system probably ran out of memory: see `dmesg`."
-            )
+    def _on_lost(self, host: str, silent: bool) -> None:
+        if silent:
+            self._agents.drop(host)
+        if self._closing:
+            self._closing.on_lost(host)
+            return
+        reason = (
+            f"{host} has been silent for {self.spec.timeouts.heartbeat:g} s: it is down or cut "
+            "off, and its tasks end themselves. Check on it. If it was only slow, raise "
+            "timeouts.heartbeat."
+            if silent
+            else self._agents.explain_loss(host)
         )
-        self.loop.stop()
+        if self._opening.over:
+            tasks = [task for task, own in self.fleet.placement.items() if own == host]
+            self.dispatch(e.AgentLost(reason, tasks))
+        else:
+            self._opening.on_failure(host, reason)
 
     def _watch_lines(self) -> None:
         def look() -> None:
@@ -226,3 +258,9 @@ class Run:
 
         if self.console.holds_lines and not self._line_timer:
             self._line_timer = self.loop.later(PATIENCE / 4, look)
+
+
+def _is_trouble(event: e.Event) -> bool:
+    if isinstance(event, m.Exited):
+        return event.code != 0
+    return isinstance(event, (m.Raised, m.Interrupted, e.AgentLost))

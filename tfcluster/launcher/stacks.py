@@ -9,7 +9,7 @@ from tfcluster.names import list_tasks
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PLUMBING = re.compile(
     r"<frozen |/(threading|runpy)\.py$"
-    r"|/tfcluster/(task/(fork_server|preloaded|resident|link)|protocol/connection)\.py$"
+    r"|/tfcluster/(task/(fork_server|preloaded|(boot/)?resident|link)|protocol/connection)\.py$"
 )
 
 

@@ -11,7 +11,7 @@ from tfcluster.launcher.diagnosis import is_consequence
 from tfcluster.launcher.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.roster import Roster
 from tfcluster.launcher.shutdown import Shutdown
-from tfcluster.names import KEEPER_TASK, STATE_TASK
+from tfcluster.names import KEEPER_TASK, STATE_TASK, list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec
 
@@ -80,8 +80,9 @@ class Supervisor:
                 self._on_cleared(self.roster[event.task])
             case m.NeedState() if not self._shutdown:
                 self.roster.state_in_use = True
-                if STATE_TASK in self.roster and not self.roster[STATE_TASK].starts:
-                    self._start(self.roster[STATE_TASK])
+                spare = self.roster.get(STATE_TASK)
+                if spare and not spare.starts and not spare.now.lost_with:
+                    self._start(spare)
             case e.Kill() if self._live:
                 self._on_kill(self.roster[event.task], event.restart)
             case e.CallRaised():
@@ -96,9 +97,7 @@ class Supervisor:
             case e.Close():
                 self._on_close(event.at_once)
             case e.AgentLost():
-                self._conclude(Outcome("failed", 1, headline=event.reason))
-                self._alarms.clear()
-                self._decide(e.Finish())
+                self._on_agent_lost([self.roster[name] for name in event.tasks], event.reason)
         decisions = self._decisions[:]
         self._decisions.clear()
         return decisions
@@ -226,6 +225,36 @@ class Supervisor:
 
         self._alarms.set("pause", _NEWS_TIME, look)
 
+    def _on_agent_lost(self, tasks: list[TaskRecord], reason: str) -> None:
+        """No restart can help, since the tasks' addresses went with their host."""
+        named = set(self._spec.tasks)
+        own = [task.name for task in tasks if task.now.running and task.name in named]
+        on_a_host = bool(tasks[0].host)
+        if on_a_host and self._can_spare(tasks):
+            self._decide(e.Say(f"Warning: {tasks[0].host}, whose tasks are done, was lost."))
+            return
+        for task in tasks:
+            self.roster.lose(task)
+        if on_a_host and own:
+            reason = f"Lost the host {tasks[0].host}, with {list_tasks(own)}. {reason}"
+        outcome = Outcome("failed", 1, own[0] if on_a_host and own else None, reason)
+        blamed = self.outcome and not self.outcome.headline and self.outcome.cause
+        if blamed and own and self._only_noticed(self.roster[blamed]):
+            self.outcome = outcome  # a peer missed the host before its heartbeats did
+        elif self.outcome:
+            self._decide(e.Say(reason))
+        if self._shutdown or self.outcome:
+            self._end(outcome)
+            self._stop().advance()
+        else:
+            self._conclude(outcome)
+            self._alarms.set("pause", _NEWS_TIME, self._stop)
+            self._check_success()
+
+    def _can_spare(self, tasks: list[TaskRecord]) -> bool:
+        may_start_again = self._until_closed or self._spec.restarts
+        return not may_start_again and all(task.done and task.now.cleared for task in tasks)
+
     def _on_interrupt(self, number: int) -> None:
         if self._interrupted and number == signal.SIGINT:
             self._decide(e.Say("Killing every task."))
@@ -268,8 +297,9 @@ class Supervisor:
         return self._shutdown
 
     def _stopped(self) -> None:
-        keeper = self.roster[KEEPER_TASK].now if KEEPER_TASK in self.roster else None
-        if keeper and keeper.ready and keeper.code and self.outcome and not self.outcome.exit_code:
+        keeper = task.now if (task := self.roster.get(KEEPER_TASK)) else None
+        unsaved = keeper and keeper.ready and (keeper.code or keeper.lost_with)
+        if unsaved and self.outcome and not self.outcome.exit_code:
             self.outcome = Outcome("failed", 1, KEEPER_TASK)  # the result of the work is not saved
         if self.outcome:
             self._decide(e.Finish())

@@ -25,6 +25,7 @@ class Channel:
         self.on_message = on_message
         self.on_drained: Callback | None = None
         self.backlog = 0
+        self.received = 0
         self.closed = False
         self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
         self._on_close = on_close
@@ -65,6 +66,7 @@ class Channel:
             return False
         except OSError:
             data = b""
+        self.received += len(data)
         try:
             for message in self._decoder.feed(data):
                 self.on_message(message)

@@ -29,6 +29,7 @@ class Plan(Message):
     threads: int | None
     hide_gpus: bool
     env: dict[str, str]
+    gpus: float = 0
 
 
 @dataclass
@@ -36,8 +37,36 @@ class Open(Message):
     """Checks the planned tasks and holds their ports. Answered by `Opened` or `Refused`."""
 
     workdir: str
-    environ: dict[str, str]
+    """Empty for a temporary copy."""
+    environ: dict[str, str] | None
+    """What the tasks inherit. None for the agent's own."""
     malloc: str = "system"
+    origin: str = ""
+    """The workdir on the launcher's machine, if that is another."""
+    copy: bool = False
+    """Whether the workdir's `File`s follow."""
+    address: str = "127.0.0.1"
+    """How to choose the address that peers use."""
+    password: str = ""
+    """If there is one, the ports answer `Dial` with it until the `Layout` comes."""
+
+
+@dataclass
+class Dial(Message):
+    """Tries the addresses of some tasks. Answered by `Dialed`."""
+
+    targets: dict[str, str]
+    password: str
+    patience: float
+
+
+@dataclass
+class Beat(Message):
+    """Answered by `Echo`. An agent that then hears nothing for `patience` seconds ends it all."""
+
+    sent: float
+    clock_offset: float
+    patience: float
 
 
 @dataclass
@@ -50,6 +79,10 @@ class Layout(Message):
     shared_memory: bool = True
     resumes: bool = False
     """Whether variables must wait for a checkpoint to be restored."""
+    logs: str = ""
+    """The launcher's folder for them."""
+    clock_offset: float = 0
+    """This host's clock minus the launcher's, which the agent fills in."""
 
 
 @dataclass
@@ -97,13 +130,83 @@ class News(Message):
 class Release(Message):
     """Kills all that is left of the cluster and frees its ports. The fork servers stay warm."""
 
+    return_files: bool = False
+
+
+@dataclass
+class Answer(Message):
+    """An encoded message for those who came by `Enter`. Without one, they are hung up on."""
+
+    seats: list[int]
+    data: bytes
+
+
+# In both directions.
+
+
+@dataclass
+class File(Message):
+    """A folder, a link with its target, or a piece of a file."""
+
+    path: str
+    mode: int
+    last: bool
+    data: bytes
+
+
+@dataclass
+class Copied(Message):
+    """Follows the last `File`."""
+
+    problem: str
+
 
 # From an agent to the launcher.
 
 
 @dataclass
 class Opened(Message):
-    addresses: dict[str, str]
+    ports: dict[str, int]
+    address: str
+    network: str
+
+
+@dataclass
+class Dialed(Message):
+    failures: dict[str, str]
+
+
+@dataclass
+class Echo(Message):
+    sent: float
+    heard: float
+
+
+@dataclass
+class Group(Message):
+    """Numbers the members of a barrier that spans hosts, for later `Enter`s from this host."""
+
+    number: int
+    members: list[str]
+
+
+@dataclass
+class Enter(Message):
+    """An `Arrive` at such a barrier. `seat` numbers the waiter's connection."""
+
+    task: str
+    seat: int
+    barrier: str
+    group: int
+    timeout: float
+    remind_after: float
+    data: bytes
+
+
+@dataclass
+class Leave(Message):
+    task: str
+    seat: int
 
 
 @dataclass

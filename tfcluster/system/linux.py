@@ -53,6 +53,15 @@ def is_own_user(connection: socket.socket) -> bool:
     return struct.unpack("iII", credentials)[1] in (os.geteuid(), 0)
 
 
+def network_identity() -> str:
+    """Equal for two processes that share a loopback device."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            return f"{boot.read().strip()} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return socket.gethostname()
+
+
 def _prctl(option: int, value: int) -> None:
     if _libc:
         _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -10,7 +10,7 @@ import errno
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from tfcluster.system.linux import LINUX, copy_descriptor
 
@@ -34,6 +34,11 @@ def is_loopback(host: str) -> bool:
     except ValueError:
         return host == "localhost"
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def all_on_loopback(cluster: Mapping[str, Iterable[str]]) -> bool:
+    """Whether no task has an address for other hosts, so that its ports can be closed to them."""
+    return all(is_loopback(at.rpartition(":")[0]) for job in cluster.values() for at in job)
 
 
 def is_exposed(port: int) -> bool:

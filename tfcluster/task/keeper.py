@@ -81,7 +81,9 @@ def _save(state: SharedState, folder: Path, keep: int) -> Path | None:
 
 if __name__ == "__main__":
     try:
-        keep_checkpoints(Path(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]))
+        keep_checkpoints(
+            Path(os.path.expanduser(sys.argv[1])).absolute(), float(sys.argv[2]), int(sys.argv[3])
+        )
     except TFClusterError as failure:
         print(f"{type(failure).__name__}: {failure}", flush=True)
         os._exit(1)

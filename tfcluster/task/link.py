@@ -19,13 +19,13 @@ class Link:
     ) -> None:
         """`on_order` makes this the line of a resident task. It runs in a background thread."""
         self.agent, self.task = agent, task
-        self.peers = Peers()
         self._on_order = on_order
         try:
             self._connection = self.dial("resident" if on_order else "member")
             self._connection.socket.settimeout(_GREETING_PATIENCE)
+            early = []
             while not isinstance(message := self._connection.receive(), Layout):
-                self._handle(message)
+                early.append(message)
             self._connection.socket.settimeout(None)
         except (OSError, EOFError) as error:
             raise LaunchError(
@@ -33,6 +33,10 @@ class Link:
                 "process is no part of that run, unset TFCLUSTER_AGENT."
             ) from None
         self.layout = message
+        self.clock_offset = message.clock_offset
+        self.peers = Peers(message.logs)
+        for news in early:
+            self._handle(news)
         threading.Thread(target=self._listen, name="tfcluster-link", daemon=True).start()
 
     def dial(self, role: str) -> Connection:

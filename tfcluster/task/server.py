@@ -6,7 +6,7 @@ from typing import Any
 
 from tfcluster.errors import LaunchError
 from tfcluster.names import task_name
-from tfcluster.system.loopback import confine, is_loopback, refusal_warning
+from tfcluster.system.loopback import all_on_loopback, confine, refusal_warning
 from tfcluster.system.proxy import bypass_proxy
 from tfcluster.task.identity import Identity
 
@@ -18,8 +18,7 @@ def start_server(identity: Identity, warn: Callable[[str], object]) -> Any:
     if identity.index >= len(identity.cluster.get(identity.job, ())):
         raise LaunchError(f"{name} has no address in TF_CONFIG, so it cannot have a server.")
     address = identity.cluster[identity.job][identity.index]
-    everyone = [address for job in identity.cluster.values() for address in job]
-    bypass_proxy(everyone)
+    bypass_proxy(address for job in identity.cluster.values() for address in job)
     try:
         # It listens from here on, but answers nobody until it is started.
         server = tf.distribute.Server(
@@ -30,7 +29,7 @@ def start_server(identity: Identity, warn: Callable[[str], object]) -> Any:
             f"{name} could not start a server on {address}: {error.message}. The port is probably "
             "taken. A task has one server, so use either task.server or a strategy's own."
         ) from None
-    if all(is_loopback(address.rpartition(":")[0]) for address in everyone):
+    if all_on_loopback(identity.cluster):
         try:
             confine(os.getpid(), int(address.rpartition(":")[2]))
         except OSError as error:

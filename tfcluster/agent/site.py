@@ -1,0 +1,101 @@
+"""Prepares this host for its part of a cluster: workdir, programs, GPUs, ports and address."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+from tfcluster.agent.address import own_address
+from tfcluster.agent.environment import task_environment, usable_cores
+from tfcluster.agent.gpus import assign_gpus
+from tfcluster.agent.malloc import malloc_variables
+from tfcluster.agent.ports import Ports
+from tfcluster.agent.reach import AT_ONCE, Dialer, Listeners
+from tfcluster.agent.workdir import Workdir
+from tfcluster.errors import LaunchError, SpecError, TFClusterError
+from tfcluster.names import KEEPER_TASK, STATE_TASK
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.loop import Loop
+from tfcluster.system.limits import allow_open_files
+from tfcluster.system.linux import network_identity
+from tfcluster.system.programs import check_program
+
+_DESCRIPTORS_PER_TASK = 8
+
+
+class Site:
+    def __init__(self, loop: Loop, token: str) -> None:
+        self._loop, self._token = loop, token
+        self._open = m.Open(os.sep, {})
+        self._inherited: dict[str, str] = {}
+        self._listeners = Listeners(loop)
+        self.plans: dict[str, m.Plan] = {}
+        self.ports = Ports()
+        self.workdir = Workdir(token, self._open)
+
+    def on_order(
+        self,
+        order: m.Plan | m.Open | m.File | m.Copied | m.Dial,
+        answer: Callable[[m.Message], None],
+    ) -> None:
+        match order:
+            case m.Plan():
+                self.plans[order.task] = order
+            case m.Open():
+                self._open, self.workdir = order, Workdir(self._token, order)
+                if not order.copy:
+                    answer(self._prepare(""))
+            case m.File():
+                self.workdir.receiver.take(order)
+            case m.Copied():
+                answer(self._prepare(order.problem))
+            case m.Dial():
+                Dialer(self._loop, order, lambda failures: answer(m.Dialed(failures)))
+
+    def environment(self, start: m.Start, agent: str) -> dict[str, str]:
+        return task_environment(
+            self.plans[start.task],
+            self._inherited,
+            share=max(1, usable_cores() // len(self.plans.keys() - {STATE_TASK, KEEPER_TASK})),
+            tf_config=start.tf_config,
+            attempt=start.attempt,
+            agent=agent,
+        )
+
+    def stop_listening(self) -> None:
+        self._listeners.close()
+
+    def release(self) -> None:
+        self._listeners.close()
+        self.workdir.receiver.close()
+        self.ports.release()
+        self.plans.clear()
+
+    def _prepare(self, copy_problem: str) -> m.Message:
+        order = self._open
+        self._inherited = dict(os.environ if order.environ is None else order.environ)
+        needed = 64 + _DESCRIPTORS_PER_TASK * len(self.plans) + AT_ONCE * bool(order.password)
+        try:
+            self.workdir.check(copy_problem)
+            if not allow_open_files(needed):
+                raise LaunchError(
+                    f"This cluster needs {needed} open files, which is over the limit. "
+                    "Raise `ulimit -n`, or use fewer tasks."
+                )
+            for task, plan in self.plans.items():
+                if plan.program is not None:
+                    env = {**self._inherited, **plan.env}
+                    check_program(task, plan.program, self.workdir.path, env)
+            self._inherited.update(malloc_variables(order.malloc, self._inherited))
+            self._assign_gpus()
+            address = own_address(order.address) if order.password else order.address
+            self.ports.hold({task: plan.port for task, plan in self.plans.items()})
+            if order.password:
+                self._listeners.open(self.ports.of, order.password)
+        except TFClusterError as error:
+            return m.Refused(str(error), bad_spec=isinstance(error, SpecError))
+        return m.Opened(self.ports.of, address, network_identity())
+
+    def _assign_gpus(self) -> None:
+        wanted = {task: plan.gpus for task, plan in self.plans.items() if plan.gpus}
+        for task, variables in assign_gpus(wanted, self._inherited).items():
+            self.plans[task] = replace(self.plans[task], env={**variables, **self.plans[task].env})

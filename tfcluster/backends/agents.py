@@ -1,0 +1,35 @@
+"""The agents of one run, wherever they are."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from tfcluster.protocol.loop import Loop
+
+
+class Agents(Protocol):
+    placement: dict[str, str]
+    """The host of each task of the spec."""
+
+    def start(
+        self,
+        loop: Loop,
+        on_up: Callable[[str, int, int], None],
+        on_failure: Callable[[str, str], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        """For each host, gives the descriptors from and to its agent, or says why there is none."""
+
+    def explain_delay(self, host: str) -> str:
+        """What is known of a host that has not come up in time."""
+
+    def explain_loss(self, host: str) -> str:
+        """Why the connection to a host's agent may have ended."""
+
+    def interruption(self) -> str | None:
+        """Why a scheduler is ending the run, if one is. Its signals would pass for failures."""
+
+    def drop(self, host: str) -> None:
+        """Gives up on a host that is silent."""
+
+    def close(self, reusable: bool) -> None:
+        """Returns when no process of the agents is left on this machine."""

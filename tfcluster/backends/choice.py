@@ -1,0 +1,15 @@
+"""From a spec's `backend` to its agents."""
+
+from tfcluster.backends.agents import Agents
+from tfcluster.backends.local import AgentPool, LocalAgents
+from tfcluster.backends.remote import RemoteAgents
+from tfcluster.backends.slurm import Srun
+from tfcluster.backends.ssh import OpenSsh
+from tfcluster.spec import Spec, place_tasks
+
+
+def agents_for(spec: Spec, pool: AgentPool) -> Agents:
+    """Starts nothing. Raises SpecError or LaunchError if the back end cannot be used."""
+    if spec.backend == "local":
+        return LocalAgents(place_tasks(spec), pool)
+    return RemoteAgents(OpenSsh(spec) if spec.backend == "ssh" else Srun(spec))

@@ -1,0 +1,85 @@
+"""Reaches hosts through OpenSSH's own client, so that the user's config and keys apply."""
+
+import math
+import os
+import re
+import shlex
+import sys
+
+from tfcluster.backends.remote import BOOT
+from tfcluster.spec import Spec, place_tasks
+
+# For each option ssh takes the first value that it gets, so these win over the user's.
+_REQUIRED = (
+    "BatchMode=yes",  # a prompt would be one that nobody sees
+    "RequestTTY=no",  # a terminal would change the bytes
+    "RemoteCommand=none",
+    "PermitLocalCommand=no",
+    "ControlMaster=no",  # an open master is used, but a new one would outlive the run
+)
+_LONGEST_CONNECT = 30
+
+_FAILURES = {
+    r"REMOTE HOST IDENTIFICATION HAS CHANGED": (
+        "Its host key has changed. Find out why. If that is as it should be, remove the old one "
+        "with `ssh-keygen -R`, and run `{ssh}` once."
+    ),
+    r"Host key verification failed": (
+        "Its host key is not known here. Run `{ssh}` once, and check and accept the key."
+    ),
+    r"Permission denied \(|Too many authentication failures|No more authentication methods": (
+        "It refused your key, and tfcluster never asks for a password. Load the key with "
+        "`ssh-add` or install it with `ssh-copy-id`, until `{ssh}` asks nothing."
+    ),
+    r"Could not resolve hostname": (
+        "Its name is unknown. Check the spelling in `hosts`, or add it to your ssh config."
+    ),
+    r"Connection refused|timed out|No route to host|Network is unreachable|channel \d+: open failed"
+    r"|kex_exchange_identification|Connection (closed|reset) by": (
+        "It is unreachable. Check that it is up and runs sshd, until `{ssh}` works."
+    ),
+    r"usage: ssh|command-line( line \d+)?:|[Bb]ad configuration option|Can't open user config"
+    r"|Bad port": "ssh refused its options. Check ssh.args and your ssh config.",
+}
+
+
+class OpenSsh:
+    name = "ssh"
+
+    def __init__(self, spec: Spec) -> None:
+        self.placement = place_tasks(spec)
+        self.python = spec.ssh.python or sys.executable
+        # A jump host's ssh gets none of our options, and could open a window to ask.
+        self.environ = {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}
+        self.environ.pop("DISPLAY", None)
+        self._args = spec.ssh.args
+        connect = max(1, min(_LONGEST_CONNECT, int(spec.timeouts.start / 2)))
+        # Keep-alives end a client whose launcher was killed while the network was down.
+        alive = math.ceil(spec.timeouts.heartbeat / 2)
+        self._defaults = (f"ConnectTimeout={connect}", f"ServerAliveInterval={alive}")
+
+    def command(self, host: str) -> list[str]:
+        home = "~/" if self.python.startswith("~/") else ""
+        python = home + shlex.quote(self.python.removeprefix(home))
+        if python.startswith(("-", "'-")):  # or the shell's `exec` would take it for an option
+            python = f"./{python}"
+        return [
+            "ssh",
+            *(f"-o{option}" for option in _REQUIRED),
+            *self._args,
+            *(f"-o{option}" for option in self._defaults),
+            *("-T", "--", host, f"exec {python} -c {shlex.quote(BOOT)}"),
+        ]
+
+    def diagnose(self, host: str, output: str) -> str | None:
+        by_hand = shlex.join(["ssh", *self._args, host])
+        found = (text for pattern, text in _FAILURES.items() if re.search(pattern, output))
+        return next((text.replace("{ssh}", by_hand) for text in found), None)
+
+    def is_busy(self, output: str) -> bool:
+        """sshd drops logins at random once ten are under way, as on a jump host for many hosts."""
+        dropped = re.search(r"kex_exchange_identification|Exceeded MaxStartups", output)
+        return bool(dropped) and not re.search("open failed|denied|verification|refused", output)
+
+    def interruption(self) -> str | None:
+        return None

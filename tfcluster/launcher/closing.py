@@ -1,0 +1,69 @@
+"""Releases the agents, and takes what the tasks wrote into temporary copies of the workdir."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from tfcluster.launcher.fleet import Fleet
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.files import Receiver
+from tfcluster.protocol.loop import Loop
+
+_PATIENCE = 5.0
+
+
+class Closing:
+    """Stops the loop once every agent has answered, or has had its time."""
+
+    def __init__(
+        self, loop: Loop, fleet: Fleet, files: Path | None, say: Callable[[str], None]
+    ) -> None:
+        """`files` is the folder for what comes back, if anything is to."""
+        self._loop, self._say = loop, say
+        self._awaited = set(fleet.channels)
+        self._clean = True
+        self._receivers = {
+            host: Receiver(files / host, empty_folders=False) for host in self._awaited if files
+        }
+        fleet.send(m.Release(return_files=files is not None))
+        self._watch()
+        if not self._awaited:
+            loop.stop()
+
+    @property
+    def complete(self) -> bool:
+        return self._clean and not self._awaited
+
+    def on_message(self, host: str, message: m.Released | m.File | m.Copied) -> None:
+        match message:
+            case m.File():
+                self._receivers[host].take(message)
+            case m.Copied():
+                self._report(host, message.problem)
+            case m.Released():
+                self._forget(host)
+
+    def on_lost(self, host: str) -> None:
+        self._clean = False
+        self._report(host, "the connection ended")
+        self._forget(host)
+
+    def close(self) -> None:
+        for host in list(self._receivers):
+            self._report(host, "the copy was interrupted")
+
+    def _report(self, host: str, problem: str) -> None:
+        if receiver := self._receivers.pop(host, None):
+            receiver.close()
+            if problem := problem or receiver.problem:
+                self._say(f"Warning: Not all that the tasks wrote on {host} came back: {problem}.")
+            if receiver.files:
+                self._say(f"What the tasks wrote on {host} is in {receiver.folder}")
+
+    def _forget(self, host: str) -> None:
+        self._awaited.discard(host)
+        if not self._awaited:
+            self._loop.stop()
+
+    def _watch(self) -> None:
+        # While files come, the heartbeat is the deadline.
+        self._loop.later(_PATIENCE, self._watch if self._receivers else self._loop.stop)

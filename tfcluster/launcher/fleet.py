@@ -1,0 +1,179 @@
+"""The launcher's connections to its agents, which together act like one."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.channel import Channel
+from tfcluster.protocol.framing import encode
+from tfcluster.protocol.loop import Loop, Timer
+from tfcluster.protocol.silence import LOOKS, Silence
+
+Answers = dict[str, str]
+Question = m.Signal | m.DumpStacks | m.ListStrays
+
+_ANSWER_PATIENCE = 4.0  # one silent host must not cost the answers of the others
+_CLOCK_SAMPLES = 16
+_FIRST_SAMPLES = 4
+_LONGEST_SUSPENSION = 86400.0
+
+
+@dataclass
+class _Request:
+    then: Callable[[Answers], None]
+    awaited: dict[str, list[str]]
+    """The tasks that each host has yet to answer for."""
+    answers: Answers = field(default_factory=dict)
+    timer: Timer | None = None
+
+
+class Fleet:
+    """What is sent to a host that is not connected is dropped."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        placement: dict[str, str],
+        heartbeat: float | None,
+        on_message: Callable[[str, m.Message], None],
+        on_lost: Callable[[str, bool], None],
+    ) -> None:
+        """`on_lost` gets the host, and whether it fell silent rather than hung up."""
+        self.placement = placement
+        self.channels: dict[str, Channel] = {}
+        self._loop, self._heartbeat = loop, heartbeat
+        self._on_message, self._on_lost = on_message, on_lost
+        self._requests: dict[int, _Request] = {}
+        self._numbers = itertools.count(1)
+        self._held_news: list[bytes] = []
+        self._clocks: dict[str, deque[tuple[float, float]]] = {}
+        if heartbeat:
+            self._keep_beating(heartbeat / LOOKS)
+
+    @property
+    def has_open_questions(self) -> bool:
+        return bool(self._requests)
+
+    def connect(self, host: str, read_fd: int, write_fd: int) -> None:
+        hear, lose = partial(self._hear, host), partial(self._lose, host, False)
+        channel = self.channels[host] = Channel(self._loop, read_fd, write_fd, hear, lose)
+        if self._heartbeat:
+            Silence(self._loop, channel, partial(self._lose, host, True)).allow(self._heartbeat)
+            self._beat(host, self._heartbeat)
+
+    def disconnect(self, host: str) -> None:
+        self.channels.pop(host).detach()
+
+    def clock_offset(self, host: str) -> float:
+        """The host's clock minus ours, from the quickest of the latest round trips."""
+        return min(self._clocks.get(host) or [(0.0, 0.0)])[1]
+
+    def send_to(self, host: str, message: m.Message) -> None:
+        if self._held_news:
+            self._flush_news()
+        if channel := self.channels.get(host):
+            channel.send(message)
+
+    def send(self, message: m.Message) -> None:
+        """Sends to the hosts that the message is about."""
+        match message:
+            case m.News():
+                # Held to the end of this turn, so that a wave of exits is one write per host.
+                if not self._held_news:
+                    self._loop.later(0, self._flush_news)
+                self._held_news += encode(message)
+            case m.Signal():
+                for host, tasks in self._split(message.tasks).items():
+                    self.send_to(host, replace(message, tasks=tasks))
+            case _ if task := getattr(message, "task", None):
+                self.send_to(self.placement[task], message)
+            case _:
+                self._flush_news()
+                self._broadcast(encode(message))
+
+    def ask(self, question: Question, then: Callable[[Answers], None]) -> None:
+        """Calls `then` later, with the answers of all hosts."""
+        number = next(self._numbers)
+        tasks = getattr(question, "tasks", None)
+        awaited = self._split([""] if tasks is None else tasks)
+        request = self._requests[number] = _Request(then, awaited)
+        for host, own in awaited.items():
+            part = replace(question, request=number)
+            if not isinstance(part, m.ListStrays):
+                part.tasks = own
+            self.send_to(host, part)
+        if self._heartbeat or not awaited:
+            patience = _ANSWER_PATIENCE if awaited else 0
+            request.timer = self._loop.later(patience, partial(self._conclude, number))
+
+    def expect_silence(self) -> None:
+        """Before the launcher stops itself. The next heartbeat undoes it."""
+        for host in self.channels if self._heartbeat else ():
+            self._beat(host, _LONGEST_SUSPENSION)
+
+    def _split(self, tasks: list[str]) -> dict[str, list[str]]:
+        """The empty name, for processes of no task, goes to every host."""
+        hosts: dict[str, list[str]] = {}
+        for task in tasks:
+            for host in [self.placement[task]] if task else self.channels:
+                if host in self.channels:
+                    hosts.setdefault(host, []).append(task)
+        return hosts
+
+    def _broadcast(self, buffers: list[bytes]) -> None:
+        for channel in self.channels.values():
+            channel.send_encoded(buffers)
+
+    def _flush_news(self) -> None:
+        if self._held_news:
+            news, self._held_news = b"".join(self._held_news), []
+            self._broadcast([news])
+
+    def _hear(self, host: str, message: m.Message) -> None:
+        if isinstance(message, m.Reply):
+            self._settle(message.request, host, message.answers)
+        elif isinstance(message, m.Echo):
+            trip = time.time() - message.sent
+            samples = self._clocks.setdefault(host, deque(maxlen=_CLOCK_SAMPLES))
+            samples.append((abs(trip), message.heard - message.sent - trip / 2))
+            if self._heartbeat and len(samples) < _FIRST_SAMPLES:
+                self._beat(host, self._heartbeat)
+        else:
+            self._on_message(host, message)
+
+    def _settle(self, number: int, host: str, answers: Answers) -> None:
+        request = self._requests.get(number)
+        if request and request.awaited.pop(host, None) is not None:
+            request.answers.update(answers)
+            if not request.awaited:
+                self._conclude(number)
+
+    def _conclude(self, number: int) -> None:
+        request = self._requests.pop(number)
+        if request.timer:
+            request.timer.cancel()
+        for host, tasks in request.awaited.items():
+            request.answers.update(_no_answer(host, tasks))
+        request.then(request.answers)
+
+    def _lose(self, host: str, silent: bool) -> None:
+        self.disconnect(host)
+        self._on_lost(host, silent)
+        for number, request in list(self._requests.items()):
+            self._settle(number, host, _no_answer(host, request.awaited.get(host, [])))
+
+    def _keep_beating(self, period: float) -> None:
+        for host in self.channels:
+            self._beat(host, period * LOOKS)
+        self._loop.later(period, partial(self._keep_beating, period))
+
+    def _beat(self, host: str, patience: float) -> None:
+        self.channels[host].send(m.Beat(time.time(), self.clock_offset(host), patience))
+
+
+def _no_answer(host: str, tasks: list[str]) -> Answers:
+    return {task: f"(no answer from {host})" for task in tasks if task}

@@ -1,0 +1,168 @@
+"""Brings every host to where its tasks can start: connected, checked, and with their ports held."""
+
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tfcluster.backends.agents import Agents
+from tfcluster.errors import LaunchError, SpecError, TFClusterError
+from tfcluster.launcher import orders
+from tfcluster.launcher.fleet import Fleet
+from tfcluster.names import list_tasks
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.files import send_folder
+from tfcluster.protocol.loop import Loop
+from tfcluster.spec import Spec, by_host
+from tfcluster.system.linux import network_identity
+
+_SHORTEST_LOCAL_PATIENCE = 20.0  # a tiny `start` timeout should name tasks, and not the agent
+_DIAL_PATIENCE = 10.0
+_ALL_PORTS_UP_TO = 1024  # connections. Beyond that, hosts share out each other's ports.
+_OTHER_FAILURES_PATIENCE = 1.0
+_MOST_PROBLEMS = 4
+_NOT_COPIED = {".git", ".tfcluster", "__pycache__"}
+
+
+class Opening:
+    """Ends in one call of `on_open`, with each task's address, or of `on_refusal`."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        loop: Loop,
+        agents: Agents,
+        fleet: Fleet,
+        on_open: Callable[[dict[str, str]], None],
+        on_refusal: Callable[[TFClusterError], None],
+        has_visitors: bool,
+    ) -> None:
+        """`has_visitors` says that processes other than the tasks may use the servers."""
+        self.over = False
+        self._spec, self._loop, self._agents, self._fleet = spec, loop, agents, fleet
+        self._on_open, self._on_refusal, self._has_visitors = on_open, on_refusal, has_visitors
+        self._tasks = by_host(fleet.placement)
+        self._awaited = set(self._tasks)
+        self._remote = spec.backend != "local"
+        self._password = secrets.token_hex(8) if self._remote else ""
+        self._opened: dict[str, m.Opened] = {}
+        self._addresses: dict[str, str] = {}
+        self._problems: dict[str, list[str]] = {}
+        self._bad_spec = True
+        self._patience = max(spec.timeouts.start, 0 if self._remote else _SHORTEST_LOCAL_PATIENCE)
+        self._deadline = time.monotonic() + self._patience
+        loop.later(self._patience, self._expire)
+
+    def on_up(self, host: str, read_fd: int, write_fd: int) -> None:
+        if self.over:
+            return
+        self._fleet.connect(host, read_fd, write_fd)
+        for task in self._tasks[host]:
+            self._fleet.send_to(host, orders.plan(self._spec, task))
+        order = orders.opening(self._spec, host, self._password)
+        self._fleet.send_to(host, order)
+        if order.copy:
+            send_folder(self._loop, self._fleet.channels[host], self._spec.workdir, _is_copied)
+
+    def on_failure(self, host: str, problem: str, bad_spec: bool = False) -> None:
+        """Waits a moment for the other hosts, so that one error lists all that need a cure."""
+        if not self._problems:
+            self._loop.later(_OTHER_FAILURES_PATIENCE, self._refuse)
+        self._problems.setdefault(problem, []).append(host)
+        self._bad_spec &= bad_spec
+        self._advance(host)
+
+    def on_message(self, host: str, message: m.Opened | m.Refused | m.Dialed) -> None:
+        match message:
+            case m.Refused():
+                self.on_failure(host, message.reason, message.bad_spec)
+            case m.Dialed() if message.failures:
+                self.on_failure(host, self._explain(message.failures))
+            case m.Opened():
+                self._opened[host] = message
+                self._advance(host)
+            case _:
+                self._advance(host)
+
+    def _advance(self, host: str) -> None:
+        self._awaited.discard(host)
+        if self._awaited or self.over:
+            return
+        if self._problems:
+            self._refuse()
+            return
+        if not self._addresses:
+            private = self._stays_on_loopback()
+            for opened in self._opened.values():
+                at = "127.0.0.1" if private else opened.address
+                at = f"[{at}]" if ":" in at else at
+                self._addresses.update({t: f"{at}:{port}" for t, port in opened.ports.items()})
+            if not private:
+                self._dial()
+                return
+        self.over = True
+        self._on_open(self._addresses)
+
+    def _stays_on_loopback(self) -> bool:
+        if not self._remote:
+            return True
+        networks = {opened.network for opened in self._opened.values()}
+        if len(networks) > 1 or any(orders.address(self._spec, h) != "auto" for h in self._tasks):
+            return False
+        return not self._has_visitors or networks == {network_identity()}
+
+    def _dial(self) -> None:
+        """Every host tries every host, and every port is tried from some other host."""
+        self._awaited = set(self._tasks)
+        patience = min(_DIAL_PATIENCE, 0.8 * (self._deadline - time.monotonic()))
+        count = len(self._tasks)
+        everything = count == 1 or count * len(self._addresses) <= _ALL_PORTS_UP_TO
+        for here, host in enumerate(self._tasks):
+            targets: list[str] = []
+            for there, tasks in enumerate(self._tasks.values()):
+                turn = (here - there - 1) % count % len(tasks)
+                targets += tasks if everything else tasks[turn :: count - 1]
+            addresses = {task: self._addresses[task] for task in targets}
+            self._fleet.send_to(host, m.Dial(addresses, self._password, patience))
+
+    def _explain(self, failures: dict[str, str]) -> str:
+        first = next(task for task in self._fleet.placement if task in failures)
+        more = [task for task in self._fleet.placement if task in failures and task != first]
+        return (
+            f"It cannot reach {first} on {self._fleet.placement[first]} at "
+            f"{self._addresses[first]} ({failures[first]})"
+            f"{f', nor {list_tasks(more)}' if more else ''}. Open the firewall between the hosts, "
+            f"give the jobs `ports` that are open, or set {self._spec.backend}.address to a "
+            "network that they share."
+        )
+
+    def _expire(self) -> None:
+        for host in [host for host in self._tasks if host in self._awaited and not self.over]:
+            if self._remote and host in self._fleet.channels:
+                copying = self._spec.backend == "ssh" and self._spec.ssh.copy
+                advice = f"Check {'the size of the workdir' if copying else 'its load'}."
+            else:
+                advice = self._agents.explain_delay(host)
+            late = f"The agent was not ready within timeouts.start ({self._patience:g} s). {advice}"
+            self.on_failure(host, late)
+
+    def _refuse(self) -> None:
+        if self.over:
+            return
+        self.over = True
+        lines = [
+            f"On {list_tasks(sorted(hosts))}: {problem}" if self._remote else problem
+            for problem, hosts in self._problems.items()
+        ]
+        if rest := [
+            host for hosts in [*self._problems.values()][_MOST_PROBLEMS:] for host in hosts
+        ]:
+            lines[_MOST_PROBLEMS:] = [f"It failed on {list_tasks(rest)} too."]
+        self._on_refusal((SpecError if self._bad_spec else LaunchError)("\n".join(lines)))
+
+
+def _is_copied(path: Path) -> bool:
+    """An environment holds absolute paths and programs for one machine."""
+    if path.name in _NOT_COPIED:
+        return False
+    return path.is_symlink() or not any((path / m).exists() for m in ("pyvenv.cfg", "conda-meta"))

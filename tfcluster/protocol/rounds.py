@@ -1,0 +1,141 @@
+"""Keeps the rounds of barriers: in an agent for its own tasks, in the launcher across hosts."""
+
+import math
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import asdict, dataclass, field
+from typing import Generic, TypeVar
+
+from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
+from tfcluster.protocol.framing import encode
+from tfcluster.protocol.loop import Loop, Timer
+from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Enter, News, Passed
+
+Seat = TypeVar("Seat", bound=Hashable)
+"""The way back to one waiter."""
+
+_PASSED = encode(Passed([], b""))
+
+
+@dataclass(slots=True)
+class _Waiter(Generic[Seat]):
+    seat: Seat
+    value: bytes
+    deadline: float
+    reminder: float
+
+
+@dataclass(slots=True)
+class _Round(Generic[Seat]):
+    members: list[str]
+    began: float
+    short: bool
+    """Whether a member may be gone."""
+    waiters: dict[str, _Waiter[Seat]] = field(default_factory=dict)
+
+    @property
+    def missing(self) -> list[str]:
+        return [member for member in self.members if member not in self.waiters]
+
+
+class Rounds(Generic[Seat]):
+    """A round exists only while somebody waits in it, so a broken one leaves nothing to reset."""
+
+    def __init__(
+        self, loop: Loop, answer: Callable[[list[Seat], list[bytes]], None], logs: str
+    ) -> None:
+        """`answer` sends an encoded message to waiters. With no message it hangs up on them."""
+        self._loop, self._answer = loop, answer
+        self._timer: Timer | None = None
+        self._wake_at = math.inf
+        self._rounds: dict[Hashable, _Round[Seat]] = {}
+        self._peers = Peers(logs)
+        self._gone: set[str] = set()
+
+    def arrive(
+        self, key: Hashable, members: list[str], seat: Seat, arrival: Arrive | Enter
+    ) -> None:
+        """`key` stands for the barrier's name and its members."""
+        now = time.monotonic()
+        round_ = self._rounds.get(key)
+        if round_ and (earlier := round_.waiters.get(arrival.task)):
+            # The task's last wait was interrupted, and its hang-up has not been seen yet.
+            self.withdraw(arrival.task, earlier.seat)
+            self._answer([earlier.seat], [])
+            round_ = self._rounds.get(key)
+        if round_ is None:
+            short = bool(self._gone) and not self._gone.isdisjoint(members)
+            round_ = self._rounds[key] = _Round(members, now, short)
+        waiter = _Waiter(seat, arrival.data, now + arrival.timeout, now + arrival.remind_after)
+        round_.waiters[arrival.task] = waiter
+        if len(round_.waiters) == len(round_.members):
+            values = [round_.waiters[member].value for member in round_.members]
+            passed = (
+                encode(Passed([*map(len, values)], b"".join(values))) if any(values) else _PASSED
+            )
+            self._end(key, passed)
+        elif round_.short:
+            self._review(key)
+        elif waiter.deadline < self._wake_at or waiter.reminder < self._wake_at:
+            self._wake_by(min(waiter.deadline, waiter.reminder))
+
+    def withdraw(self, task: str, seat: Seat) -> None:
+        """A waiter that is interrupted or killed takes its arrival back."""
+        for key, round_ in list(self._rounds.items()):
+            if task in round_.waiters and round_.waiters[task].seat == seat:
+                del round_.waiters[task]
+                self._review(key)
+
+    def on_news(self, news: News) -> None:
+        state = PeerState(**news.state)
+        left = state.departures > self._peers[news.task].departures
+        self._peers.update(news.task, state)
+        (self._gone.add if state.gone else self._gone.discard)(news.task)
+        for key, round_ in list(self._rounds.items()) if left else ():
+            round_.short |= news.task in round_.members
+            if not state.alive:
+                round_.waiters.pop(news.task, None)
+            if news.task in round_.missing:
+                gone = self._gone | {news.task}  # it may have been sent its next call already
+                self._break(key, [member for member in round_.missing if member in gone])
+
+    def _review(self, key: Hashable) -> None:
+        now, round_ = time.monotonic(), self._rounds[key]
+        missing = round_.missing
+        gone = [member for member in missing if member in self._gone]
+        given_up = round_.began + RETURN_PATIENCE
+        late = [task for task, waiter in round_.waiters.items() if waiter.deadline <= now]
+        if not round_.waiters:
+            del self._rounds[key]
+        elif gone and (now >= given_up or not all(self._peers[task].alive for task in gone)):
+            self._break(key, gone)
+        elif late:
+            self._break(key, missing, quitter=late[0])
+        else:
+            if gone:
+                self._wake_by(given_up)
+            for waiter in round_.waiters.values():
+                if waiter.reminder <= now:
+                    waiter.reminder = math.inf
+                    self._answer([waiter.seat], encode(Awaiting(missing)))
+                self._wake_by(min(waiter.deadline, waiter.reminder))
+
+    def _break(self, key: Hashable, missing: list[str], quitter: str | None = None) -> None:
+        states = {task: asdict(self._peers[task]) for task in missing}
+        self._end(key, encode(Broken(missing, quitter, states)))
+
+    def _end(self, key: Hashable, buffers: list[bytes]) -> None:
+        self._answer([waiter.seat for waiter in self._rounds.pop(key).waiters.values()], buffers)
+
+    def _wake_by(self, when: float) -> None:
+        # One timer for all: a timer per wait would cost as much as the round itself.
+        if when < self._wake_at:
+            if self._timer:
+                self._timer.cancel()
+            self._wake_at = when
+            self._timer = self._loop.later(when - time.monotonic(), self._wake)
+
+    def _wake(self) -> None:
+        self._wake_at = math.inf
+        for key in list(self._rounds):
+            self._review(key)
