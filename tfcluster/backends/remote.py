@@ -149,7 +149,7 @@ class RemoteAgents:
         client = self._clients[host]
         client.wait(time.monotonic() + 0.2)  # for its last words
         advice = "Check whether it went down, or ran out of memory (`dmesg`)."
-        return f"The connection to {host} has ended. {advice}{_quoted(client.errors)}"
+        return f"The connection to its agent has ended. {advice}{_quoted(client.errors)}"
 
     def interruption(self) -> str | None:
         return self._way.interruption()

@@ -1,5 +1,6 @@
 """Brings every host to where its tasks can start: connected, checked, and with their ports held."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -154,10 +155,10 @@ class Opening:
             f"On {list_tasks(sorted(hosts))}: {problem}" if self._remote else problem
             for problem, hosts in self._problems.items()
         ]
-        if rest := [
-            host for hosts in [*self._problems.values()][_MOST_PROBLEMS:] for host in hosts
-        ]:
+        if rest := [*itertools.chain(*[*self._problems.values()][_MOST_PROBLEMS:])]:
             lines[_MOST_PROBLEMS:] = [f"It failed on {list_tasks(rest)} too."]
+        if self._awaited:
+            lines.append(f"There was no answer yet from {list_tasks(sorted(self._awaited))}.")
         self._on_refusal((SpecError if self._bad_spec else LaunchError)("\n".join(lines)))
 
 

@@ -238,7 +238,7 @@ class Run:
             self._closing.on_lost(host)
             return
         reason = (
-            f"{host} has been silent for {self.spec.timeouts.heartbeat:g} s: it is down or cut "
+            f"It has been silent for {self.spec.timeouts.heartbeat:g} s: it is down or cut "
             "off, and its tasks end themselves. Check on it. If it was only slow, raise "
             "timeouts.heartbeat."
             if silent

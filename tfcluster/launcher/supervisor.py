@@ -235,8 +235,9 @@ class Supervisor:
             return
         for task in tasks:
             self.roster.lose(task)
-        if on_a_host and own:
-            reason = f"Lost the host {tasks[0].host}, with {list_tasks(own)}. {reason}"
+        if on_a_host:
+            along = f", with {list_tasks(own)}" if own else ""
+            reason = f"Lost the host {tasks[0].host}{along}. {reason}"
         outcome = Outcome("failed", 1, own[0] if on_a_host and own else None, reason)
         blamed = self.outcome and not self.outcome.headline and self.outcome.cause
         if blamed and own and self._only_noticed(self.roster[blamed]):
