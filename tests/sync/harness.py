@@ -229,7 +229,7 @@ def shrink_blocks():
     """Gives variables of a few hundred bytes the paths of large ones."""
     from tfcluster.sync import layout, split_store
 
-    layout.SPLIT_BYTES, layout.BLOCK_BYTES, split_store._ONE_STEP_BYTES = 64, 256, 300
+    layout.SPLIT_BYTES, layout.BLOCK_BYTES, split_store.BULK_BYTES = 64, 256, 300
 
 
 def use_session_run():

@@ -6,6 +6,8 @@ fresh round.
 """
 
 import logging
+import threading
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -14,12 +16,14 @@ from tfcluster.names import list_tasks
 from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
 from tfcluster.sync import values
 from tfcluster.sync.arguments import checked_name, checked_timeout
+from tfcluster.tracing import spans
 
 SLOW_WAIT = 30.0
 """Seconds after which a wait logs whom it is for. Read it at each wait: tests shorten it."""
 
 _LISTED = 8
 _log = logging.getLogger("tfcluster")
+_waiting: dict[object, int] = {}  # the thread that has a task's place at each barrier
 
 
 class Carrier(Protocol):
@@ -29,7 +33,8 @@ class Carrier(Protocol):
         """Blocks for one round, and returns everyone's value in the order of `members`.
 
         Raises BarrierTimeout when `timeout` passes, and BarrierBroken when a member leaves or
-        another waiter gives up. An interrupted wait is never left counted.
+        another waiter gives up. An interrupted wait is never left counted. Only one thread at a
+        time calls it for one barrier.
         """
 
 
@@ -51,7 +56,8 @@ class Barrier:
                 f'{task} cannot wait at barrier "{name}", whose members are '
                 f"{list_tasks(self.members) or 'nobody'}. Name it in `among`, on every member."
             )
-        self._meet = carrier.meet
+        self._carrier, self._task = carrier, task
+        self._place = carrier, self.name, self.members
         self._timeout = checked_timeout(default_timeout, 0)
 
     def __repr__(self) -> str:
@@ -64,7 +70,7 @@ class Barrier:
         another waiter gives up. After either, the next call starts a fresh round.
         """
         seconds = self._timeout if timeout is None else checked_timeout(timeout, 0)
-        self._meet(self.name, self.members, b"", seconds)
+        self._meet(b"", seconds)
 
     def gather(self, value: object, timeout: float | None = None) -> list[Any]:
         """Like `wait`, and returns every member's value in the order of `members`.
@@ -72,8 +78,35 @@ class Barrier:
         A value is plain data or arrays, and at most 1 MiB once encoded. Tensors arrive as numpy.
         """
         seconds = checked_timeout(timeout, self._timeout)
-        encoded = self._meet(self.name, self.members, values.encode(value), seconds)
+        encoded = self._meet(values.encode(value), seconds)
         return [self._decode(*pair) for pair in zip(self.members, encoded, strict=True)]
+
+    def _meet(self, value: bytes, timeout: float) -> list[bytes]:
+        thread = threading.get_ident()
+        try:
+            if _waiting.setdefault(self._place, thread) != thread:
+                raise TFClusterError(
+                    f'Another thread of {self._task} already waits at barrier "{self.name}". A '
+                    "task has one place at a barrier, so give each thread a barrier with its own "
+                    "name."
+                )
+            if spans.listeners:
+                return self._meet_on_record(value, timeout)
+            return self._carrier.meet(self.name, self.members, value, timeout)
+        finally:
+            if _waiting.get(self._place) == thread:
+                del _waiting[self._place]
+
+    def _meet_on_record(self, value: bytes, timeout: float) -> list[bytes]:
+        start = time.time_ns()
+        try:
+            met = self._carrier.meet(self.name, self.members, value, timeout)
+        except BaseException as error:
+            missing = error.missing if isinstance(error, BarrierBroken) else ()
+            spans.record("barrier", self.name, start, type(error).__name__, blamed=missing)
+            raise
+        spans.record("barrier", self.name, start, members=self.members)
+        return met
 
     def _decode(self, member: str, data: bytes) -> Any:
         try:
@@ -129,13 +162,6 @@ def abandoned_error(
         f'Barrier "{name}" broke after {waited:.1f} s: {quitter} {how} waiting for '
         f"{list_tasks(missing)}. The next wait starts a fresh round.{_logs(missing, peers)}",
         missing=missing,
-    )
-
-
-def second_waiter_error(name: str, task: str) -> TFClusterError:
-    return TFClusterError(
-        f'Another thread of {task} already waits at barrier "{name}". A task has one place at a '
-        "barrier, so give each thread a barrier with its own name."
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tfcluster.errors import ClusterTimeout, TFClusterError
 from tfcluster.sync import arrays, barrier
+from tfcluster.sync.activity import Waiting
 from tfcluster.sync.arrays import Shape
 from tfcluster.sync.bells import RECHECK, Bells
 from tfcluster.sync.cells import Cell, Document, documents_with
@@ -103,15 +104,16 @@ class Catalog:
         entry = cell.read(deadline)
         while "variable" not in entry:
             if make is None or "claim" in entry:
-                entry = self._wait(name, cell, make is not None, deadline)
+                with Waiting("variable", name) as waiting:
+                    entry = self._wait(waiting, cell, make is not None, deadline)
             if make is not None and "variable" not in entry:
                 initializer = Initializer(self._servers, self._bells, self._mover, name, cell)
                 entry = initializer.run(entry.get("claim"), make)
         return entry
 
-    def _wait(self, name: str, cell: Cell, can_create: bool, deadline: Deadline) -> Document:
+    def _wait(self, waiting: Waiting, cell: Cell, can_create: bool, deadline: Deadline) -> Document:
         """Returns the entry once the variable exists, or it is this task's turn to create it."""
-        bell = self._bells.take(deadline)
+        name, bell = waiting.name, self._bells.take(deadline)
         claim: Document | None = None
         warned = False
         limit = min(SILENCE, max(self._servers.timeout / 2, 3 * HEARTBEAT))
@@ -141,6 +143,7 @@ class Catalog:
                         'Variable "%s" has waited over %.0f s for %s to create it.',
                         *(name, deadline.waited, claim["task"] if claim else "another task"),
                     )
+                waiting.on([claim["task"]] if claim else [])
                 self._bells.wait(bell, deadline.left, vacant)
         finally:
             self._bells.give_back(bell)

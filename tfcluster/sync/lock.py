@@ -13,10 +13,12 @@ from types import TracebackType
 
 from tfcluster.errors import ClusterTimeout, TFClusterError
 from tfcluster.sync import barrier
+from tfcluster.sync.activity import Waiting
 from tfcluster.sync.bells import Bell, Bells
 from tfcluster.sync.cells import Cell, Document
 from tfcluster.sync.lines import key_of
 from tfcluster.sync.servers import Deadline, Servers
+from tfcluster.tracing import spans
 
 _COURTESY = 0.25
 """How long a free lock is left to the waiters in front, before they are passed over."""
@@ -74,6 +76,8 @@ class Lock:
         except BaseException as error:
             self._locks.servers.clean_up(deadline, claim.withdraw, error)
             raise
+        finally:
+            spans.record("holding", self.name, claim.taken)
 
 
 class _Claim:
@@ -84,13 +88,16 @@ class _Claim:
         self._cell = Cell(self._servers, key_of("lock", name))
         self._id = secrets.token_hex(8)
         self._me = {"id": self._id, "task": self._servers.task, "attempt": self._servers.attempt}
+        self.taken = 0
         self._seen: Document = {}
         self._overdue: Document | None = None
 
     def acquire(self, deadline: Deadline) -> None:
         bell = self._bells.take(deadline)
         try:
-            self._contend(bell, deadline)
+            with spans.span("lock", self._name), Waiting("lock", self._name) as waiting:
+                self._contend(bell, deadline, waiting)
+            self.taken = time.time_ns()
         finally:
             self._bells.give_back(bell)
 
@@ -105,7 +112,7 @@ class _Claim:
         if lock and not lock["holder"]:
             self._bells.ring([lock["waiters"][0]["bell"]])
 
-    def _contend(self, bell: Bell, deadline: Deadline) -> None:
+    def _contend(self, bell: Bell, deadline: Deadline, waiting: Waiting) -> None:
         warned = False
         free: Document | None = None
         free_since = 0.0
@@ -115,6 +122,7 @@ class _Claim:
             self._seen, holder = lock, lock["holder"]
             if holder == self._me:
                 return
+            waiting.on([holder["task"]] if holder else [])
             if not holder:
                 turn = lock["waiters"][0]
                 if turn != free:

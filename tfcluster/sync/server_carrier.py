@@ -1,12 +1,12 @@
 """The barrier whose rounds go through a TensorFlow server: one step for each member and round."""
 
 import json
-import threading
 from dataclasses import replace
 
 from tfcluster.errors import BarrierBroken, PeerLost
 from tfcluster.peers import Peers
 from tfcluster.sync import barrier, barrier_steps
+from tfcluster.sync.activity import Waiting
 from tfcluster.sync.barrier_steps import Outcome, framed
 from tfcluster.sync.bells import RECHECK, Bell, Bells
 from tfcluster.sync.failures import Abandoned
@@ -19,24 +19,17 @@ class ServerCarrier:
     def __init__(self, servers: Servers, bells: Bells) -> None:
         self._servers = servers
         self._bells = bells
-        self._waiting: dict[tuple[str, tuple[str, ...]], int] = {}
 
     def meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
     ) -> list[bytes]:
-        thread = threading.get_ident()
-        if self._waiting.setdefault((name, members), thread) != thread:
-            raise barrier.second_waiter_error(name, self._servers.task)
+        deadline = Deadline(timeout)
+        self._servers.home.check()
+        bell = self._bells.take(deadline)
         try:
-            deadline = Deadline(timeout)
-            self._servers.home.check()
-            bell = self._bells.take(deadline)
-            try:
-                return _Wait(self._servers, name, members, value, bell, deadline).run()
-            finally:
-                self._bells.give_back(bell)
+            return _Wait(self._servers, name, members, value, bell, deadline).run()
         finally:
-            del self._waiting[name, members]
+            self._bells.give_back(bell)
 
 
 class _Wait:
@@ -64,8 +57,12 @@ class _Wait:
     def run(self) -> list[bytes]:
         try:
             job = self._bell.listener = self._servers.lines.start(self._block)
-            prompt = job.wait(min(GLANCE, self._deadline.seconds))
-            outcome = job.result() if prompt else self._watch(job)
+            if job.wait(min(GLANCE, self._deadline.seconds)):
+                outcome = job.result()
+            else:
+                with Waiting("barrier", self._name, self._deadline.waited) as waiting:
+                    waiting.on([])
+                    outcome = self._watch(job, waiting)
         except BaseException as error:
             how = "timeout" if isinstance(error, PeerLost) else "interrupt"
             self._servers.clean_up(Deadline(0), lambda until: self._give_up(how, [], until), error)
@@ -83,7 +80,7 @@ class _Wait:
             outcome = self._parse(text[0])
         return outcome
 
-    def _watch(self, job: Job[Outcome]) -> Outcome:
+    def _watch(self, job: Job[Outcome], waiting: Waiting) -> Outcome:
         deadline = self._deadline
         next_look, warned = RECHECK, False
         seen_gone: list[str] = []
@@ -105,6 +102,7 @@ class _Wait:
                 absent, outcome = self._servers.call(self._home, self._look, deadline)
                 if outcome is not None:
                     return outcome
+                waiting.on(absent)
                 if left := [member for member in gone if member in absent]:
                     return self._give_up("left", left, deadline)
                 if slow and absent and self._servers.task not in absent:

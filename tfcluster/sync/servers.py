@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tfcluster.errors import PeerLost, TFClusterError
 from tfcluster.peers import Peers
+from tfcluster.sync.activity import Waiting
 from tfcluster.sync.failures import Abandoned, StepFailed
 from tfcluster.sync.lines import Job, Line, Lines
 from tfcluster.sync.link import Link
@@ -144,19 +145,9 @@ class Servers:
 
     def _result(self, link: Link, job: Job[T], deadline: Deadline) -> T:
         if not job.wait(GLANCE):
-            end = time.monotonic() + max(deadline.left, GRACE - GLANCE)
-            doubt = time.monotonic() + _INTRODUCTION
-            while not job.wait(min(GLANCE, end - time.monotonic())):
-                self.check(link)
-                if self.lines.closed:
-                    raise Abandoned
-                if time.monotonic() >= end:
-                    job.abandoned = True
-                    raise self._silent(link, deadline)
-                if len(link.tasks) > 1 and not link.connected and time.monotonic() >= doubt:
-                    if self._first_silent() is None and not job.wait(GRACE) and not link.connected:
-                        raise self._apart(deadline)
-                    doubt = time.monotonic() + _INTRODUCTION
+            with Waiting("server", waited=GLANCE) as waiting:
+                waiting.on(link.tasks)
+                self._await(link, job, deadline)
         try:
             return job.result()
         except StepFailed:
@@ -167,6 +158,21 @@ class Servers:
             # The launcher's account says how the server died, so it is the better one.
             self.check(link)
             raise
+
+    def _await(self, link: Link, job: Job[Any], deadline: Deadline) -> None:
+        end = time.monotonic() + max(deadline.left, GRACE - GLANCE)
+        doubt = time.monotonic() + _INTRODUCTION
+        while not job.wait(min(GLANCE, end - time.monotonic())):
+            self.check(link)
+            if self.lines.closed:
+                raise Abandoned
+            if time.monotonic() >= end:
+                job.abandoned = True
+                raise self._silent(link, deadline)
+            if len(link.tasks) > 1 and not link.connected and time.monotonic() >= doubt:
+                if self._first_silent() is None and not job.wait(GRACE) and not link.connected:
+                    raise self._apart(deadline)
+                doubt = time.monotonic() + _INTRODUCTION
 
     def _ping_all(self) -> None:
         self.call_each([(link, link.ping) for link in self.links], Deadline(0))

@@ -10,6 +10,8 @@ from tensorflow.core.protobuf import config_pb2
 from tfcluster.names import index_of, job_of
 from tfcluster.sync.graph import Tensor
 from tfcluster.system.proxy import bypass_proxy
+from tfcluster.tracing import spans
+from tfcluster.tracing.profiler import run_reporting
 
 Step = Callable[..., list[Any]]
 Plan = tuple[Sequence[Tensor], Sequence[Tensor]]
@@ -59,7 +61,19 @@ class Session:
             feeds, outputs = build()
         fetches = [output for output in outputs if not isinstance(output, tf.Operation)]
         targets = [output for output in outputs if isinstance(output, tf.Operation)]
-        step = self._callable(feeds, fetches, targets) or self._portable(feeds, fetches, targets)
+        prepared, run = self._callable(feeds, fetches, targets), self._session.run
+
+        def step(*values: Any) -> list[Any]:
+            listeners = spans.listeners and spans.step_listeners()
+            if prepared and not listeners:
+                return prepared(*values)
+            fed = dict(zip(feeds, values, strict=True))
+            if listeners:  # a callable cannot report
+                fetched, _ = run_reporting(run, listeners, (fetches, targets), fed)
+            else:
+                fetched, _ = run((fetches, targets), fed)
+            return list(fetched)
+
         self._steps.append(step)
         return step
 
@@ -83,15 +97,4 @@ class Session:
                 run_options=config_pb2.RunOptions(timeout_in_ms=self._timeout_ms),
             )
         )
-        return step
-
-    def _portable(
-        self, feeds: Sequence[Tensor], fetches: list[Tensor], targets: list[Tensor]
-    ) -> Step:
-        def step(*values: Any) -> list[Any]:
-            fetched, _ = self._session.run(
-                (fetches, targets), dict(zip(feeds, values, strict=True))
-            )
-            return list(fetched)
-
         return step

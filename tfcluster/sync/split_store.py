@@ -23,9 +23,6 @@ from tfcluster.sync.transport import BULK_BYTES, Cargo, Transport
 from tfcluster.sync.turns import Turns
 from tfcluster.sync.windows.leases import Geometry, Windows, lease_behind
 
-_ONE_STEP_BYTES = BULK_BYTES
-"""Up to this size a read comes back with the step that takes it, by way of the home server."""
-
 _SWEEP_PERIOD = 1.0
 _ROW_SLOTS = 3
 _LANES = 2
@@ -55,7 +52,7 @@ class SplitStore:
 
     def read(self, consistent: bool) -> Array:
         deadline = self._servers.deadline()
-        if self.layout.nbytes > _ONE_STEP_BYTES:
+        if self.layout.nbytes > BULK_BYTES:
             shared = self._read_through_window(consistent, deadline)
             return self._read_over_grpc(consistent, deadline) if shared is None else shared
         out = np.empty(self.layout.matrix, self.layout.dtype)
@@ -106,7 +103,7 @@ class SplitStore:
         return out
 
     def update(self, kind: str, value: Array, donated: bool = False) -> None:
-        deadline, bulky = self._servers.deadline(), self.layout.nbytes > _ONE_STEP_BYTES
+        deadline, bulky = self._servers.deadline(), self.layout.nbytes > BULK_BYTES
 
         with self._turns.take(deadline):
             filled = lease_behind(value, self._geometry) if donated else None

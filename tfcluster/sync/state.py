@@ -1,6 +1,7 @@
 """The entry to barriers, locks and variables. TensorFlow is imported when one is first used."""
 
 import atexit
+import math
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -72,6 +73,14 @@ class SharedState:
     def variables(self) -> "dict[str, Layout]":
         """The shape, dtype and blocks of every variable that exists, by name."""
         return self._verified().catalog.layouts()
+
+    def held_bytes(self) -> dict[str, int]:
+        """The bytes of variables on each server. It takes one step, and changes nothing there."""
+        names, held = list(self.servers), dict.fromkeys(self.servers, 0)
+        for layout in self._open().catalog.layouts().values():
+            for block in layout.blocks:
+                held[names[block.server]] += math.prod(block.shape) * layout.dtype.itemsize
+        return held
 
     def snapshot(self) -> "AbstractContextManager[Snapshot]":
         """Every variable as it was at one instant, kept on the servers while the block lasts."""

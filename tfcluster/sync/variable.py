@@ -9,6 +9,7 @@ from tfcluster.sync import arrays
 from tfcluster.sync.link import Array
 from tfcluster.sync.single_store import SingleStore
 from tfcluster.sync.store import Store
+from tfcluster.tracing import spans
 
 MAX_ROW_BYTES = 1 << 30
 """The most that one row operation moves, indices included. It travels as one message."""
@@ -35,14 +36,17 @@ class Variable:
 
     def read(self) -> Array:
         """One version of the value, unless `consistent` is off. The array is the caller's own."""
-        return self._store.read(self.consistent).reshape(self.shape)
+        with spans.span("pull", self.name, "read"):
+            return self._store.read(self.consistent).reshape(self.shape)
 
     def assign(self, value: Any) -> None:
-        self._store.update("assign", self._dense(value))
+        with spans.span("push", self.name, "assign"):
+            self._store.update("assign", self._dense(value))
 
     def assign_add(self, value: Any) -> None:
         self._need_numbers("assign_add")
-        self._store.update("assign_add", self._dense(value))
+        with spans.span("push", self.name, "assign_add"):
+            self._store.update("assign_add", self._dense(value))
 
     def donate_add(self, value: Array) -> None:
         """Like `assign_add`, for an array that nobody will touch again, even after an error.
@@ -50,21 +54,26 @@ class Variable:
         If that array came from `read`, it may be in shared memory already, and is then not copied.
         """
         self._need_numbers("donate_add")
-        self._store.update("assign_add", self._dense(value), donated=True)
+        with spans.span("push", self.name, "assign_add"):
+            self._store.update("assign_add", self._dense(value), donated=True)
 
     def assign_sub(self, value: Any) -> None:
         self._need_numbers("assign_sub")
-        self._store.update("assign_sub", self._dense(value))
+        with spans.span("push", self.name, "assign_sub"):
+            self._store.update("assign_sub", self._dense(value))
 
     def fetch_add(self, value: Any = 1) -> Any:
         """Adds to a scalar, and returns the value before as a numpy scalar."""
         self._need_numbers("fetch_add")
-        return self._scalar("fetch_add").fetch_add(self._dense(value))[0, 0]
+        with spans.span("push", self.name, "fetch_add"):
+            return self._scalar("fetch_add").fetch_add(self._dense(value))[0, 0]
 
     def compare_and_set(self, old: Any, new: Any) -> bool:
         """Sets a scalar to `new` if it equals `old`, and returns whether it did."""
         store, expected = self._scalar("compare_and_set"), self._dense(old)
-        return bool(store.compare_and_swap(expected, self._dense(new))[0, 0] == expected[0, 0])
+        with spans.span("push", self.name, "compare_and_set"):
+            found = store.compare_and_swap(expected, self._dense(new))
+        return bool(found[0, 0] == expected[0, 0])
 
     def gather(self, rows: Any) -> Array:
         """Like `read()[rows]`, but moves only those rows."""
@@ -72,14 +81,16 @@ class Variable:
         shape = indices.shape + self.shape[1:]
         if not math.prod(shape):
             return np.empty(shape, self.dtype)
-        return self._store.gather(indices.ravel(), self.consistent).reshape(shape)
+        with spans.span("pull", self.name, "gather"):
+            return self._store.gather(indices.ravel(), self.consistent).reshape(shape)
 
     def scatter_add(self, rows: Any, values: Any) -> None:
         """Adds to rows. A row that is named twice gets both values."""
         self._need_numbers("scatter_add")
         indices, matrix = self._sparse(rows, values)
         if matrix.size:
-            self._store.update_rows("scatter_add", indices, matrix)
+            with spans.span("push", self.name, "scatter_add"):
+                self._store.update_rows("scatter_add", indices, matrix)
 
     def scatter_update(self, rows: Any, values: Any) -> None:
         """Replaces rows. A row that is named twice gets the last of its values."""
@@ -89,7 +100,8 @@ class Variable:
         if len(distinct) < len(indices):
             indices, matrix = distinct, matrix[len(indices) - 1 - from_end]
         if matrix.size:
-            self._store.update_rows("scatter_update", indices, matrix)
+            with spans.span("push", self.name, "scatter_update"):
+                self._store.update_rows("scatter_update", indices, matrix)
 
     def _dense(self, value: Any) -> Array:
         return arrays.converted(self.name, value, self.shape, self.dtype).reshape(self._matrix)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 import time
 
 from tfcluster.errors import BarrierBroken, ClusterTimeout, LaunchError
@@ -33,15 +32,11 @@ class AgentCarrier:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._spare: list[Connection] = []
-        self._waiting: dict[tuple[str, tuple[str, ...]], int] = {}
 
     def meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
     ) -> list[bytes]:
-        key, thread = (name, members), threading.get_ident()
         try:
-            if self._waiting.setdefault(key, thread) != thread:
-                raise barrier.second_waiter_error(name, self._link.task)
             return self._meet(name, members, value, timeout)
         except (OSError, EOFError) as error:
             if getattr(error, "errno", True) is None:
@@ -49,9 +44,6 @@ class AgentCarrier:
             raise LaunchError(
                 f'{self._link.task} lost its agent at barrier "{name}": the run is ending.'
             ) from error
-        finally:
-            if self._waiting.get(key) == thread:
-                del self._waiting[key]
 
     def _meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float

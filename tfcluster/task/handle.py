@@ -19,6 +19,7 @@ from tfcluster.task.identity import Identity
 from tfcluster.task.link import Link
 from tfcluster.task.server import start_server
 from tfcluster.task.state_servers import find_state_servers
+from tfcluster.tracing import spans
 from tfcluster.training.settings import check_count
 
 if TYPE_CHECKING:
@@ -98,6 +99,8 @@ class Task:
         """
         import tensorflow as tf
 
+        from tfcluster.tracing.profiler import Session
+
         merged = tf.compat.v1.ConfigProto()
         if config is not None:
             merged.CopyFrom(config)
@@ -106,7 +109,7 @@ class Task:
         if not merged.operation_timeout_in_ms:
             seconds = self._timeout if timeout is None else timeout
             merged.operation_timeout_in_ms = max(1, round(seconds * 1000))
-        return tf.compat.v1.Session(self.server.target, graph=graph, config=merged)
+        return Session(self.server.target, graph=graph, config=merged)
 
     def barrier(
         self, name: str, among: Group = None, via: Literal["auto", "server"] = "auto"
@@ -184,7 +187,8 @@ class Task:
 
         if keep is not None:
             check_count("keep", keep, least=1)
-        return str(save(self._resumed_state(), Path(folder), keep))
+        with spans.span("checkpoint", "save", os.fspath(folder)):
+            return str(save(self._resumed_state(), Path(folder), keep))
 
     def restore(self, folder: str | os.PathLike[str]) -> str:
         """Loads the folder's latest checkpoint, or the one that is named. Returns its prefix.
@@ -196,8 +200,19 @@ class Task:
 
         if not (prefix := find(Path(folder))):
             raise CheckpointError(f"{self.name} found no checkpoint in {folder}. Check the path.")
-        restore(self._resumed_state(), prefix)
+        with spans.span("checkpoint", "restore", str(prefix)):
+            restore(self._resumed_state(), prefix)
         return str(prefix)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Writes a Chrome/Perfetto trace of the block, and prints where the time went.
+
+        Tasks that give the same path share one trace. Raises SpecError if it cannot be written.
+        """
+        from tfcluster.tracing.shared_file import trace_into
+
+        offset = getattr(self._link, "clock_offset", 0.0) if self._link else None
+        return trace_into(path, self.name, self._identity.cluster, offset, self._timeout)
 
     def _resumed_state(self) -> SharedState:
         state = self._state()

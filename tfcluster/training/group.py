@@ -12,6 +12,7 @@ from tfcluster.errors import ClusterTimeout
 from tfcluster.names import list_tasks
 from tfcluster.peers import Peers
 from tfcluster.sync import barrier
+from tfcluster.sync.activity import Waiting
 from tfcluster.sync.link import Array
 
 if TYPE_CHECKING:
@@ -75,15 +76,17 @@ class Clocks:
         self._set((self.session + 1) * _SESSION)
 
     def await_slowest(self, staleness: int) -> None:
-        self._await(self._own - staleness, f"to come within {staleness} rounds")
+        with Waiting("staleness", self._label) as waiting:
+            self._await(self._own - staleness, f"to come within {staleness} rounds", waiting)
 
     def await_everyone(self) -> None:
-        self._await((self.session + 1) * _SESSION, "to finish")
+        with Waiting("finish", self._label) as waiting:
+            self._await((self.session + 1) * _SESSION, "to finish", waiting)
 
     def _set(self, clock: int) -> None:
         self._clocks.scatter_update([self._row], clock)
 
-    def _await(self, goal: int, purpose: str) -> None:
+    def _await(self, goal: int, purpose: str, waiting: Waiting) -> None:
         """The deadline starts anew whenever one of those that are awaited gets on."""
         seen: Array | None = None
         since, pause, warned = time.monotonic(), 0.001, False
@@ -95,7 +98,8 @@ class Clocks:
             if seen is None or (clocks[rows] != seen[rows]).any():
                 seen, since = clocks, time.monotonic()
             waited = time.monotonic() - since
-            late = list_tasks([self._members[row] for row in rows])
+            waiting.on(self._members[row] for row in rows)
+            late = list_tasks(waiting.tasks)
             text = f"{self._site.task} has waited {waited:.0f} s for {late} {purpose}"
             text += f' in "{self._label}"'
             if waited > self._site.timeout:

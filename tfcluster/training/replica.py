@@ -11,6 +11,7 @@ from tfcluster.errors import TFClusterError
 from tfcluster.names import INTERNAL, list_tasks
 from tfcluster.sync.lines import key_of
 from tfcluster.sync.link import Array
+from tfcluster.tracing import spans
 from tfcluster.training import gradients as grads
 from tfcluster.training.group import Clocks, Rounds, Site
 from tfcluster.training.packing import Packing
@@ -80,14 +81,15 @@ class Replica:
         In sync mode it waits for the others and averages, and raises BarrierBroken if one dies.
         """
         self._require_membership("sync")
-        if self.mode == "sync":
-            self._average(self._begin("sync"))
-        else:
-            self._push(1, 1 / len(self._members))
-        self._clocks.tick()
-        if self.staleness is not None:
-            self._clocks.await_slowest(self.staleness)
-        self.pull()
+        with spans.span("sync", self.name):
+            if self.mode == "sync":
+                self._average(self._begin("sync"))
+            else:
+                self._push(1, 1 / len(self._members))
+            self._clocks.tick()
+            if self.staleness is not None:
+                self._clocks.await_slowest(self.staleness)
+            self.pull()
 
     def mean(self, gradients: Sequence[Any]) -> list[Any]:
         """Returns the mean of every worker's gradients. It also works inside a tf.function."""
@@ -100,7 +102,8 @@ class Replica:
         def exchange(*values: Any) -> list[Any]:
             each = iter(values)
             kinds = grads.signature([None if t is None else next(each) for t in tensors])
-            return self._exchange(values, kinds)
+            with spans.span("mean", self.name):
+                return self._exchange(values, kinds)
 
         if tf.executing_eagerly():
             found = exchange(*given)
