@@ -1,5 +1,7 @@
 """Values, on a healthy cluster."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from sync.harness import Cluster, Task, inject_aborts, outcome, shrink_blocks, use_session_run
@@ -107,11 +109,13 @@ def test_steps_also_run_without_tensorflows_private_callables(start):
 
 
 def test_this_tensorflow_has_the_private_callables(worker):
-    def kinds_of_step(task):
-        task.variable("fast", 0).read()
-        return {type(step).__name__ for step in task.state._client.servers.home._steps.values()}
+    def without_session_run(task):
+        import tensorflow as tf
 
-    assert worker.run(kinds_of_step) == {"_Callable"}
+        with mock.patch.object(tf.compat.v1.Session, "run", side_effect=AssertionError):
+            return task.variable("fast", 7).read()
+
+    assert worker.run(without_session_run) == 7
 
 
 @pytest.mark.parametrize("size", [10, 100_000, 1_000_000])
