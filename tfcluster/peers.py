@@ -8,6 +8,7 @@ so everyone seems alive and only deadlines end a wait.
 import os
 from dataclasses import dataclass
 
+from tfcluster.clock import Clock
 from tfcluster.names import log_name
 
 # A task whose function raised is back once it is sent its next one. A caller that sends functions
@@ -40,6 +41,8 @@ class Peers:
 
     def __init__(self, logs: str = "") -> None:
         """With the folder of the logs, the start of a task needs no news."""
+        self.clock = Clock()
+        """For every deadline of a wait on another task."""
         self._logs = logs
         self._states: dict[str, PeerState] = {}
 
