@@ -28,7 +28,7 @@ from tfcluster.task.identity import Identity
 from tfcluster.task.server import start_server
 
 _GLANCE = 0.05
-_REMINDER = 30.0
+_FIRST_REMINDER, _REMINDER = 2.0, 60.0
 
 
 class _PodLogs(Logs):
@@ -94,7 +94,7 @@ class Launcher:
     def _gather(self) -> Outcome | None:
         """Waits until every pod is there and has its name in DNS, so that no task starts early."""
         began = reminded = time.monotonic()
-        unnamed = list(self._spec.tasks)
+        unnamed, told = list(self._spec.tasks), ""
         while not self._signals:
             self._exchange()
             for seat, report in zip(self._pods, self._reports, strict=True):
@@ -115,9 +115,9 @@ class Launcher:
                 )
                 headline = f"Waited {self._pending:g} s in vain for {what}. {advice}"
                 return Outcome("timed_out", TIMED_OUT, headline=headline)
-            if time.monotonic() - reminded > _REMINDER:
+            if time.monotonic() - reminded > (_REMINDER if what == told else _FIRST_REMINDER):
                 say(f"Waiting for {what}.")
-                reminded = time.monotonic()
+                told, reminded = what, time.monotonic()
             self._rest()
         number = self._signals[0]
         return Outcome("interrupted", 128 + number, headline=f"Got {signal_name(number)}.")
