@@ -1,0 +1,32 @@
+import json
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from tfcluster.cli.render import render as render_command
+
+
+@pytest.fixture
+def render_text(tmp_path):
+    """Runs `tfcluster render` on a spec, given as data or as YAML. Returns click's result."""
+
+    def render(spec, *options, to="kubernetes"):
+        path = tmp_path / "demo.yaml"
+        path.write_text(spec if isinstance(spec, str) else json.dumps(spec))
+        words = [str(path), "--to", to, *(options or ("--image", "team/train:1"))]
+        return CliRunner().invoke(render_command, words, catch_exceptions=False)
+
+    return render
+
+
+@pytest.fixture
+def render(render_text):
+    """The objects that `tfcluster render` prints."""
+
+    def render(*arguments, **options):
+        result = render_text(*arguments, **options)
+        assert result.exit_code == 0, result.output
+        return list(yaml.safe_load_all(result.stdout))
+
+    return render

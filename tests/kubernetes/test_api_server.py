@@ -1,0 +1,170 @@
+"""The manifests on a real kube-apiserver, with the real Job controller and no node."""
+
+import contextlib
+import json
+import subprocess
+
+import pytest
+from kubernetes import hostile
+from kubernetes.pods import process_of
+from kubernetes.samples import kubeflow_file
+from network import Network, require
+from waiting import until
+
+pytestmark = pytest.mark.timeout(400)
+
+FULL = {
+    "env": hostile.ENV,
+    "jobs": {
+        "ps": {"ports": [4000], "kubernetes": {"resources": {"limits": {"memory": "8Gi"}}}},
+        "worker": {"replicas": 2, "command": ["t", *hostile.WORDS], "gpus": 1, "restarts": 1},
+    },
+    "timeouts": {"run": "2h"},
+    "kubernetes": {
+        "workdir": "/app",
+        "resources": {"requests": {"cpu": 0.5}},
+        "volumes": [
+            {"mountPath": "/data", "readOnly": True, "persistentVolumeClaim": {"claimName": "d"}},
+            {"mountPath": "/keys", "secret": {"secretName": "keys", "defaultMode": 0o440}},
+        ],
+        "labels": {"team": "007"},
+        "annotations": {"example.com/note": "y"},
+        "pod": {"nodeSelector": {"gpu": "true"}, "tolerations": [{"operator": "Exists"}]},
+        "container": {"imagePullPolicy": "Always", "env": [{"name": "MORE", "value": "1"}]},
+    },
+}
+
+
+class ApiServer:
+    """It has a network namespace to itself, and so also its ports."""
+
+    def __init__(self, host, folder, stack):
+        self._host, self._folder, self._stack = host, folder, stack
+        (folder / "tokens").write_text("token,admin,1,system:masters\n")
+        config = {
+            "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:6443"}}],
+            "users": [{"name": "u", "user": {"token": "token"}}],
+            "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+            "current-context": "x",
+        }
+        config["clusters"][0]["cluster"]["certificate-authority"] = f"{folder}/apiserver.crt"
+        (folder / "config").write_text(json.dumps(config))
+        subprocess.run(
+            ["openssl", "genrsa", "-out", folder / "key"], check=True, capture_output=True
+        )
+        self._start(
+            "etcd",
+            "--data-dir=etcd",
+            "--listen-client-urls=http://127.0.0.1:2379",
+            "--advertise-client-urls=http://127.0.0.1:2379",
+        )
+        self._start(
+            "kube-apiserver",
+            "--etcd-servers=http://127.0.0.1:2379",
+            *("--bind-address=127.0.0.1", f"--advertise-address={host.address}", "--cert-dir=."),
+            *("--token-auth-file=tokens", "--service-account-issuer=test"),
+            *("--service-account-key-file=key", "--service-account-signing-key-file=key"),
+            *("--service-cluster-ip-range=198.51.100.0/24", "--watch-cache=false"),
+            "--disable-admission-plugins=ServiceAccount",
+        )
+        log = folder / "kube-apiserver.log"
+        until(lambda: "Serving securely" in log.read_text(), 200, log.read_text)
+        until(lambda: self.serves("/readyz"), 100, log.read_text)
+        self._start(
+            "kube-controller-manager",
+            *(
+                "--kubeconfig=config",
+                "--controllers=job",
+                "--leader-elect=false",
+                "--secure-port=0",
+            ),
+        )
+
+    def kubectl(self, *words, text=None):
+        result = self._run(*words, text=text)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    def serves(self, path):
+        return not self._run("get", "--raw", path).returncode
+
+    def get(self, *words):
+        return json.loads(self.kubectl("get", *words, "--output=json"))
+
+    def create(self, text, *options):
+        """Returns the objects as the server has understood them."""
+        words = ["apply", "--validate=strict", "--output=json", "--filename=-", *options]
+        return json.loads(self.kubectl(*words, text=text))["items"]
+
+    def _run(self, *words, text=None):
+        argv = [*self._host.enter, "kubectl", "--kubeconfig=config", "--cache-dir=cache", *words]
+        return subprocess.run(argv, cwd=self._folder, input=text, text=True, capture_output=True)
+
+    def _start(self, program, *options):
+        with (self._folder / f"{program}.log").open("wb") as log:
+            argv = [*self._host.enter, "setpriv", "--pdeathsig=KILL", program, *options]
+            process = subprocess.Popen(argv, cwd=self._folder, stdout=log, stderr=log)
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    require("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "openssl", "setpriv")
+    with Network([]) as network, contextlib.ExitStack() as stack:
+        yield ApiServer(network.launcher, tmp_path_factory.mktemp("api"), stack)
+
+
+def test_the_job_controller_makes_the_pods_that_the_entry_point_expects(server, render_text):
+    objects = server.create(render_text(FULL).stdout)
+    until(lambda: len(server.get("pods")["items"]) == 4)
+    pods = {pod["spec"]["hostname"]: pod for pod in server.get("pods")["items"]}
+    assert sorted(pods) == ["demo-0", "demo-ps-0", "demo-worker-0", "demo-worker-1"]
+    service, policy = (
+        next(o for o in objects if o["kind"] == k) for k in ("Service", "NetworkPolicy")
+    )
+    for pod in pods.values():
+        assert pod["spec"]["subdomain"] == service["metadata"]["name"]
+        assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+        assert policy["spec"]["podSelector"]["matchLabels"] == service["spec"]["selector"]
+
+    (container,) = pods["demo-worker-1"]["spec"]["containers"]
+    *ours, added = container["env"]
+    assert added["name"] == "JOB_COMPLETION_INDEX"
+    argv, env = process_of({**container, "env": ours}, objects, {})
+    assert argv[-len(hostile.WORDS) :] == hostile.WORDS
+    assert env.items() >= hostile.ENV.items()
+    as_in_messages = "job-name=demo-worker,batch.kubernetes.io/job-completion-index=1"
+    assert server.get("pods", "-l", as_in_messages)["items"] == [pods["demo-worker-1"]]
+
+    # No node runs them, so the test says how they ended: one was evicted, and one failed for good.
+    for host, code in (("demo-worker-0", 143), ("demo-worker-1", 7)):
+        ended = {"terminated": {"exitCode": code, "finishedAt": "2020-01-01T00:00:00Z"}}
+        state = {"name": "tensorflow", "state": ended, "image": "i", "imageID": ""}
+        status = {"status": {"phase": "Failed", "containerStatuses": [state]}}
+        name = pods[host]["metadata"]["name"]
+        server.kubectl("patch", "pod", name, "--subresource=status", "-p", json.dumps(status))
+
+    def pending():
+        found = server.get("pods", "-l", "job-name=demo-worker")["items"]
+        return [pod["spec"]["hostname"] for pod in found if pod["status"]["phase"] == "Pending"]
+
+    assert until(pending) == ["demo-worker-0"]
+    until(lambda: server.get("job", "demo-worker")["status"].get("failedIndexes") == "1")
+
+
+def test_any_names_make_valid_objects(server, render_text):
+    jobs = dict.fromkeys(["A" * 63 + "b", "A" * 63 + "c", "x_", "x__"], 1000)
+    names = ["9_lives", "数字", "n" * 64, "a.b.", "_"]
+    texts = [render_text({"name": name, "jobs": jobs}).stdout for name in names]
+    objects = server.create("---\n".join(texts), "--dry-run=server")
+    assert len({(each["kind"], each["metadata"]["name"]) for each in objects}) == 7 * len(names)
+
+
+def test_a_tfjob_is_valid_by_kubeflows_definition(server, render_text):
+    server.kubectl("create", "--filename", kubeflow_file("crd.yaml"))
+    until(lambda: server.serves("/apis/kubeflow.org/v1"))
+    text = render_text({**FULL, "name": "other"}, to="tfjob").stdout
+    objects = server.create(text, "--dry-run=server")
+    worker = objects[-1]["spec"]["tfReplicaSpecs"]["Worker"]["template"]["spec"]
+    assert process_of(worker["containers"][0], objects, {})[0] == ["t", *hostile.WORDS]

@@ -1,0 +1,157 @@
+"""What `tfcluster render` prints."""
+
+import base64
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kubernetes import hostile
+from kubernetes.pods import kubelet_expand
+
+from tfcluster.errors import SpecError
+from tfcluster.spec.expansion import escape, expand
+
+TRAIN = {"command": "python t.py", "replicas": 2}
+JOBS = {"ps": 1, "worker": TRAIN}
+SETTINGS = """
+jobs:
+  ps: 1
+  worker:
+    command: t
+    gpus: 0.5
+    kubernetes:
+      image: gpu:2
+      resources: {requests: {cpu: 8}}
+      volumes: [{mountPath: /out, subPath: out, persistentVolumeClaim: {claimName: data}}]
+      pod: {serviceAccountName: trainer}
+kubernetes:
+  image: cpu:1
+  namespace: ml
+  python: /venv/bin/python
+  resources: {requests: {cpu: 1, memory: 1Gi}}
+  volumes:
+    - {mountPath: /data, readOnly: true, persistentVolumeClaim: {claimName: data}}
+  pod: {nodeSelector: {Zone: "1"}}
+  launcher: {resources: {limits: {memory: 2Gi}}}
+"""
+
+
+def pods_of(objects):
+    jobs = (each for each in objects if each["kind"] == "Job")
+    return {job["metadata"]["name"]: job["spec"]["template"]["spec"] for job in jobs}
+
+
+def test_the_network_is_closed_and_named_before_any_pod_is_made(render):
+    policy, service, *jobs = render({"jobs": JOBS})
+    own = {"podSelector": {"matchLabels": {"tfcluster/cluster": "demo"}}}
+    assert policy["spec"] == {**own, "policyTypes": ["Ingress"], "ingress": [{"from": [own]}]}
+    assert service["spec"]["clusterIP"] == "None"
+    assert service["spec"]["publishNotReadyAddresses"] is True
+    shapes = [
+        [job["spec"][k] for k in ("completionMode", "completions", "parallelism")] for job in jobs
+    ]
+    assert shapes == [["Indexed", 1, 1], ["Indexed", 1, 1], ["Indexed", 2, 2]]
+
+
+def test_restarts_and_timeouts_are_mapped(render):
+    jobs = {"ps": 1, "worker": {**TRAIN, "restarts": 3}}
+    _, _, launcher, ps, worker = render({"jobs": jobs, "restarts": 1, "timeouts": {"run": 90.5}})
+    assert launcher["spec"]["backoffLimit"] == 0
+    assert [job["spec"]["backoffLimitPerIndex"] for job in (ps, worker)] == [1, 4]
+    assert {job["spec"]["activeDeadlineSeconds"] for job in (launcher, ps, worker)} == {91}
+
+
+def test_a_job_adds_to_the_settings_of_all_pods(render):
+    objects = render(SETTINGS, "--set", "kubernetes.resources.limits.example.com/Fpga=1")
+    assert {each["metadata"]["namespace"] for each in objects} == {"ml"}
+    pods = pods_of(objects)
+    launcher, ps, worker = (pod["containers"][0] for pod in pods.values())
+    assert [each["image"] for each in (launcher, ps, worker)] == ["cpu:1", "cpu:1", "gpu:2"]
+    assert {each["command"][0] for each in (launcher, ps, worker)} == {"/venv/bin/python"}
+    assert launcher["resources"] == {"limits": {"memory": "2Gi"}}
+    assert worker["resources"] == {
+        "requests": {"cpu": "8", "memory": "1Gi"},
+        "limits": {"example.com/Fpga": "1", "nvidia.com/gpu": "1"},
+    }
+    (volume,) = pods["demo-worker"]["volumes"]
+    assert worker["volumeMounts"] == [
+        {"name": volume["name"], "mountPath": "/data", "readOnly": True},
+        {"name": volume["name"], "mountPath": "/out", "subPath": "out"},
+    ]
+    assert pods["demo-worker"]["nodeSelector"] == {"Zone": "1"}
+    assert [pod.get("automountServiceAccountToken") for pod in pods.values()] == [
+        False,
+        False,
+        None,
+    ]
+
+
+@pytest.mark.parametrize("target", ["kubernetes", "tfjob"])
+def test_env_values_are_only_in_the_secret(render, target):
+    jobs = {"ps": 1, "worker": {**TRAIN, "env": {"TOKEN": "hunter2 too"}}}
+    objects = render({"jobs": jobs, "env": hostile.ENV}, to=target)
+    assert "hunter2" not in str(objects)
+    (secret,) = (each for each in objects if each["kind"] == "Secret")
+    values = {base64.b64decode(value).decode() for value in secret["data"].values()}
+    assert values == {*hostile.ENV.values(), "hunter2 too"}
+
+
+@given(st.text("$()AB "))
+def test_expansion_and_escaping_agree_with_the_kubelet(text):
+    variables = {"A": "$(B)", "B": "b", "": "none"}
+    assert expand(text, variables) == kubelet_expand(text, variables)
+    assert kubelet_expand(escape(text), variables) == text
+
+
+def test_what_is_not_carried_over_is_said_on_stderr(render_text):
+    jobs = {"worker": {**TRAIN, "preload": True, "gpus": 0.5}}
+    lines = render_text({"jobs": jobs, "hosts": ["a"]}).stderr.splitlines()
+    assert len(lines) == 3
+    assert "jobs.worker.gpus is rounded up" in lines[0]
+    assert lines[1].endswith("no effect there: hosts, jobs.worker.preload.")
+    assert "unauthenticated" in lines[2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "target", "message"),
+    [
+        ({"checkpoint": {"dir": "c"}}, "kubernetes", "would never be saved"),
+        ({"checkpoint": {"dir": "c"}}, "tfjob", "would never be saved"),
+        ({"env": {"É": 1}}, "kubernetes", "env.É cannot name a variable in a pod"),
+        ({"jobs": {"actor": TRAIN}}, "tfjob", "jobs.actor is no role of a TFJob"),
+        ({"jobs": {"chief": 1, "worker": TRAIN}}, "tfjob", "it would never end"),
+    ],
+)
+def test_what_would_go_wrong_is_refused(render_text, settings, target, message):
+    with pytest.raises(SpecError, match=message):
+        render_text({"jobs": JOBS, **settings}, to=target)
+
+
+def test_wrong_usage_is_explained(render_text):
+    with pytest.raises(SpecError, match="Give --image IMAGE"):
+        render_text({"jobs": JOBS}, "--set", "restarts=1")
+    assert "is no image" in render_text({"jobs": JOBS}, "--image", "a b").stderr
+    assert "is for sbatch" in render_text({"jobs": JOBS}, "--", "-v").stderr
+    assert "--image is for" in render_text({"jobs": JOBS}, to="slurm").stderr
+    assert "\n#SBATCH -p big\n" in render_text({"jobs": JOBS}, "--", "-p", "big", to="slurm").stdout
+
+
+def test_a_tfjob_gets_the_policies_and_plain_commands(render):
+    jobs = {"ps": 1, "worker": {**TRAIN, "restarts": 2, "restart_on": "signal"}}
+    tfjob = render({"jobs": jobs, "timeouts": {"run": 60}}, to="tfjob")[-1]["spec"]
+    policy = {"cleanPodPolicy": "Running", "backoffLimit": 4, "activeDeadlineSeconds": 60}
+    assert (tfjob["runPolicy"], tfjob["successPolicy"]) == (policy, "AllWorkers")
+    ps, worker = (tfjob["tfReplicaSpecs"][role] for role in ("PS", "Worker"))
+    assert (ps["restartPolicy"], worker["restartPolicy"]) == ("Never", "ExitCode")
+    assert worker["template"]["spec"]["containers"][0]["command"] == ["python", "t.py"]
+    assert (
+        "successPolicy"
+        not in render({"jobs": JOBS, "wait_for": "worker:0"}, to="tfjob")[-1]["spec"]
+    )
+
+
+def test_a_tfjob_that_ends_sooner_than_the_spec_says_so(render_text):
+    spec = {"jobs": {"chief": {"command": "t", "threads": 2}, "worker": TRAIN}, "restarts": 1}
+    notices = render_text(spec, to="tfjob").stderr
+    assert "A TFJob ends with chief:0 and then stops the other tasks" in notices
+    assert "no effect there: restarts, jobs.chief.threads." in notices
