@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from tfcluster.clock import Clock
 from tfcluster.errors import CheckpointError
 
 FORMAT = 1
@@ -57,10 +58,12 @@ def damaged(checkpoint: Path, reason: str) -> CheckpointError:
 
 
 @contextlib.contextmanager
-def writing(folder: Path, keep: int | None, patience: float) -> Iterator[tuple[Path, Path]]:
+def writing(
+    folder: Path, keep: int | None, patience: float, clock: Clock
+) -> Iterator[tuple[Path, Path]]:
     """Gives the prefix to write to, and the one that it will have if the block ends well."""
     folder.mkdir(parents=True, exist_ok=True)
-    with _alone_in(folder, patience):
+    with _alone_in(folder, patience, clock):
         draft, earlier = folder / _DRAFT, numbered(folder)
         final = folder / f"ckpt-{_number(earlier[-1]) + 1 if earlier else 1}"
         shutil.rmtree(draft, ignore_errors=True)  # of a saver that was killed
@@ -83,15 +86,15 @@ def writing(folder: Path, keep: int | None, patience: float) -> Iterator[tuple[P
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path, patience: float) -> Iterator[None]:
-    fd, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + patience
+def _alone_in(folder: Path, patience: float, clock: Clock) -> Iterator[None]:
+    fd, deadline = os.open(folder, os.O_RDONLY), clock() + patience
     try:
         while True:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
-                if time.monotonic() > deadline:
+                if clock() > deadline:
                     raise CheckpointError(
                         f"Another process has been saving to {folder} for {patience:g} s. "
                         "Check that it is not frozen, or use a folder of its own for each run."

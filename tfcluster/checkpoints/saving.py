@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfcluster.checkpoints.folder import writing
 from tfcluster.errors import CheckpointError
 from tfcluster.sync import SharedState
+from tfcluster.sync.garbled import legibly
 from tfcluster.sync.snapshot import Snapshot
 
 _FILE_BYTES = 256 << 20  # and so the memory that saving takes, unless one variable is larger
@@ -22,10 +23,10 @@ def save(state: SharedState, folder: Path, keep: int | None) -> Path:
         # The folder comes first, so that a higher number is never an older snapshot.
         with (
             _one_at_a_time,
-            writing(folder, keep, state.timeout) as (draft, final),
+            writing(folder, keep, state.timeout, state.peers.clock) as (draft, final),
             state.snapshot() as snapshot,
         ):
-            _write(snapshot, str(draft))
+            legibly(_write, snapshot, str(draft))
     except (OSError, tf.errors.OpError) as error:
         reason = getattr(error, "strerror", None) or _gist(error)
         raise CheckpointError(

@@ -76,8 +76,8 @@ class Bells:
                 self._servers.lines.start(work)
 
     def wait(self, bell: Bell, seconds: float, news: Callable[[], bool]) -> None:
-        """Returns when the bell rings, `news()` is true, or it is time to look anyway."""
-        end = time.monotonic() + min(seconds, RECHECK)
+        """Returns when the bell rings, `news()` is true, or `seconds` have passed."""
+        end = time.monotonic() + seconds
         if bell.listener is None:
             handle = string(bell.handle)
             bell.listener = self._servers.lines.start(

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -144,13 +143,13 @@ class Catalog:
                         *(name, deadline.waited, claim["task"] if claim else "another task"),
                     )
                 waiting.on([claim["task"]] if claim else [])
-                self._bells.wait(bell, deadline.left, vacant)
+                self._bells.wait(bell, deadline.nap(RECHECK), vacant)
         finally:
             self._bells.give_back(bell)
 
     def _silence(self, name: str, claim: Document | None) -> float:
         """For how long this claim has been seen unchanged, in this wait and in earlier ones."""
-        now = time.monotonic()
+        now = self._servers.peers.clock()
         if claim is None:
             self._silences.pop(name, None)
             return 0.0

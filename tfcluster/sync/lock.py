@@ -9,19 +9,21 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 
 from tfcluster.errors import ClusterTimeout, TFClusterError
 from tfcluster.sync import barrier
 from tfcluster.sync.activity import Waiting
-from tfcluster.sync.bells import Bell, Bells
+from tfcluster.sync.bells import RECHECK, Bell, Bells
 from tfcluster.sync.cells import Cell, Document
 from tfcluster.sync.lines import key_of
 from tfcluster.sync.servers import Deadline, Servers
 from tfcluster.tracing import spans
 
 _COURTESY = 0.25
-"""How long a free lock is left to the waiters in front, before they are passed over."""
+"""How long a free lock is left to the waiters in front, before they are passed over. It is real
+time, so that a waiter in the debugger does not keep the others from a free lock."""
 
 _log = logging.getLogger("tfcluster")
 
@@ -51,7 +53,10 @@ class Lock:
                 f'This thread of {self._locks.servers.task} already holds lock "{self.name}", and '
                 "would wait for itself. Locks are not re-entrant: take it once, further out."
             )
-        claim, deadline = _Claim(self._locks, self.name), Deadline(self._timeout)
+        claim, deadline = (
+            _Claim(self._locks, self.name),
+            self._locks.servers.deadline(self._timeout),
+        )
         self._locks.verify(deadline)
         try:
             claim.acquire(deadline)
@@ -141,7 +146,7 @@ class _Claim:
                     'Lock "%s" has been awaited for over %.0f s. %s holds it.',
                     *(self._name, deadline.waited, holder["task"]),
                 )
-            self._bells.wait(bell, deadline.left, lambda: self._is_dead(self._seen["holder"]))
+            self._bells.wait(bell, deadline.nap(RECHECK), partial(self._is_dead, holder))
 
     def _step(self, lock: Document, bell: Bell) -> Document:
         holder = lock.get("holder")

@@ -1,7 +1,9 @@
 """The barrier whose rounds go through a TensorFlow server: one step for each member and round."""
 
 import json
+import time
 from dataclasses import replace
+from functools import partial
 
 from tfcluster.errors import BarrierBroken, PeerLost
 from tfcluster.peers import Peers
@@ -23,7 +25,7 @@ class ServerCarrier:
     def meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
     ) -> list[bytes]:
-        deadline = Deadline(timeout)
+        deadline = self._servers.deadline(timeout)
         self._servers.home.check()
         bell = self._bells.take(deadline)
         try:
@@ -57,7 +59,7 @@ class _Wait:
     def run(self) -> list[bytes]:
         try:
             job = self._bell.listener = self._servers.lines.start(self._block)
-            if job.wait(min(GLANCE, self._deadline.seconds)):
+            if job.wait(self._deadline.nap(GLANCE)):
                 outcome = job.result()
             else:
                 with Waiting("barrier", self._name, self._deadline.waited) as waiting:
@@ -65,7 +67,9 @@ class _Wait:
                     outcome = self._watch(job, waiting)
         except BaseException as error:
             how = "timeout" if isinstance(error, PeerLost) else "interrupt"
-            self._servers.clean_up(Deadline(0), lambda until: self._give_up(how, [], until), error)
+            self._servers.clean_up(
+                self._servers.deadline(0), partial(self._give_up, how, []), error
+            )
             raise
         values = [value for value in outcome.values if value is not None]
         if len(values) < len(self._members):
@@ -82,7 +86,8 @@ class _Wait:
 
     def _watch(self, job: Job[Outcome], waiting: Waiting) -> Outcome:
         deadline = self._deadline
-        next_look, warned = RECHECK, False
+        # In real time, since a ring can also be lost while the deadline is held.
+        next_look, warned = time.monotonic() + RECHECK - deadline.waited, False
         seen_gone: list[str] = []
         while not job.finished:
             self._home.check()
@@ -98,7 +103,7 @@ class _Wait:
                 and barrier.has_left(before, self._peers[member], waited)
             ]
             slow = not warned and waited >= barrier.SLOW_WAIT
-            if gone != seen_gone or slow or waited >= next_look:
+            if gone != seen_gone or slow or time.monotonic() >= next_look:
                 absent, outcome = self._servers.call(self._home, self._look, deadline)
                 if outcome is not None:
                     return outcome
@@ -108,10 +113,10 @@ class _Wait:
                 if slow and absent and self._servers.task not in absent:
                     barrier.warn_slow(self._name, waited, absent, self._peers)
                     warned = True
-                seen_gone, next_look = gone, waited + RECHECK
+                seen_gone, next_look = gone, time.monotonic() + RECHECK
             if deadline.left <= 0:
                 return self._give_up("timeout", [], deadline)
-            job.wait(min(GLANCE, deadline.left))
+            job.wait(deadline.nap(GLANCE))
         return job.result()
 
     def _arrive(self, line: Line, verdict: bytes) -> Outcome | None:

@@ -1,11 +1,11 @@
 """Calls on the servers that hold shared state: each has a deadline, and a failure has a culprit."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from tfcluster.clock import Clock
 from tfcluster.errors import PeerLost, TFClusterError
 from tfcluster.peers import Peers
 from tfcluster.sync.activity import Waiting
@@ -30,20 +30,24 @@ _INTRODUCTION = 30.0
 class Deadline:
     """The time that one operation has, and the helpers that it walked away from."""
 
-    __slots__ = ("seconds", "start", "stragglers")
+    __slots__ = ("clock", "seconds", "start", "stragglers")
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.start = time.monotonic()
+    def __init__(self, seconds: float, clock: Clock) -> None:
+        self.seconds, self.clock = seconds, clock
+        self.start = clock()
         self.stragglers: list[Job[Any]] = []
 
     @property
     def waited(self) -> float:
-        return time.monotonic() - self.start
+        return self.clock() - self.start
 
     @property
     def left(self) -> float:
         return self.seconds - self.waited
+
+    def nap(self, longest: float) -> float:
+        """How long to sleep before the next look. A held deadline comes no nearer, however near."""
+        return longest if self.clock.held else min(longest, self.left)
 
 
 class Servers:
@@ -64,8 +68,8 @@ class Servers:
         if len(self.links) > 1:
             self.span = Link(list(addresses), self.home.address, peers, patience)
 
-    def deadline(self) -> Deadline:
-        return Deadline(self.timeout)
+    def deadline(self, seconds: float | None = None) -> Deadline:
+        return Deadline(self.timeout if seconds is None else seconds, self.peers.clock)
 
     def has_died(self, task: str, attempt: int) -> bool:
         """Whether a process is known to be dead. Its successor knows that without any news."""
@@ -160,22 +164,22 @@ class Servers:
             raise
 
     def _await(self, link: Link, job: Job[Any], deadline: Deadline) -> None:
-        end = time.monotonic() + max(deadline.left, GRACE - GLANCE)
-        doubt = time.monotonic() + _INTRODUCTION
-        while not job.wait(min(GLANCE, end - time.monotonic())):
+        answer = self.deadline(max(deadline.left, GRACE - GLANCE))
+        doubt = self.deadline(_INTRODUCTION)
+        while not job.wait(answer.nap(GLANCE)):
             self.check(link)
             if self.lines.closed:
                 raise Abandoned
-            if time.monotonic() >= end:
+            if answer.left <= 0:
                 job.abandoned = True
                 raise self._silent(link, deadline)
-            if len(link.tasks) > 1 and not link.connected and time.monotonic() >= doubt:
+            if len(link.tasks) > 1 and not link.connected and doubt.left <= 0:
                 if self._first_silent() is None and not job.wait(GRACE) and not link.connected:
                     raise self._apart(deadline)
-                doubt = time.monotonic() + _INTRODUCTION
+                doubt = self.deadline(_INTRODUCTION)
 
     def _ping_all(self) -> None:
-        self.call_each([(link, link.ping) for link in self.links], Deadline(0))
+        self.call_each([(link, link.ping) for link in self.links], self.deadline(0))
 
     def _first_silent(self) -> Link | None:
         try:

@@ -2,12 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
 from tfcluster.names import index_of, job_of
+from tfcluster.sync.garbled import legibly
 from tfcluster.sync.graph import Tensor
 from tfcluster.system.proxy import bypass_proxy
 from tfcluster.tracing import spans
@@ -26,7 +28,10 @@ def device_of(task: str) -> str:
 
 
 class Session:
-    """Not thread-safe, but the steps that it compiles are. Every method can block for ever."""
+    """Not thread-safe, but the steps that it compiles are. Every method can block for ever.
+
+    Whatever fails in TensorFlow is raised as an OpError.
+    """
 
     def __init__(
         self, address: str, tasks: Sequence[str], timeout: float, remote: str | None = None
@@ -50,7 +55,7 @@ class Session:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
         self._graph = tf.Graph()
-        self._session = tf.compat.v1.Session(f"grpc://{address}", self._graph, config)
+        self._session = legibly(tf.compat.v1.Session, f"grpc://{address}", self._graph, config)
         self._steps: list[Step] = []
         # The finalizers of a session and of its callables call the server, so they would hang the
         # collector, or the interpreter's exit, on a frozen one. Only `close` lets them run.
@@ -61,7 +66,7 @@ class Session:
             feeds, outputs = build()
         fetches = [output for output in outputs if not isinstance(output, tf.Operation)]
         targets = [output for output in outputs if isinstance(output, tf.Operation)]
-        prepared, run = self._callable(feeds, fetches, targets), self._session.run
+        prepared, run = legibly(self._callable, feeds, fetches, targets), self._session.run
 
         def step(*values: Any) -> list[Any]:
             listeners = spans.listeners and spans.step_listeners()
@@ -75,10 +80,10 @@ class Session:
             return list(fetched)
 
         self._steps.append(step)
-        return step
+        return partial(legibly, step)
 
     def close(self) -> None:
-        self._session.close()
+        legibly(self._session.close)
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
 
     def _callable(

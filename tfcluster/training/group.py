@@ -89,15 +89,16 @@ class Clocks:
     def _await(self, goal: int, purpose: str, waiting: Waiting) -> None:
         """The deadline starts anew whenever one of those that are awaited gets on."""
         seen: Array | None = None
-        since, pause, warned = time.monotonic(), 0.001, False
+        now = self._site.peers.clock
+        since, pause, warned = now(), 0.001, False
         while True:
             clocks = self._clocks.read()
             rows = [row for row in np.flatnonzero(clocks < goal).tolist() if self._may_go_on(row)]
             if not rows:
                 return
             if seen is None or (clocks[rows] != seen[rows]).any():
-                seen, since = clocks, time.monotonic()
-            waited = time.monotonic() - since
+                seen, since = clocks, now()
+            waited = now() - since
             waiting.on(self._members[row] for row in rows)
             late = list_tasks(waiting.tasks)
             text = f"{self._site.task} has waited {waited:.0f} s for {late} {purpose}"
