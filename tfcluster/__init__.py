@@ -21,6 +21,7 @@ from tfcluster.errors import (
 
 if TYPE_CHECKING:
     from tfcluster.client.cluster import Cluster
+    from tfcluster.client.connecting import Connection, connect
     from tfcluster.client.launching import launch
     from tfcluster.client.task_handle import TaskHandle
     from tfcluster.task.current import current_task
@@ -34,6 +35,7 @@ __all__ = [
     "CheckpointError",
     "Cluster",
     "ClusterTimeout",
+    "Connection",
     "LaunchError",
     "NotPicklable",
     "PeerLost",
@@ -42,6 +44,7 @@ __all__ = [
     "Task",
     "TaskFailed",
     "TaskHandle",
+    "connect",
     "current_task",
     "launch",
 ]
@@ -49,6 +52,8 @@ __all__ = [
 # Loaded on first use, since the agent, the command line and every pytest run import this file.
 _HOMES = {
     "Cluster": "client.cluster",
+    "Connection": "client.connecting",
+    "connect": "client.connecting",
     "launch": "client.launching",
     "TaskHandle": "client.task_handle",
     "current_task": "task.current",

@@ -2,6 +2,8 @@
 
 import time
 
+_GLANCE = 0.1
+
 
 class Clock:
     """Monotonic seconds that stand still while a task is in the debugger. Any thread may read."""
@@ -17,6 +19,10 @@ class Clock:
     @property
     def held(self) -> bool:
         return self._state[1] is not None
+
+    def until(self, deadline: float) -> float:
+        """How long to block before the next look at the deadline, which may have moved by then."""
+        return max(deadline - self(), _GLANCE if self.held else 0)
 
     def hold(self, held: bool) -> None:
         lost, since = self._state

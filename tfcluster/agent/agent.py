@@ -5,14 +5,17 @@ import signal
 import time
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import psutil
 
 from tfcluster.agent.barriers import Barriers
 from tfcluster.agent.guard import Guard
 from tfcluster.agent.output import OutputPipes
+from tfcluster.agent.prompts import Prompts
 from tfcluster.agent.site import Site
 from tfcluster.agent.stacks import Stacks
+from tfcluster.agent.survey import Findings, Surveys
 from tfcluster.agent.switchboard import Line, Switchboard
 from tfcluster.agent.tasks import Tasks
 from tfcluster.protocol import messages as m
@@ -40,9 +43,10 @@ class Agent:
         self._guard = Guard(loop, self._tasks, lambda text: self._launcher.send(m.Notice(text)))
         self._stacks = Stacks(loop, self._tasks)
         self._barriers = Barriers(loop, self._launcher, (), "")
-        self._board = Switchboard(
-            loop, token, self._on_task_message, lambda line: self._barriers.on_hangup(line)
-        )
+        self._board = Switchboard(loop, token, self._on_task_message, self._on_hangup)
+        self._prompts = Prompts(self._launcher)
+        self._surveys = Surveys(loop, self._tasks, self._board)
+        self._hold = m.Hold(False)
         self._plans = self._site.plans
         self._layout = m.Layout({}, {}, 0)
         self._guarding = True
@@ -110,6 +114,18 @@ class Agent:
                 self._barriers.rounds.on_news(order)
             case m.DumpStacks():
                 self._stacks.dump(order.tasks, order.idle_only, partial(self._reply, order.request))
+            case m.Survey():
+                servers = self._layout.state_servers if order.holdings else ()
+                holders = [task for task in servers if task in self._open_calls]
+                self._surveys.take(order.tasks, holders, partial(self._report, order.request))
+            case m.Break():
+                self._reply(order.request, self._stacks.break_into(order.tasks))
+            case m.Typed():
+                self._prompts.on_typed(order)
+            case m.Hold():
+                self._hold = order
+                self._board.broadcast(order)
+                self._barriers.rounds.hold(order.held)
             case m.ListStrays():
                 residents = {task for task, plan in self._plans.items() if plan.program is None}
                 strays = self._tasks.strays(residents).items()
@@ -130,14 +146,23 @@ class Agent:
             case m.Hello(role="probe"):
                 self._stacks.add_probe(message.pid, self._board.take_over(line))
             case m.Hello(role="resident" | "member"):
-                for news in self._news.values():
+                for news in (*self._news.values(), self._hold):
                     line.channel.send(news)
                 line.channel.send(replace(self._layout, clock_offset=self._clock_offset))
             case m.Ready():
                 self._open_calls[message.task] = 0
                 self._launcher.send(message)
-            case m.Part() | m.Notice() | m.NeedState():
+            case m.Stopped() | m.Said() | m.Resumed():
+                self._output.drain(message.task)
+                self._prompts.on_message(line, message)
+            case m.Doing():
+                self._surveys.on_answer(line.number, message)
+            case m.Part() | m.Notice() | m.NeedState() | m.Traced():
                 self._launcher.send(message)
+
+    def _on_hangup(self, line: Line) -> None:
+        self._barriers.on_hangup(line)
+        self._prompts.on_hangup(line)
 
     def _on_task_event(self, event: m.Message) -> None:
         match event:
@@ -183,7 +208,17 @@ class Agent:
         else:
             self._reply(request, {})
 
-    def _reply(self, request: int, answers: dict[str, str]) -> None:
+    def _report(self, request: int, findings: Findings) -> None:
+        waits = self._barriers.rounds.waits()
+        for task, seen in findings.items():
+            seen["waiting_for"] += waits.get(task, ())
+            gpus = self._plans[task].env.get("TFCLUSTER_GPUS") if task in self._plans else None
+            seen["gpus"] = gpus.split(",") if gpus else []
+            if task in self._open_calls:
+                seen.setdefault("state", "running" if self._open_calls[task] else "idle")
+        self._reply(request, findings)
+
+    def _reply(self, request: int, answers: dict[str, Any]) -> None:
         self._launcher.send(m.Reply(request, answers))
 
     def _release(self, deadline: float, return_files: bool) -> None:
@@ -195,6 +230,7 @@ class Agent:
         self._output.close_all()
         self._site.release()
         self._news.clear()
+        self._hold = m.Hold(False)
         if return_files:
             self._site.workdir.send_changes(self._loop, self._launcher, self._released)
         else:

@@ -26,6 +26,7 @@ class ForkServer:
         self._banner = b""
         self._queue: deque[tuple[Fork, int]] = deque()
         self._forking: str | None = None
+        self._unreaped: Exited | None = None
         self._socket, theirs = socket.socketpair()
         self._output, output = os.pipe()
         try:
@@ -68,6 +69,8 @@ class ForkServer:
         while self._channel.read():
             pass
         self._read_banner()
+        if self._unreaped:
+            self._report(self._unreaped)
         for task in self.waiting:
             self.withdraw(task)
             note = b"tfcluster: the process that imports TensorFlow for this task has ended.\n"
@@ -82,9 +85,13 @@ class ForkServer:
         if isinstance(message, Ready):
             self._ready = True
             self._read_banner()
+        elif isinstance(message, (Started, Exited)) and message.task == self._forking:
+            self._forking = None
+            self._report(message)
+        elif isinstance(message, Exited) and message.peak_memory is None:
+            self._unreaped = message
         else:
-            if isinstance(message, (Started, Exited)) and message.task == self._forking:
-                self._forking = None
+            self._unreaped = None
             self._report(message)
         self._send_next()
 

@@ -1,4 +1,4 @@
-"""Collects the Python stacks of tasks through their probes."""
+"""Reaches into tasks through their probes: for their Python stacks, or to start the debugger."""
 
 import contextlib
 import os
@@ -12,9 +12,11 @@ import psutil
 
 from tfcluster.agent.tasks import Tasks
 from tfcluster.protocol.loop import Loop
+from tfcluster.system.processes import cpu_seconds, is_paused, send_signal
 
 _STEP = 0.1
-_PATIENCE = 2.0
+_GIL_PATIENCE = 1.5
+_PATIENCE = 2.5
 _LONGEST_DUMP = 1 << 20
 
 
@@ -31,6 +33,21 @@ class Stacks:
         self._probes[pid] = probe
         self._loop.on_readable(probe.fileno(), partial(self._read, pid))
 
+    def break_into(self, tasks: list[str]) -> dict[str, str]:
+        """Returns why not, for each task where it cannot."""
+        found, problems = self._tasks.processes(), {}
+        for task in tasks:
+            probed = [process for process in found[task] if process.pid in self._probes]
+            if self._tasks.importer_of(task) or task not in self._tasks.running:
+                problems[task] = "(it is not running)"
+            elif not probed:
+                problems[task] = "(it runs no Python that tfcluster can reach)"
+            elif is_paused(probed[0]):
+                problems[task] = "(it is paused by SIGSTOP)"
+            else:
+                self._order(probed[0].pid, b"b")
+        return problems
+
     def dump(
         self, tasks: list[str], idle_only: bool, done: Callable[[dict[str, str]], None]
     ) -> None:
@@ -46,7 +63,7 @@ class Stacks:
                 with contextlib.suppress(psutil.Error):
                     groups[task] = [psutil.Process(importer)]
         if idle_only:
-            before = {task: _cpu_time(group) for task, group in groups.items()}
+            before = {task: cpu_seconds(group) for task, group in groups.items()}
             self._loop.later(3 * _STEP, partial(self._ask_the_idle, groups, before, done))
         else:
             self._ask(groups, done)
@@ -57,36 +74,43 @@ class Stacks:
         before: dict[str, float],
         done: Callable[[dict[str, str]], None],
     ) -> None:
-        # faulthandler reads frames without the GIL, which can crash a thread that runs Python
-        # code. A look that nobody asked for must not take that risk.
-        idle = {t: group for t, group in groups.items() if _cpu_time(group) - before[t] < 0.025}
+        idle = {t: group for t, group in groups.items() if cpu_seconds(group) - before[t] < 0.025}
         self._ask(idle, done)
 
     def _ask(
         self, groups: dict[str, list[psutil.Process]], done: Callable[[dict[str, str]], None]
     ) -> None:
         self._dumps = {}
-        reasons = {}
+        reasons, asked = {}, []
         for task, group in groups.items():
             reasons[task] = "(no Python stack)"
             for process in group:
-                with contextlib.suppress(psutil.Error):
-                    if process.status() == psutil.STATUS_STOPPED:
-                        reasons[task] = "(paused by SIGSTOP)"
-                    elif process.pid in self._probes and process.pid not in self._dumps:
-                        self._dumps[process.pid] = b""
-                        process.send_signal(signal.SIGURG)
-        deadline = time.monotonic() + _PATIENCE
+                if is_paused(process):
+                    reasons[task] = "(paused by SIGSTOP)"
+                elif process.pid in self._probes and process.pid not in self._dumps:
+                    self._dumps[process.pid] = b""
+                    self._order(process.pid, b"s")
+                    asked.append(process)
+        began = time.monotonic()
 
         def collect(previous: dict[int, bytes]) -> None:
+            # The signal reads frames without the GIL, which can crash a thread that runs Python
+            # code. So it is kept for a process in which none does: native code has the GIL.
+            if time.monotonic() > began + _GIL_PATIENCE:
+                send_signal([p for p in asked if not self._dumps[p.pid]], signal.SIGURG)
+                asked.clear()
             complete = all(self._dumps.values()) and self._dumps == previous
-            if not complete and time.monotonic() < deadline:
+            if not complete and time.monotonic() < began + _PATIENCE:
                 self._loop.later(_STEP / 2, partial(collect, dict(self._dumps)))
                 return
             self._busy = False
             done({task: self._text(group) or reasons[task] for task, group in groups.items()})
 
         collect({})
+
+    def _order(self, pid: int, order: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._probes[pid].send(order)
 
     def _text(self, group: list[psutil.Process]) -> str:
         dumps = [self._dumps.get(process.pid) for process in group]
@@ -108,11 +132,3 @@ class Stacks:
         if probe := self._probes.pop(pid, None):
             self._loop.on_readable(probe.fileno(), None)
             probe.close()
-
-
-def _cpu_time(group: list[psutil.Process]) -> float:
-    total = 0.0
-    for process in group:
-        with contextlib.suppress(psutil.Error):
-            total += sum(process.cpu_times()[:2])
-    return total

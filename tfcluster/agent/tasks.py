@@ -14,7 +14,7 @@ from tfcluster.agent.spawn import spawn
 from tfcluster.agent.tree import NOBODY, Tree
 from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.protocol.messages import Cleared, Exited, Fork, Message, Output, Plan, Start, Started
-from tfcluster.system.processes import kill_all, send_signal
+from tfcluster.system.processes import kill_all, peak_memory, send_signal
 
 # With these a fork server could not find tfcluster or its probe, or would never end.
 _UNFORKABLE_OPTIONS = set("IEPSi")
@@ -94,12 +94,12 @@ class Tasks:
         """Collects every child that has ended: commands, fork servers and adopted orphans."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 break
             if not pid:
                 break
-            self._on_reaped(pid, os.waitstatus_to_exitcode(status))
+            self._on_reaped(pid, os.waitstatus_to_exitcode(status), peak_memory(usage))
         self._check_soon()
 
     def kill_everything(self) -> None:
@@ -134,11 +134,11 @@ class Tasks:
         self._fork_servers[key] = server  # the most recently used is last
         return server
 
-    def _on_reaped(self, pid: int, code: int) -> None:
+    def _on_reaped(self, pid: int, code: int, peak: int) -> None:
         if pid in self._children:
             task, child = self._children.pop(pid)
             child.returncode = code  # or Popen would wait for the pid again
-            self._on_event(Exited(task, code))
+            self._on_event(Exited(task, code, peak))
             return
         for key, server in list(self._fork_servers.items()):
             if server.process.pid == pid:
@@ -148,7 +148,7 @@ class Tasks:
                 return
         for task in [task for task, main in self.running.items() if main == pid]:
             self._on_event(Output(task, b"tfcluster: this task died with its fork server.\n"))
-            self._on_event(Exited(task, code))
+            self._on_event(Exited(task, code, peak))
 
     def _on_event(self, event: Message) -> None:
         if isinstance(event, Started):

@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+from pathlib import Path
+
 import click
 
 overrides = click.option(
@@ -9,6 +11,14 @@ overrides = click.option(
     metavar="KEY=VALUE",
     help="Change one setting, such as jobs.worker.replicas=8. May be repeated.",
 )
+
+run_dir = click.option(
+    "--run-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where logs and summary.json go.  [default: .tfcluster/runs/NAME-TIME]",
+)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 _TRAILING = "tfcluster.trailing"
 

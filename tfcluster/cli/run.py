@@ -10,17 +10,20 @@ from tfcluster.cli import options
 @click.command(cls=options.EndsInCommand)
 @click.argument("paths", nargs=-1, metavar="[SPEC] [-- ARGS]")
 @options.overrides
-@click.option(
-    "--run-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Where logs and summary.json go.  [default: .tfcluster/runs/NAME-TIME]",
-)
+@options.run_dir
 @click.option("--ps", type=click.IntRange(0), metavar="N", help="Parameter servers.  [default: 0]")
 @click.option("--workers", type=click.IntRange(0), metavar="N", help="Workers.  [default: 1]")
 @click.option("--chief", is_flag=True, help="Add a chief.")
 @click.option("--evaluator", is_flag=True, help="Add an evaluator.")
 @click.option("--on", metavar="JOBS", help="Jobs that run the command.  [default: all but ps]")
 @click.option("--preload", is_flag=True, help="Fork the command with TensorFlow imported.")
+@click.option("--pdb", is_flag=True, help="Open the debugger at an uncaught exception.")
+@click.option("--tmux", is_flag=True, help="Give each task a tmux window.")
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a Chrome/Perfetto timeline of all tasks to this file.",
+)
 @click.pass_context
 def run(
     context: click.Context,
@@ -33,6 +36,9 @@ def run(
     evaluator: bool,
     on: str | None,
     preload: bool,
+    pdb: bool,
+    tmux: bool,
+    trace: Path | None,
 ) -> int:
     """Start a cluster, and stop it when its work is done.
 
@@ -70,7 +76,7 @@ def run(
         )
     else:
         raise click.UsageError("Give a spec, or a command after --, as in: -- python train.py")
-    return run_in_foreground(spec, run_dir)
+    return run_in_foreground(spec, run_dir, pdb=pdb, tmux=tmux, trace=trace)
 
 
 COMMANDS = [run]

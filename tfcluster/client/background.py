@@ -86,9 +86,14 @@ class Background:
             self._waits[met] = condition
             self._review_waits()
 
+        clock = self.run.clock
+        deadline = None if timeout is None else clock() + timeout
         self.post(begin)
         try:
-            return met.wait(timeout)
+            while not met.wait(None if deadline is None else clock.until(deadline)):
+                if deadline is not None and clock() >= deadline:
+                    return False
+            return True
         finally:
             if not met.is_set():
                 self.run.loop.post(partial(self._waits.pop, met, None))

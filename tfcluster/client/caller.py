@@ -12,6 +12,7 @@ from typing import Any
 
 from tfcluster.client.background import Background
 from tfcluster.client.calls import Calls, PendingCall
+from tfcluster.clock import Clock
 from tfcluster.errors import ClusterTimeout, TaskFailed, TFClusterError
 from tfcluster.launcher.diagnosis import is_consequence_traceback
 from tfcluster.launcher.stacks import format_stacks
@@ -39,7 +40,8 @@ class Caller:
         __tracebackhide__ = True
         if self._calls.in_callback:
             raise RuntimeError("A future's callback holds up all results, so use submit in it.")
-        deadline = None if timeout is None else time.monotonic() + timeout
+        clock = self._background.run.clock
+        deadline = None if timeout is None else clock() + timeout
         calls = self._prepare(tasks, job, timeout)
         endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         for call in calls:
@@ -47,7 +49,7 @@ class Caller:
             call.future.add_done_callback(lambda future: endings.put(future.exception()))
         try:
             self._background.post(partial(self._calls.add, calls))
-            _await_all(endings, len(calls), deadline)
+            _await_all(endings, len(calls), clock, deadline)
             if late := [call.task for call in calls if not call.future.done()]:
                 what = f"{calls[0].function} was not done after {timeout:g} s"
                 raise self.timeout_error(f"{what} on {list_tasks(late)}.", late)
@@ -107,19 +109,25 @@ class Caller:
 
 
 def _await_all(
-    endings: "queue.SimpleQueue[BaseException | None]", count: int, deadline: float | None
+    endings: "queue.SimpleQueue[BaseException | None]",
+    count: int,
+    clock: Clock,
+    deadline: float | None,
 ) -> None:
     """Raises the first failure that is no mere consequence. Returns at the deadline."""
     __tracebackhide__ = True
     noticed: BaseException | None = None
-    for _ in range(count):
+    while count:
         try:
-            error = endings.get(timeout=deadline and max(0, deadline - time.monotonic()))
+            error = endings.get(timeout=None if deadline is None else clock.until(deadline))
         except queue.Empty:
+            if deadline is not None and clock() < deadline:
+                continue
             break
+        count -= 1
         if error and not (isinstance(error, TaskFailed) and is_consequence_traceback(str(error))):
             raise error
         if error and not noticed:
-            noticed, deadline = error, time.monotonic() + _CAUSE_PATIENCE
+            noticed, deadline = error, clock() + _CAUSE_PATIENCE
     if noticed:
         raise noticed

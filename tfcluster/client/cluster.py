@@ -15,6 +15,8 @@ from tfcluster.client.coordinator import guard_own_server, make_resolver
 from tfcluster.client.task_handle import TaskHandle
 from tfcluster.errors import SpecError, TaskFailed
 from tfcluster.launcher import events as e
+from tfcluster.launcher.control import Control
+from tfcluster.launcher.prompts import Prompts
 from tfcluster.launcher.report import describe_failure, describe_outcome
 from tfcluster.launcher.run import Run
 from tfcluster.names import job_of, list_tasks, select_tasks
@@ -34,7 +36,10 @@ class Cluster:
     """
 
     def __init__(self, run: Run) -> None:
+        Control(run, Prompts(run), "launch")
         self.spec = run.spec
+        self.name = run.name
+        """For `tfcluster.connect` and the command line."""
         self._run, self._roster = run, run.supervisor.roster
         self._calls = Calls(run)
         self._background = Background(run, self._calls.finish)
@@ -46,7 +51,7 @@ class Cluster:
 
     def __repr__(self) -> str:
         jobs = ", ".join(f"{job.replicas} {name}" for name, job in self.spec.jobs.items())
-        return f"<Cluster {self.spec.name}: {jobs}{', ended' if self._background.ended else ''}>"
+        return f"<Cluster {self.name}: {jobs}{', ended' if self._background.ended else ''}>"
 
     def __enter__(self) -> "Cluster":
         return self
@@ -153,12 +158,8 @@ class Cluster:
         self._calls.join(_CALLBACK_PATIENCE)
 
     def _start(self) -> None:
-        def ready() -> bool:
-            tasks = list(self._roster)
-            return bool(tasks) and all(task.now.ready or task.done for task in tasks)
-
         try:
-            self._background.start(ready)
+            self._background.start(lambda: self._run.supervisor.all_ready)
             outcome = self._run.supervisor.outcome
             failed = outcome.cause if outcome and outcome.status == "failed" else None
             # A command's failure is for `wait` to raise, however soon it comes.

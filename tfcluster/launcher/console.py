@@ -14,6 +14,7 @@ _TASK_COLOURS = ("36", "32", "33", "35", "34", "96", "92", "93", "95", "94")
 _READER_PATIENCE = 5.0
 _REPORT_PATIENCE = 60.0
 _LONGEST_HOLD = 3.0
+_MOST_PUT_ASIDE = 1 << 19
 
 
 class Console:
@@ -33,6 +34,10 @@ class Console:
         self._buffers: dict[str, LineBuffer] = {}
         self._due: dict[str, float] = {}
         self._held_since: dict[str, float] = {}
+        self._focus: str | None = None
+        self._put_aside: list[str] = []
+        self._size_aside = 0
+        self._unsaid: list[str] | None = None
 
     @classmethod
     def for_command_line(cls, tasks: Iterable[str]) -> "Console":
@@ -55,6 +60,35 @@ class Console:
     def holds_lines(self) -> bool:
         """Whether `show_overdue` will have something to show."""
         return bool(self._due)
+
+    @property
+    def shows_tasks(self) -> bool:
+        return self._out is not None
+
+    @property
+    def is_visible(self) -> bool:
+        return self._err is not None and self._unsaid is None
+
+    def focus(self, task: str | None) -> None:
+        """Puts the other tasks' lines aside, which would bury this one's prompt."""
+        self._focus = task
+        if task is None and self._out and self._size_aside:
+            self._out.put("".join(self._put_aside), essential=True)
+            if self._size_aside > _MOST_PUT_ASIDE:
+                self.say("The rest of what the other tasks printed meanwhile is in their logs.")
+            self._put_aside, self._size_aside = [], 0
+
+    def cover(self, covered: bool) -> None:
+        """While another program has the screen, tasks' lines are skipped and ours wait."""
+        unsaid, self._unsaid = self._unsaid, [] if covered else None
+        for text in unsaid or ():
+            self.write(text)
+
+    def write(self, text: str) -> None:
+        if self._unsaid is not None:
+            self._unsaid.append(text)
+        elif self._err:
+            self._err.put(text, essential=True)
 
     def show(self, task: str, data: bytes) -> None:
         if not self._out:
@@ -79,11 +113,10 @@ class Console:
             self._print(task, self._buffers[task].flush())
 
     def say(self, text: str, alarming: bool = False) -> None:
-        if self._err:
-            first, newline, rest = f"tfcluster: {text}".partition("\n")
-            if self._err_colour:
-                first = f"\x1b[{'1;31' if alarming else '1'}m{first}\x1b[0m"
-            self._err.put(f"{first}{newline}{rest}\n", essential=True)
+        first, newline, rest = f"tfcluster: {text}".partition("\n")
+        if self._err_colour:
+            first = f"\x1b[{'1;31' if alarming else '1'}m{first}\x1b[0m"
+        self.write(f"{first}{newline}{rest}\n")
 
     def flush(self, patience: float) -> None:
         if self._out:
@@ -91,6 +124,7 @@ class Console:
 
     def close(self, last_word: str = "", alarming: bool = False) -> None:
         """A pager that has both streams gets long to take the report, which is nowhere else."""
+        self.focus(None)
         if self._out and self._out is not self._err and not self._out.close(_READER_PATIENCE):
             self.say("Nobody reads stdout, so the end of the output is only in the logs.")
         if last_word:
@@ -99,12 +133,17 @@ class Console:
             self._err.close(_REPORT_PATIENCE if last_word else _READER_PATIENCE)
 
     def _print(self, task: str, lines: str) -> None:
-        if self._out and (lines := clean(lines, self._out_colour)):
+        if self._out and self._unsaid is None and (lines := clean(lines, self._out_colour)):
             prefix, end = f"{_LABELS.get(task, task):{self._width}} | ", "\n"
             if self._out_colour:
                 prefix = f"\x1b[{self._colours.get(task, '2')}m{prefix}\x1b[0m"
                 end = "\x1b[0m\n" if "\x1b" in lines else end
-            self._out.put(prefix + lines[:-1].replace("\n", end + prefix) + end)
+            text = prefix + lines[:-1].replace("\n", end + prefix) + end
+            if self._focus in (None, task):
+                self._out.put(text)
+            else:
+                self._size_aside += len(text)
+                self._put_aside += [text] * (self._size_aside <= _MOST_PUT_ASIDE)
 
 
 def _has_colour(fd: int) -> bool:

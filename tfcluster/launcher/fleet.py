@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
@@ -13,8 +14,8 @@ from tfcluster.protocol.framing import encode
 from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.protocol.silence import LOOKS, Silence
 
-Answers = dict[str, str]
-Question = m.Signal | m.DumpStacks | m.ListStrays
+Answers = dict[str, Any]
+Question = m.Signal | m.DumpStacks | m.ListStrays | m.Survey | m.Break
 
 _ANSWER_PATIENCE = 4.0  # one silent host must not cost the answers of the others
 _CLOCK_SAMPLES = 16

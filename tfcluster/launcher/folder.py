@@ -29,6 +29,10 @@ class RunFolder:
     def files(self) -> Path:
         return self.path / "files"
 
+    @property
+    def launcher_log(self) -> Path:
+        return self.path / "launcher.log"
+
     def create(self) -> None:
         try:
             if not self._chosen:
@@ -58,6 +62,7 @@ class RunFolder:
                     "stopped": task.now.ended_by == "launcher",
                     "host": task.host or LOCAL_HOST,
                     "pid": task.now.pid,
+                    "peak_memory_bytes": task.peak_memory or None,
                     "log": os.path.relpath(task.peer.log, self.path),
                 }
                 for task in roster

@@ -5,28 +5,55 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tfcluster.backends.local import AgentPool
 from tfcluster.launcher import events as e
 from tfcluster.launcher.console import Console
+from tfcluster.launcher.control import Control
 from tfcluster.launcher.folder import RunFolder
+from tfcluster.launcher.prompts import Prompts
 from tfcluster.launcher.records import Outcome
-from tfcluster.launcher.report import describe_aftermath, describe_outcome
+from tfcluster.launcher.report import describe_aftermath, describe_memory, describe_outcome
 from tfcluster.launcher.run import Run
+from tfcluster.launcher.timelines import Tracer
+from tfcluster.launcher.tmux import Windows, check_tmux
 from tfcluster.names import list_tasks
 from tfcluster.protocol.messages import Interrupted, Ready, Signal
 from tfcluster.spec import Spec
 
 
-def run_in_foreground(spec: Spec, run_dir: Path | None) -> int:
+def run_in_foreground(
+    spec: Spec,
+    run_dir: Path | None,
+    *,
+    pdb: bool = False,
+    tmux: bool = False,
+    trace: Path | None = None,
+) -> int:
     """Returns the exit status. Raises if nothing could be started."""
-    console, folder = Console.for_command_line(spec.tasks), RunFolder(spec.name, run_dir)
-    began = time.monotonic()
+    if tmux:
+        check_tmux(len(spec.tasks))
+    tracer = Tracer(trace) if trace else None
+    switches = {"TFCLUSTER_PDB": pdb, "TFCLUSTER_TRACE": trace}  # which each task's probe reads
+    spec = replace(spec, env={**spec.env, **{name: "1" for name, on in switches.items() if on}})
+    folder = RunFolder(spec.name, run_dir)
+    run = Run(spec, Console.for_command_line(spec.tasks), folder, AgentPool())
+    Control(run, Prompts(run, any_input=pdb), "run")
+    if tracer:
+        tracer.follow(run)
+    if tmux:
+        Windows(run)
+    code = narrate_and_execute(run, folder)
+    return code or int(bool(tracer and tracer.failed))
+
+
+def narrate_and_execute(run: Run, folder: RunFolder) -> int:
+    console, began = run.console, time.monotonic()
+    run.observers.insert(0, partial(_narrate, run, folder))
     try:
-        run = Run(spec, console, folder, AgentPool())
-        run.observers.append(partial(_narrate, run, folder))
         with _signals_go_to(run):
             outcome = run.execute()
     except BaseException:
@@ -78,9 +105,9 @@ def _narrate(run: Run, folder: RunFolder, event: e.Event | e.Conclude) -> None:
         jobs = ", ".join(f"{job.replicas} {name}" for name, job in spec.jobs.items())
         hosts = [*dict.fromkeys(task.host for task in roster if task.host)]
         where = f" on {list_tasks(hosts)}" if hosts else ""
-        run.console.say(f"Starting {spec.name} ({jobs}){where}. Logs: {_shortest(folder.logs)}")
+        run.console.say(f"Starting {run.name} ({jobs}){where}. Logs: {_shortest(folder.logs)}")
     elif isinstance(event, Ready) and not spec.wait_for and event.task in spec.tasks:
-        if all(task.now.ready for task in roster):
+        if run.supervisor.all_ready and run.console.shows_tasks:
             jobs = "".join(f"\n  {j}: {','.join(at)}" for j, at in run.layout.addresses.items())
             run.console.say(f"Serving until stopped.{jobs}")
     elif isinstance(event, e.Conclude) and _is_bad(event.outcome):
@@ -91,9 +118,10 @@ def _narrate(run: Run, folder: RunFolder, event: e.Event | e.Conclude) -> None:
 
 def _last_word(run: Run, folder: RunFolder, outcome: Outcome, seconds: float) -> str:
     roster = run.supervisor.roster
-    lines = [f"{run.spec.name} {outcome.status.replace('_', ' ')} after {seconds:.1f} s."]
+    lines = [f"{run.name} {outcome.status.replace('_', ' ')} after {seconds:.1f} s."]
     if run.logs.folder:
         lines[0] += f" Logs and summary: {_shortest(folder.path)}"
+    lines += describe_memory(roster)
     lines += describe_aftermath(outcome, roster, run.logs)
     if _is_bad(outcome):
         label = "Root cause: " if outcome.status == "failed" else ""

@@ -27,6 +27,11 @@ class Logs:
     def path(self, task: str) -> str:
         return str(self.folder / log_name(task)) if self.folder else ""
 
+    def readable_path(self, task: str) -> str:
+        """One that another process of this user can open, on Linux also for a file with no name."""
+        file = self._files.get(task)
+        return self.path(task) or (f"/proc/{os.getpid()}/fd/{file.fileno()}" if file else "")
+
     def begin(self, task: str, attempt: int) -> None:
         """Every attempt goes to the same file, but a report quotes only the last."""
         self.append(task, f"\n--- attempt {attempt} ---\n".encode() if attempt else b"")

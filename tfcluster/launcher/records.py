@@ -65,6 +65,8 @@ class TaskRecord:
     host: str = ""
     """Empty under the local back end."""
     starts: int = 0
+    peak_memory: int = 0
+    """In bytes, over the attempts that have ended."""
     now: Attempt = field(default_factory=Attempt)
     peer: PeerState = field(default_factory=PeerState)
 

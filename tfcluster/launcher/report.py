@@ -9,7 +9,7 @@ from tfcluster.launcher.logs import Logs
 from tfcluster.launcher.records import Outcome, TaskRecord
 from tfcluster.launcher.roster import Roster
 from tfcluster.launcher.stacks import format_stacks
-from tfcluster.names import job_of, list_tasks
+from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of, list_tasks
 
 _LOG_LINES = 15
 _TRACEBACK_LINES = 70
@@ -49,6 +49,17 @@ def describe_failure(task: TaskRecord, roster: Roster, logs: Logs) -> str:
     if logs.path(task.name):
         lines.append(f"Log: {logs.path(task.name)}")
     return "\n".join(lines)
+
+
+def describe_memory(roster: Roster) -> Iterator[str]:
+    """The largest peak in each job. The summary file has every task's."""
+    peaks: dict[str, TaskRecord] = {}
+    for task in sorted(roster, key=lambda task: task.peak_memory):
+        if task.peak_memory and task.name not in (KEEPER_TASK, STATE_TASK):
+            peaks[job_of(task.name)] = task
+    tasks = [f"{task.name} {task.peak_memory / 1e6:,.0f} MB" for _, task in sorted(peaks.items())]
+    if tasks:
+        yield f"Peak memory: {list_tasks(tasks)}"
 
 
 def describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterator[str]:

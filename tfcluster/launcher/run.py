@@ -3,9 +3,11 @@
 import signal
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from tfcluster.backends.choice import agents_for
 from tfcluster.backends.local import AgentPool
+from tfcluster.clock import Clock
 from tfcluster.errors import ClusterTimeout, LaunchError, SpecError, TaskFailed, TFClusterError
 from tfcluster.launcher import events as e
 from tfcluster.launcher import orders
@@ -42,8 +44,15 @@ class Run:
         folder: RunFolder | None,
         agents: AgentPool,
         until_closed: bool = False,
+        has_visitors: bool = False,
     ) -> None:
+        """`has_visitors` says that processes other than the tasks will use the servers."""
         self.spec, self.console, self.folder = spec, console, folder
+        self.name = spec.name
+        """What the command line knows it by, which differs if another run has that name."""
+        self.clock = Clock()
+        self.cleanup = ExitStack()
+        """Closed last, once the summary is written."""
         self._agents = agents_for(spec, agents)
         self.loop = Loop()
         placement = orders.with_own_tasks(spec, self._agents.placement)
@@ -53,12 +62,13 @@ class Run:
         self.layout = m.Layout({}, {}, 0)
         self.observers: list[Callable[[e.Event | e.Conclude], None]] = []
         """Called with each event once the supervisor has had it."""
+        self.news_readers: list[Callable[[m.News | m.Hold], None]] = []
         self.on_result: Callable[[m.Part | m.Result], None] = lambda _: None
         self.supervisor = Supervisor(spec, self.logs.path, self.logs.tail, until_closed)
         if spec.backend != "local":
             self.supervisor.roster.place(placement)
-        self._has_visitors = until_closed or not spec.wait_for
-        self._barriers = Barriers(self.loop, self.fleet.send_to, "")
+        self.has_visitors = has_visitors or until_closed or not spec.wait_for
+        self.barriers = Barriers(self.loop, self.fleet.send_to, "")
         self._closing: Closing | None = None
         self._warned: set[str] = set()
         self._alarm: Timer | None = None
@@ -68,6 +78,10 @@ class Run:
 
     def execute(self) -> Outcome:
         """Returns when nothing of the run is left. Raises if it could not begin."""
+        with self.cleanup:
+            return self._execute()
+
+    def _execute(self) -> Outcome:
         began = time.monotonic()
         for notice in self.spec.notices:
             self.console.say(notice)
@@ -102,21 +116,36 @@ class Run:
 
     def _handle(self, event: e.Event) -> None:
         before = self.supervisor.deadline
-        for decision in self.supervisor.handle(event, time.monotonic()):
+        for decision in self.supervisor.handle(event, self.clock()):
             self._carry_out(decision)
-        if (deadline := self.supervisor.deadline) != before or isinstance(event, e.Tick):
-            if self._alarm:
-                self._alarm.cancel()
-            if deadline is not None:
-                seconds = deadline - time.monotonic()
-                self._alarm = self.loop.later(seconds, lambda: self.dispatch(e.Tick()))
+        if self.supervisor.deadline != before or isinstance(event, e.Tick):
+            self._set_alarm()
         self._notify(event)
+
+    def _set_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        if (deadline := self.supervisor.deadline) is not None:
+            seconds = deadline - self.clock()
+            if seconds <= 0 or not self.clock.held:
+                self._alarm = self.loop.later(seconds, lambda: self.dispatch(e.Tick()))
+
+    def hold(self, held: bool) -> None:
+        """Stops or restarts the clock of every deadline in the cluster, but for the heartbeat."""
+        if held != self.clock.held:
+            self.clock.hold(held)
+            self.barriers.rounds.hold(held)
+            self.send(m.Hold(held))
+            self._set_alarm()
 
     def send(self, message: m.Message) -> None:
         if not self._finished:
             self.fleet.send(message)
             if isinstance(message, m.News):
-                self._barriers.rounds.on_news(message)
+                self.barriers.rounds.on_news(message)
+            if isinstance(message, (m.News, m.Hold)):
+                for reader in self.news_readers:
+                    reader(message)
 
     def ask(self, question: Question, then: Callable[[Answers], None]) -> None:
         if not self._finished:
@@ -146,7 +175,7 @@ class Run:
         allow_open_files(256 + len(self.spec.tasks) + 2 * len({*self.fleet.placement.values()}))
         ends = self._begin, self._refuse
         self._opening = Opening(
-            self.spec, self.loop, self._agents, self.fleet, *ends, self._has_visitors
+            self.spec, self.loop, self._agents, self.fleet, *ends, self.has_visitors
         )
         try:
             self._agents.start(self.loop, self._opening.on_up, self._opening.on_failure, self.warn)
@@ -167,7 +196,7 @@ class Run:
             case m.Result() | m.Part():
                 self.on_result(message)
             case m.Enter() | m.Group() | m.Leave():
-                self._barriers.on_message(host, message)
+                self.barriers.on_message(host, message)
             case m.Output():
                 self.logs.append(message.task, message.data)
                 self.console.show(message.task, message.data)
@@ -178,7 +207,7 @@ class Run:
                 self._opening.on_message(host, message)
             case m.Released() | m.File() | m.Copied() if self._closing:
                 self._closing.on_message(host, message)
-            case m.Exited() | m.Cleared() | m.Raised():
+            case m.Exited() | m.Cleared() | m.Raised() | m.Stopped() | m.Said():
                 self.console.show_unfinished(message.task)
                 self.dispatch(message)
             case _:
@@ -193,7 +222,7 @@ class Run:
                 return
             self.logs.folder = self.folder.logs
         self.layout = orders.layout(self.spec, addresses, str(self.logs.folder or ""))
-        self._barriers = Barriers(self.loop, self.fleet.send_to, self.layout.logs)
+        self.barriers = Barriers(self.loop, self.fleet.send_to, self.layout.logs)
         if not all_on_loopback(self.layout.addresses):
             self.warn(_OPEN_PORTS)
         self.send(self.layout)

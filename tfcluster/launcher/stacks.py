@@ -9,8 +9,13 @@ from tfcluster.names import list_tasks
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PLUMBING = re.compile(
     r"<frozen |/(threading|runpy)\.py$"
-    r"|/tfcluster/(task/(fork_server|preloaded|(boot/)?resident|link)|protocol/connection)\.py$"
+    r"|/tfcluster/task/(fork_server|preloaded|(boot/)?resident|link|probe|debugger)\.py$"
+    r"|/tfcluster/protocol/connection\.py$"
 )
+_OWN_THREAD = re.compile(
+    r"/tfcluster/(sync/(lines|windows/service)|task/inquiries|tracing/recorder)\.py$"
+)
+_LIBRARY = re.compile(r"/tfcluster/(sync|task|training|checkpoints|tracing)/[\w/]+\.py$")
 
 
 def format_stacks(dumps: dict[str, str]) -> str:
@@ -38,9 +43,14 @@ def _format_dump(dump: str) -> str:
 
 
 def _format_thread(text: str) -> str:
-    lines = []
-    for file, number, function in reversed(_FRAME.findall(text)):
-        if not _PLUMBING.search(file):
+    frames = [frame for frame in reversed(_FRAME.findall(text)) if not _PLUMBING.search(frame[0])]
+    if frames and _OWN_THREAD.search(frames[0][0]):
+        return ""
+    lines, inside = [], False
+    for file, number, function in frames:
+        # Where a wait of ours is in its own loop says nothing, and would keep equal stacks apart.
+        was_inside, inside = inside, bool(_LIBRARY.search(file))
+        if not (was_inside and inside):
             lines.append(f'  File "{file}", line {number}, in {function}')
             if source := linecache.getline(file, int(number)).strip():
                 lines.append(f"    {source}")

@@ -59,6 +59,15 @@ class Supervisor:
     def work_is_done(self) -> bool:
         return bool(self._spec.wait_for) and all(t.done for t in self.roster if t.waited_for)
 
+    @property
+    def all_ready(self) -> bool:
+        tasks = list(self.roster)
+        return bool(tasks) and all(task.now.ready or task.done for task in tasks)
+
+    @property
+    def stopping(self) -> bool:
+        return self._shutdown is not None
+
     def handle(self, event: e.Event, now: float) -> list[e.Decision]:
         self._alarms.now = now
         match event:
@@ -75,7 +84,9 @@ class Supervisor:
             case m.Raised() if event.task in self.roster:
                 self._on_raised(self.roster[event.task], event)
             case m.Exited():
-                self._on_exited(self.roster[event.task], event.code)
+                task = self.roster[event.task]
+                task.peak_memory = max(task.peak_memory, event.peak_memory or 0)
+                self._on_exited(task, event.code)
             case m.Cleared():
                 self._on_cleared(self.roster[event.task])
             case m.NeedState() if not self._shutdown:

@@ -112,6 +112,30 @@ class DumpStacks(Message):
 
 
 @dataclass
+class Survey(Message):
+    """Asks what the tasks use and wait for. With `holdings`, also what each ps holds."""
+
+    tasks: list[str]
+    holdings: bool
+    request: int = 0
+
+
+@dataclass
+class Break(Message):
+    """Stops the tasks in the debugger. The `Reply` has a reason for each that cannot be."""
+
+    tasks: list[str]
+    request: int = 0
+
+
+@dataclass
+class Hold(Message):
+    """Stops or restarts the clock of every deadline. Passed on to every task."""
+
+    held: bool
+
+
+@dataclass
 class ListStrays(Message):
     """Asks for the processes that tasks started and left running."""
 
@@ -233,6 +257,7 @@ class Exited(Message):
 
     task: str
     code: int
+    peak_memory: int | None = None
 
 
 @dataclass
@@ -245,7 +270,7 @@ class Cleared(Message):
 @dataclass
 class Reply(Message):
     request: int
-    answers: dict[str, str]
+    answers: dict[str, Any]
 
 
 @dataclass
@@ -363,6 +388,87 @@ class Broken(Message):
     """The waiter whose timeout broke the round. None if the missing tasks have left."""
     states: dict[str, dict[str, Any]]
     """The `PeerState` of each missing task, since news by another connection may lag."""
+
+
+@dataclass
+class Inquire(Message):
+    """Answered by `Doing`, from each process that uses tfcluster."""
+
+    holdings: bool
+
+
+@dataclass
+class Doing(Message):
+    task: str
+    waits: list[str]
+    held_bytes: int | None
+
+
+@dataclass
+class Traced(Message):
+    """A chunk of a task's timeline."""
+
+    task: str
+    data: bytes
+
+
+# Between a task in the debugger and the terminal that shows its prompt.
+
+
+@dataclass
+class Stopped(Message):
+    """`stop` names this one stop. `reason` is "breakpoint", "exception" or "attached"."""
+
+    task: str
+    stop: str
+    reason: str
+
+
+@dataclass
+class Said(Message):
+    task: str
+    stop: str
+    asks: bool
+    data: bytes
+
+
+@dataclass
+class Typed(Message):
+    """A line, or nothing for the end of the input."""
+
+    task: str
+    stop: str
+    data: bytes
+
+
+@dataclass
+class Resumed(Message):
+    """`how` is "step", "armed" if it has breakpoints ahead, or "free"."""
+
+    task: str
+    stop: str
+    how: str
+
+
+# On a launcher's control socket, where a process that uses the shared state is served as a task is.
+
+
+@dataclass
+class Request(Message):
+    """Answered by `Response` or `Refused`."""
+
+    verb: str
+    task: str
+
+
+@dataclass
+class Response(Message):
+    values: dict[str, Any]
+
+
+@dataclass
+class Ended(Message):
+    status: str
 
 
 # Between an agent and a fork server, which also sends `Ready`, `Started` and `Exited`.

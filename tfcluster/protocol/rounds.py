@@ -1,11 +1,11 @@
 """Keeps the rounds of barriers: in an agent for its own tasks, in the launcher across hosts."""
 
 import math
-import time
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, field
 from typing import Generic, TypeVar
 
+from tfcluster.names import list_tasks
 from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
 from tfcluster.protocol.framing import encode
 from tfcluster.protocol.loop import Loop, Timer
@@ -21,12 +21,14 @@ _PASSED = encode(Passed([], b""))
 class _Waiter(Generic[Seat]):
     seat: Seat
     value: bytes
+    since: float
     deadline: float
     reminder: float
 
 
 @dataclass(slots=True)
 class _Round(Generic[Seat]):
+    name: str
     members: list[str]
     began: float
     short: bool
@@ -50,13 +52,14 @@ class Rounds(Generic[Seat]):
         self._wake_at = math.inf
         self._rounds: dict[Hashable, _Round[Seat]] = {}
         self._peers = Peers(logs)
+        self._clock = self._peers.clock
         self._gone: set[str] = set()
 
     def arrive(
         self, key: Hashable, members: list[str], seat: Seat, arrival: Arrive | Enter
     ) -> None:
         """`key` stands for the barrier's name and its members."""
-        now = time.monotonic()
+        now = self._clock()
         round_ = self._rounds.get(key)
         if round_ and (earlier := round_.waiters.get(arrival.task)):
             # The task's last wait was interrupted, and its hang-up has not been seen yet.
@@ -65,8 +68,8 @@ class Rounds(Generic[Seat]):
             round_ = self._rounds.get(key)
         if round_ is None:
             short = bool(self._gone) and not self._gone.isdisjoint(members)
-            round_ = self._rounds[key] = _Round(members, now, short)
-        waiter = _Waiter(seat, arrival.data, now + arrival.timeout, now + arrival.remind_after)
+            round_ = self._rounds[key] = _Round(arrival.barrier, members, now, short)
+        waiter = _Waiter(seat, arrival.data, now, now + arrival.timeout, now + arrival.remind_after)
         round_.waiters[arrival.task] = waiter
         if len(round_.waiters) == len(round_.members):
             values = [round_.waiters[member].value for member in round_.members]
@@ -99,8 +102,22 @@ class Rounds(Generic[Seat]):
                 gone = self._gone | {news.task}  # it may have been sent its next call already
                 self._break(key, [member for member in round_.missing if member in gone])
 
+    def hold(self, held: bool) -> None:
+        self._clock.hold(held)
+        self._wake()
+
+    def waits(self) -> dict[str, list[str]]:
+        """What each waiter waits for, in the words of `tfcluster status`."""
+        waits: dict[str, list[str]] = {}
+        for round_ in self._rounds.values():
+            missing = list_tasks(round_.missing)
+            for task, waiter in round_.waiters.items():
+                text = f"barrier {round_.name}, {self._clock() - waiter.since:.0f} s"
+                waits.setdefault(task, []).append(f"{text}, missing {missing}")
+        return waits
+
     def _review(self, key: Hashable) -> None:
-        now, round_ = time.monotonic(), self._rounds[key]
+        now, round_ = self._clock(), self._rounds[key]
         missing = round_.missing
         gone = [member for member in missing if member in self._gone]
         given_up = round_.began + RETURN_PATIENCE
@@ -129,11 +146,11 @@ class Rounds(Generic[Seat]):
 
     def _wake_by(self, when: float) -> None:
         # One timer for all: a timer per wait would cost as much as the round itself.
-        if when < self._wake_at:
+        if when < self._wake_at and not self._clock.held:
             if self._timer:
                 self._timer.cancel()
             self._wake_at = when
-            self._timer = self._loop.later(when - time.monotonic(), self._wake)
+            self._timer = self._loop.later(when - self._clock(), self._wake)
 
     def _wake(self) -> None:
         self._wake_at = math.inf

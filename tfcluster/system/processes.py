@@ -1,7 +1,9 @@
 """Finding and ending processes. psutil checks a pid's start time, so a recycled one is safe."""
 
 import contextlib
+import resource
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterable
 
@@ -39,6 +41,33 @@ def describe(process: psutil.Process) -> str:
         return " ".join(process.cmdline())[:200] or process.name()
     except psutil.Error:
         return "(ended)"
+
+
+def cpu_seconds(group: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in group:
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+def is_paused(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def peak_memory(usage: resource.struct_rusage) -> int:
+    """In bytes, of the largest among a process and the children that it waited for."""
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def wait_for_exit(process: psutil.Process, seconds: float) -> None:
+    """Unlike psutil's own wait, it does not depend on somebody reaping the process."""
+    deadline = time.monotonic() + seconds
+    while is_alive(process) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def send_signal(processes: Iterable[psutil.Process], number: int) -> None:

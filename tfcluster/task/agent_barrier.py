@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 
 from tfcluster.errors import BarrierBroken, ClusterTimeout, LaunchError
 from tfcluster.peers import Peers, PeerState
@@ -30,7 +29,7 @@ class AgentCarrier:
     """Each wait has a connection to itself, so the answer wakes the waiting thread directly."""
 
     def __init__(self, link: Link) -> None:
-        self._link = link
+        self._link, self._clock = link, link.peers.clock
         self._spare: list[Connection] = []
 
     def meet(
@@ -48,7 +47,7 @@ class AgentCarrier:
     def _meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
     ) -> list[bytes]:
-        began, task = time.monotonic(), self._link.task
+        began, task = self._clock(), self._link.task
         connection = self._connection()
         try:
             arrival = _arrival if value else _plain_arrival
@@ -61,7 +60,7 @@ class AgentCarrier:
             raise
         self._spare.append(connection)
         if isinstance(answer, Broken):
-            raise self._error(name, time.monotonic() - began, answer)
+            raise self._error(name, self._clock() - began, answer)
         if not answer.data:
             return [b""] * len(members)
         ends = itertools.pairwise(itertools.accumulate(answer.sizes, initial=0))
@@ -78,7 +77,7 @@ class AgentCarrier:
     ) -> Passed | Broken:
         while True:
             if not connection.wait(_WAKE_UP_MS):
-                if time.monotonic() > began + timeout + _AGENT_PATIENCE:
+                if self._clock() > began + timeout + _AGENT_PATIENCE:
                     raise ClusterTimeout(
                         f'Barrier "{name}" got no answer from the agent of {self._link.task}. '
                         "Check whether that process is stopped or its host is overloaded."
@@ -88,7 +87,7 @@ class AgentCarrier:
             if isinstance(answer, (Passed, Broken)):
                 return answer
             if isinstance(answer, Awaiting):
-                barrier.warn_slow(name, time.monotonic() - began, answer.missing, self._link.peers)
+                barrier.warn_slow(name, self._clock() - began, answer.missing, self._link.peers)
 
     def _error(self, name: str, waited: float, broken: Broken) -> BarrierBroken:
         peers = Peers()

@@ -18,6 +18,7 @@ import threadpoolctl
 from tfcluster.protocol.connection import Connection
 from tfcluster.protocol.messages import Exited, Fork, Ready, Started
 from tfcluster.system.linux import die_with
+from tfcluster.system.processes import peak_memory
 from tfcluster.task import preloaded, probe, resident
 
 
@@ -109,11 +110,15 @@ def _serve(agent: Connection) -> Fork:
 
 def _report_exits(agent: Connection, children: dict[int, str]) -> None:
     while children and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
-        # Told first and reaped second: if we die in between, the agent inherits the status.
-        if task := children.pop(ended.si_pid, None):
-            code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+        task = children.pop(ended.si_pid, None)
+        code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+        # Told before it is reaped, so that the status is not lost if we die in between, and again
+        # after, since only reaping gives its peak memory.
+        if task:
             agent.send(Exited(task, code))
-        os.waitpid(ended.si_pid, 0)
+        usage = os.wait4(ended.si_pid, 0)[2]
+        if task:
+            agent.send(Exited(task, code, peak_memory(usage)))
 
 
 if __name__ == "__main__":

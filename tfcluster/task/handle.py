@@ -213,7 +213,7 @@ class Task:
         """
         from tfcluster.tracing.shared_file import trace_into
 
-        offset = getattr(self._link, "clock_offset", 0.0) if self._link else None
+        offset = self._link.clock_offset if self._link else None
         return trace_into(path, self.name, self._identity.cluster, offset, self._timeout)
 
     def _resumed_state(self) -> SharedState:

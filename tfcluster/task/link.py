@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import socket
 import threading
 from collections.abc import Callable
 
 from tfcluster.errors import LaunchError
 from tfcluster.peers import Peers, PeerState
 from tfcluster.protocol.connection import Connection
-from tfcluster.protocol.messages import Hello, Layout, Message, News
+from tfcluster.protocol.messages import Hello, Hold, Inquire, Layout, Message, News
+from tfcluster.task.inquiries import Inquiries
 
 _GREETING_PATIENCE = 60.0
 
@@ -35,9 +37,11 @@ class Link:
         self.layout = message
         self.clock_offset = message.clock_offset
         self.peers = Peers(message.logs)
+        self._inquiries = Inquiries(task, message, self.send)
         for news in early:
             self._handle(news)
-        threading.Thread(target=self._listen, name="tfcluster-link", daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, name="tfcluster-link", daemon=True)
+        self._listener.start()
 
     def dial(self, role: str) -> Connection:
         connection = Connection.to_agent(self.agent)
@@ -47,15 +51,26 @@ class Link:
     def send(self, message: Message) -> None:
         self._connection.send(message)
 
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.socket.shutdown(socket.SHUT_RDWR)  # which ends the thread
+        self._listener.join()
+        self._connection.close()
+
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 self._handle(self._connection.receive())
+        self.peers.clock.hold(False)  # nobody is left to do so
         if self._on_order:
             os._exit(1)  # with the agent gone, nobody could ever call or stop this task
 
     def _handle(self, message: Message) -> None:
         if isinstance(message, News):
             self.peers.update(message.task, PeerState(**message.state))
+        elif isinstance(message, Hold):
+            self.peers.clock.hold(message.held)
+        elif isinstance(message, Inquire):
+            self._inquiries.answer(message)
         elif self._on_order:
             self._on_order(message)

@@ -1,34 +1,51 @@
-"""Lets the agent see into a Python process: its stacks on request, and the exception that ends it.
+"""Lets the agent see into a Python process: its stacks, a debugger, and the exception that ends it.
 
 This file is loaded into whatever Python a command starts, before the user's code. So it imports
-nothing of tfcluster, writes its two messages by hand, and never raises.
+nothing of tfcluster, writes its messages by hand, and never raises.
 """
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import faulthandler
+import functools
+import importlib.util
 import json
 import os
 import signal
 import socket
 import struct
 import sys
-from types import TracebackType
+import time
+from types import FrameType, TracebackType
+from typing import Any
+
+_BREAK = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
+_BREAK_PATIENCE = 2.0
 
 _connections: list[socket.socket] = []  # faulthandler keeps only the descriptor's number
+_breaks: set[None] = set()  # whichever thread takes the one item shows the prompt
 
 
 def install() -> None:
     with contextlib.suppress(Exception):
-        connection = _send(["Hello", os.environ["TFCLUSTER_TASK"], os.getpid(), "probe"])
+        task = os.environ["TFCLUSTER_TASK"]
+        connection = send(["Hello", task, os.getpid(), "probe"])
         # SIGURG is ignored by default, so it cannot harm a process that has lost this handler.
-        # faulthandler works without the GIL, and so also while TensorFlow blocks.
+        # faulthandler works without the GIL, and so also while native code holds that.
         faulthandler.register(signal.SIGURG, connection.fileno(), all_threads=True)
         while _connections:
             _connections.pop().close()
         _connections.append(connection)
         faulthandler.enable(2, all_threads=False)
+        if task:  # and not a fork server, which must have no threads
+            signal.signal(_BREAK, _on_break)
+            if "PYTHONBREAKPOINT" not in os.environ:
+                sys.breakpointhook = _on_breakpoint
+            _start_deaf_thread(_serve, connection, _thread.get_ident())
+            if os.environ.get("TFCLUSTER_TRACE"):
+                _start_recording(task)
 
 
 def report_uncaught_exceptions() -> None:
@@ -45,7 +62,11 @@ def report_uncaught_exceptions() -> None:
 def report(error: BaseException) -> None:
     """Tells at once, since TensorFlow can take seconds to exit, or hang while it does."""
     with contextlib.suppress(Exception):
-        _send(["Raised", os.environ["TFCLUSTER_TASK"], os.getpid(), describe(error)]).close()
+        wanted = os.environ.get("TFCLUSTER_PDB") and type(error).__name__ != "BdbQuit"
+        if wanted and isinstance(error, Exception) and error.__traceback__:
+            _debugger().post_mortem(sys.modules[__name__], error.__traceback__)
+    with contextlib.suppress(Exception):
+        send(["Raised", os.environ["TFCLUSTER_TASK"], os.getpid(), describe(error)]).close()
 
 
 def describe(error: BaseException) -> str:
@@ -56,14 +77,84 @@ def describe(error: BaseException) -> str:
     return text if len(text) < 100_000 else text[:50_000] + "\n[...]\n" + text[-50_000:]
 
 
-def _send(message: list[object]) -> socket.socket:
-    name = os.environ["TFCLUSTER_AGENT"]
+def frame(message: list[object], data: bytes = b"") -> bytes:
     header = json.dumps(message).encode()
+    return struct.pack("!II", len(header), len(data)) + header + data
+
+
+def send(message: list[object]) -> socket.socket:
+    """Opens a connection to the agent with this message."""
+    name = os.environ["TFCLUSTER_AGENT"]
     connection = socket.socket(socket.AF_UNIX)
     try:
+        connection.settimeout(None)  # whatever default the user's code has set
         connection.connect("\0" + name[1:] if name.startswith("@") else name)
-        connection.sendall(struct.pack("!II", len(header), 0) + header)
+        connection.sendall(frame(message))
     except OSError:
         connection.close()
         raise
     return connection
+
+
+def _start_recording(task: str) -> None:
+    """The one case in which a script gets tfcluster imported without asking for it."""
+    sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    try:
+        importlib.import_module("tfcluster.task.recording").start()
+    except Exception as error:
+        send(["Notice", f"{task} cannot be traced under {sys.executable}: {error!r}"]).close()
+    finally:
+        del sys.path[0]
+
+
+def _start_deaf_thread(function: Any, *args: object) -> None:
+    """A signal that it caught would not wake the main thread. `threading` does not list it."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        _thread.start_new_thread(function, args)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _serve(connection: socket.socket, main: int) -> None:
+    with contextlib.suppress(Exception):
+        while order := connection.recv(1):
+            if order == b"s":  # with the GIL held, no frame can change while it is read
+                faulthandler.dump_traceback(connection.fileno(), all_threads=True)
+            else:
+                _start_deaf_thread(_break_into, main)
+
+
+def _break_into(main: int) -> None:
+    with contextlib.suppress(Exception):
+        debugger = _debugger()  # here, since the main thread may be in the middle of an import
+        _breaks.add(None)
+        if signal.getsignal(_BREAK) is _on_break:
+            signal.pthread_kill(main, _BREAK)
+            time.sleep(_BREAK_PATIENCE)
+        _breaks.pop()
+        debugger.look_at(sys.modules[__name__], sys._current_frames()[main])
+
+
+def _on_break(number: int, interrupted: FrameType | None) -> None:
+    try:
+        _breaks.pop()
+    except KeyError:
+        return
+    # Nothing may follow this, or a step would stop in it.
+    _debugger().break_in(sys.modules[__name__], interrupted)
+
+
+def _on_breakpoint(*args: object, **kwargs: object) -> None:
+    _debugger().at_breakpoint(sys.modules[__name__], sys._getframe(1))
+
+
+@functools.lru_cache(maxsize=1)
+def _debugger() -> Any:
+    path = os.path.join(os.path.dirname(__file__), "debugger.py")
+    spec = importlib.util.spec_from_file_location("_tfcluster_debugger", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -12,7 +12,7 @@ from typing import NoReturn
 from tfcluster.protocol.messages import Call, Cancel, Message, Part, Quit, Ready, Result
 from tfcluster.protocol.pieces import unpack
 from tfcluster.protocol.shipping import pack_result
-from tfcluster.task import assertions, probe
+from tfcluster.task import assertions, probe, recording
 from tfcluster.task.current import become
 from tfcluster.task.link import Link
 
@@ -34,6 +34,7 @@ def serve(server: bool) -> NoReturn:
         traceback.print_exc()
         probe.report(error)
         code = 1
+    recording.stop()
     _flush()
     os._exit(code)  # TensorFlow's servers cannot be shut down, and its exit hooks can hang
 
@@ -53,9 +54,10 @@ class _Resident:
     def serve(self, server: bool) -> None:
         signal.signal(_INTERRUPT, self._interrupt)
         sys.argv[:] = ["tfcluster"]  # for functions that parse flags
+        task = self._task  # which `tfcluster debug` finds here while no function runs
         if server:
-            _ = self._task.server
-        self._link.send(Ready(self._task.name))
+            _ = task.server
+        self._link.send(Ready(task.name))
         while order := self._calls.get():
             self._answer(*order)
         if callable(on_term := signal.getsignal(signal.SIGTERM)):

@@ -1,0 +1,139 @@
+"""`up`, `ls`, `logs` and `down`, and who may use the control socket."""
+
+import json
+import os
+import random
+import signal
+import socket
+import sys
+
+import pexpect
+import psutil
+import pytest
+from waiting import until
+
+from tfcluster.protocol import directory
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.connection import Connection, socket_address
+from tfcluster.protocol.framing import encode
+
+WAITS = "print('here', me); signal.pause()"
+
+
+def listed(shell):
+    return [each for each in json.loads(shell("ls", "--json")) if each["name"] == shell.name]
+
+
+def test_a_cluster_stays_up_until_down_and_then_leaves_nothing(shell, script):
+    spec = shell.spec({"worker": {"replicas": 2, "command": script(WAITS)}})
+    printed = shell("up", spec)
+    (cluster,) = listed(shell)
+    assert printed == f"worker: {','.join(cluster['cluster']['worker'])}\n"
+    assert (cluster["state"], cluster["started_by"]) == ("running", "up")
+    assert "is running already" in shell("up", spec, code=1)
+    assert [shell.name, "running"] in [line.split()[:2] for line in shell("ls").splitlines()]
+
+    follower = shell.terminal("logs", shell.name, "worker:1", "-f")
+    follower.expect_exact("here worker:1")
+    shell.await_log("worker:0", "here")
+    shell("down", shell.name)
+    assert "worker:0" not in shell.finish(follower)
+    assert shell.processes() == []
+    assert listed(shell) == []
+    assert shell("logs", shell.name) == "worker:0 | here worker:0\nworker:1 | here worker:1\n"
+    assert "Its last run here was interrupted" in shell("status", shell.name, code=1)
+    (log,) = shell.folder.glob(".tfcluster/runs/*/launcher.log")
+    assert "as `tfcluster down` asks" in log.read_text()
+
+
+def test_up_reports_a_cluster_that_cannot_start(shell):
+    spec = shell.spec({"worker": {"command": "no-such-program"}})
+    assert "no-such-program" in shell("up", spec, code=2)
+    assert shell.processes() == []
+
+
+def test_a_foreground_run_is_reached_too_and_a_namesake_gets_a_number(shell, script):
+    spec = shell.spec({"worker": {"command": script(WAITS)}})
+    first = shell.terminal("run", spec)
+    first.expect_exact("here worker:0")
+    second = shell.terminal("run", spec)
+    second.expect_exact(f"Starting {shell.name}-2 ")
+    assert "is no job or task" in shell("logs", shell.name, "worker:7", code=2)
+    shell("down", f"{shell.name}-2")
+    shell.finish(second, 143)
+    assert shell.status()["worker:0"]["state"] == "running"
+    shell("down", shell.name)
+    assert "as `tfcluster down` asks" in shell.finish(first, 143)
+
+
+def test_a_killed_launcher_leaves_no_state_and_its_name_is_free(shell, script):
+    spec = shell.spec({"worker": {"command": script(WAITS)}})
+    shell("up", spec)
+    os.kill(listed(shell)[0]["pid"], signal.SIGKILL)
+    until(lambda: not shell.processes())
+    assert listed(shell) == []
+    assert "left no summary, so it was killed" in shell("down", shell.name, code=1)
+    assert json.loads(shell("up", spec, "--json"))["name"] == shell.name
+
+
+def test_a_frozen_launcher_is_named_and_does_not_hang_ls(shell, script):
+    shell("up", shell.spec({"worker": {"command": script(WAITS)}}))
+    psutil.Process(listed(shell)[0]["pid"]).suspend()
+    assert listed(shell) == [{"name": shell.name, "state": "not answering"}]
+
+
+def test_up_that_is_interrupted_takes_the_cluster_along(shell):
+    terminal = shell.terminal("up", shell.spec({"ps": 1}))
+    terminal.expect_exact("Starting")
+    terminal.sendintr()
+    terminal.expect(pexpect.EOF)
+    until(lambda: not shell.processes())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_is_hung_up_on(shell, script, program):
+    shell("up", shell.spec({"worker": {"command": script(WAITS)}}))
+    visit = f"""
+import contextlib, os, socket
+os.setuid(65534)
+line = socket.socket(socket.AF_UNIX)
+line.connect({socket_address(directory.address_of(shell.name))!r})
+with contextlib.suppress(ConnectionError):
+    line.sendall({b"".join(encode(m.Request("down", "")))!r})
+    assert line.recv(1) == b""
+"""
+    program(sys.executable, "-c", visit).finish()
+    assert shell.status()["worker:0"]["state"] == "running"
+
+
+def test_nonsense_on_the_control_socket_does_not_harm_the_run(shell, script):
+    shell("up", shell.spec({"worker": {"command": script(WAITS)}}))
+    chance = random.Random(0)
+    values = [None, 1, -1.5, True, "", "worker", "worker:0", "x:1", "\0\ud800", [], [1], {"a": 1}]
+    verbs = ["describe", "status", "stacks", "window", "other"]
+    for _ in range(300):
+        a, b, c = chance.choices(values, k=3)
+        kinds = [m.Request(a, b), m.Request(chance.choice(verbs), b), m.Hello(a, b, c)]
+        kinds += [m.Typed(a, b, b"x"), m.Notice(a), m.Exited(a, b), m.Interrupted(a)]
+        data = b"".join(b"".join(encode(each)) for each in chance.choices(kinds, k=2))
+        with directory.dial(shell.name) as line:
+            line.sendall(data + chance.randbytes(chance.choice([0, 20])))
+    assert shell.status()["worker:0"]["state"] == "running"
+    with directory.dial(shell.name) as line:
+        connection = Connection(line)
+        connection.send(m.Request("dance", ""))
+        assert "another version" in connection.receive().reason
+
+
+def test_without_abstract_sockets_a_stale_file_is_cleared(monkeypatch, tmp_path_factory):
+    monkeypatch.setattr(directory.linux, "LINUX", False)
+    monkeypatch.setattr(directory.tempfile, "tempdir", str(tmp_path_factory.mktemp("t")))
+    with socket.socket(socket.AF_UNIX) as crashed:
+        crashed.bind(directory.address_of("a"))
+    assert directory.names() == ["a"]
+    assert directory.dial("a") is None
+    assert directory.names() == []
+    name, listener = directory.listen("a")
+    assert (name, directory.names()) == ("a", ["a"])
+    directory.stop_listening(name, listener)
+    assert directory.names() == []

@@ -1,0 +1,26 @@
+"""Carries the debugger's prompts between tasks and the launcher."""
+
+from tfcluster.agent.switchboard import Line
+from tfcluster.protocol.channel import Channel
+from tfcluster.protocol.messages import Resumed, Said, Stopped, Typed
+
+
+class Prompts:
+    def __init__(self, launcher: Channel) -> None:
+        self._launcher = launcher
+        self._lines: dict[str, Line] = {}
+
+    def on_message(self, line: Line, message: Stopped | Said | Resumed) -> None:
+        if isinstance(message, Stopped):
+            line.task, self._lines[message.stop] = message.task, line
+        elif isinstance(message, Resumed):
+            self._lines.pop(message.stop, None)
+        self._launcher.send(message)
+
+    def on_typed(self, typed: Typed) -> None:
+        if line := self._lines.get(typed.stop):
+            line.channel.send(typed)
+
+    def on_hangup(self, line: Line) -> None:
+        for stop in [stop for stop, own in self._lines.items() if own is line]:
+            self.on_message(line, Resumed(line.task, stop, "free"))

@@ -1,0 +1,72 @@
+"""`tfcluster debug`."""
+
+import click
+
+from tfcluster.cli.inspecting import write_out
+from tfcluster.errors import ClusterTimeout, LaunchError, TFClusterError
+
+_BREAK_PATIENCE = 20.0
+_LOG_INTERVAL = 0.1
+
+
+@click.command()
+@click.argument("name")
+@click.argument("task")
+@click.option(
+    "--wait", is_flag=True, help="Do not break in: show the task's output, and take its prompts."
+)
+def debug(name: str, task: str, wait: bool) -> None:
+    """Break into pdb in a task. `c`, `q` or Ctrl-D lets it go on."""
+    from tfcluster.client.control import Control
+    from tfcluster.client.following import Follower
+    from tfcluster.launcher.terminal import Terminal
+    from tfcluster.protocol import messages as m
+    from tfcluster.protocol.channel import Channel
+    from tfcluster.protocol.loop import Loop
+
+    loop, problems = Loop(), list[TFClusterError]()
+    follower = Follower({}, write_out)
+
+    def fail(error: TFClusterError) -> None:
+        problems.append(error)
+        loop.stop()
+
+    def follow() -> None:
+        follower.catch_up()
+        loop.later(_LOG_INTERVAL, follow)
+
+    def hear(message: m.Message) -> None:
+        nonlocal follower
+        follower.catch_up()
+        terminal.show(message)
+        match message:
+            case m.Response() if wait:
+                deadline.cancel()
+                follower = Follower(message.values["logs"], write_out)
+                follow()
+            case m.Stopped():
+                deadline.cancel()
+            case m.Refused():
+                fail(LaunchError(message.reason))
+            case m.Resumed(how="armed") if not wait:
+                click.echo(f"tfcluster: {task} runs until its next breakpoint. Ctrl-C leaves.")
+            case m.Resumed(how="free") if not wait:
+                loop.stop()
+
+    silence = ClusterTimeout(
+        f"{task} did not stop in {_BREAK_PATIENCE:g} s, so native code holds its interpreter. "
+        f"`tfcluster stacks {name} {task}` still works."
+    )
+    with Control(name) as control:
+        fd = control.connection.socket.fileno()
+        channel = Channel(loop, fd, fd, hear, loop.stop)
+        terminal = Terminal(loop, lambda text: write_out(text.encode()), channel.send)
+        deadline = loop.later(_BREAK_PATIENCE, lambda: fail(silence))
+        channel.send(m.Request("window" if wait else "debug", task))
+        loop.run()
+    follower.close()
+    if problems:
+        raise problems[0]
+
+
+COMMANDS = [debug]

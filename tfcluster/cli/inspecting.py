@@ -1,0 +1,110 @@
+"""`tfcluster status`, `logs` and `stacks`."""
+
+import contextlib
+import json
+import os
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from tfcluster.cli import options
+from tfcluster.errors import SpecError
+
+if TYPE_CHECKING:
+    from tfcluster.client.control import Control
+
+_WATCH_PAUSE_MS = 600
+_FOLLOW_PAUSE_MS = 100
+
+
+@click.command()
+@click.argument("name")
+@options.as_json
+@click.option("--watch", is_flag=True, help="Keep it up to date. With --json, a line a second.")
+def status(name: str, as_json: bool, watch: bool) -> None:
+    """Show what each task uses, and what it waits for."""
+    from tfcluster.cli.tables import live, show, status_view
+    from tfcluster.client.control import Control, NotRunning
+
+    with Control(name) as control, contextlib.ExitStack() as stack:
+        found = control.ask("status")
+        if not watch:
+            click.echo(json.dumps(found, indent=2)) if as_json else show(status_view(found))
+            return
+        update = None if as_json else stack.enter_context(live())
+        with contextlib.suppress(NotRunning):
+            while True:
+                update(status_view(found)) if update else click.echo(json.dumps(found))
+                if control.connection.wait(_WATCH_PAUSE_MS):
+                    break
+                found = control.ask("status")
+    click.echo(f"tfcluster: {name} has ended.", err=True)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("task", default="")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the cluster ends.")
+def logs(name: str, task: str, follow: bool) -> None:
+    """Print the output of a task, a job or all. After a run, that of its last one here."""
+    from tfcluster.client.control import Control, NotRunning
+    from tfcluster.client.following import Follower
+
+    with contextlib.ExitStack() as stack:
+        try:
+            control = stack.enter_context(Control(name))
+            paths = _paths_once_started(control, task)
+        except NotRunning:
+            paths, follow = _paths_of_last_run(name, task), False
+            if not paths:
+                raise
+        follower = stack.enter_context(contextlib.closing(Follower(paths, write_out)))
+        follower.catch_up()
+        while follow:
+            follow = not control.connection.wait(_FOLLOW_PAUSE_MS)
+            follower.catch_up()
+
+
+@click.command()
+@click.argument("name")
+@click.argument("task", default="")
+def stacks(name: str, task: str) -> None:
+    """Print the Python stacks of a task, a job or all, with identical ones folded."""
+    from tfcluster.client.control import Control
+
+    with Control(name) as control:
+        click.echo(control.ask("stacks", task)["stacks"])
+
+
+def write_out(data: bytes) -> None:
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # as under `| head`
+        os._exit(0)
+
+
+def _paths_once_started(control: "Control", task: str) -> dict[str, str]:
+    while not (about := control.ask("describe", task))["cluster"]:
+        control.connection.wait(_FOLLOW_PAUSE_MS)  # the launcher's own deadline ends this
+    return dict(about["logs"])
+
+
+def _paths_of_last_run(name: str, wanted: str) -> dict[str, str]:
+    from tfcluster.client.control import last_run
+
+    folder = last_run(name)
+    files = [path.stem.rpartition("-") for path in folder.glob("logs/*-*.log")] if folder else []
+    tasks = sorted((job, int(index)) for job, _, index in files if index.isdecimal())
+    paths = {
+        f"{job}:{index}": f"{folder}/logs/{job}-{index}.log"
+        for job, index in tasks
+        if wanted in ("", job, f"{job}:{index}")
+    }
+    if tasks and not paths:
+        raise SpecError(f'{folder} has no log of "{wanted}". A task is named like "worker:0".')
+    return paths
+
+
+COMMANDS = [status, logs, stacks]

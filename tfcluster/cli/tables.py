@@ -1,0 +1,125 @@
+"""The tables of `ls` and `status`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from tfcluster.names import KEEPER_TASK, STATE_TASK
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.table import Table
+
+_LABELS = {KEEPER_TASK: "(saver)", STATE_TASK: "(state)"}
+_TROUBLE = ("failed", "lost", "unreachable", "paused", "not answering")
+_NUMBERS = ("RESTARTS", "CPU", "MEMORY", "HOLDS", "UP", "PID")
+_PIPE_WIDTH = 10_000  # so that a script that reads a line gets all of it
+
+
+def show(view: "RenderableType") -> None:
+    console = _console()
+    with console.capture() as captured:
+        console.print(view)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+@contextmanager
+def live() -> Iterator[Callable[["RenderableType"], None]]:
+    from rich.live import Live
+
+    if not (console := _console()).is_terminal:
+        yield show
+        return
+    with Live(console=console, auto_refresh=False) as screen:
+        yield lambda view: screen.update(view, refresh=True)
+
+
+def clusters_table(clusters: list[dict[str, Any]]) -> "Table":
+    return _table(
+        [
+            {
+                "NAME": each["name"],
+                "STATE": each["state"],
+                "UP": _duration(each.get("seconds")),
+                "TASKS": _jobs(each),
+                "BY": each.get("started_by", ""),
+                "PID": str(each.get("pid", "")),
+                "FOLDER": each.get("folder") or "",
+            }
+            for each in clusters
+        ]
+    )
+
+
+def status_view(status: dict[str, Any]) -> "RenderableType":
+    from rich.console import Group
+    from rich.text import Text
+
+    rows = [
+        {
+            "TASK": _LABELS.get(name, name),
+            "STATE": task["state"] + (f" ({task['exit_code']})" if task["exit_code"] else ""),
+            "HOST": task["host"] if status["backend"] != "local" else "",
+            "ADDRESS": task["address"] or "",
+            "RESTARTS": str(task["restarts"]),
+            "CPU": "" if task["cpu_percent"] is None else f"{task['cpu_percent']:.0f}%",
+            "MEMORY": _size(task["memory_bytes"]),
+            "GPUS": ",".join(task["gpus"]),
+            "HOLDS": _size(task["held_bytes"]),
+            "WAITS FOR": "\n".join(task["waiting_for"]),
+        }
+        for name, task in status["tasks"].items()
+    ]
+    age = _duration(status["seconds"])
+    title = f"{status['name']} ({_jobs(status)}) is {status['state']}, up {age}"
+    table = _table(rows)
+    if _console().measure(table).minimum < _console().width - 30 or not rows:
+        return Group(Text(title, "bold"), table)
+    # On a narrow terminal the waits go below, where they do not squeeze the rest.
+    waits = [f"{r['TASK']} waits for {w}" for r in rows for w in r.pop("WAITS FOR").splitlines()]
+    return Group(Text(title, "bold"), _table(rows), *map(Text, waits))
+
+
+def _console() -> "Console":
+    from rich.console import Console
+
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    return console
+
+
+def _table(rows: list[dict[str, str]]) -> "Table":
+    """Leaves out the columns that have nothing to say."""
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
+    columns = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    for name in columns:
+        last = name in ("WAITS FOR", "FOLDER")
+        side: Any = "right" if name in _NUMBERS else "left"
+        table.add_column(name, justify=side, no_wrap=not last, overflow="fold")
+    for row in rows:
+        style = "red" if row["STATE"].startswith(_TROUBLE) else None
+        table.add_row(*(Text(row[name]) for name in columns), style=style)
+    return table
+
+
+def _jobs(cluster: dict[str, Any]) -> str:
+    return ", ".join(f"{count} {job}" for job, count in cluster.get("jobs", {}).items())
+
+
+def _size(count: int | None) -> str:
+    from rich.filesize import decimal
+
+    return "" if count is None else decimal(count)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

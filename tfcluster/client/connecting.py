@@ -1,0 +1,93 @@
+"""`tfcluster.connect`."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from tfcluster.client.control import Control, running_clusters
+from tfcluster.errors import LaunchError, SpecError
+from tfcluster.protocol import directory
+from tfcluster.task.handle import Task
+from tfcluster.task.identity import Identity, read_tf_config
+from tfcluster.task.link import Link
+
+if TYPE_CHECKING:
+    from tfcluster.sync.variable import Variable
+
+
+class Connection:
+    """The shared state of a running cluster. Its methods are those of a task."""
+
+    def __init__(self, task: Task, link: Link | None) -> None:
+        self._task, self._link = task, link
+
+    def __enter__(self) -> "Connection":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def cluster_spec(self) -> dict[str, list[str]]:
+        return self._task.cluster_spec
+
+    def variable(self, name: str, initial: Any = None, **options: Any) -> "Variable":
+        """With the name alone, this waits for a task to create it."""
+        return self._task.variable(name, initial, **options)
+
+    def lock(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+        return self._task.lock(name, timeout)
+
+    def save(self, folder: str | os.PathLike[str], keep: int | None = None) -> str:
+        return self._task.save(folder, keep)
+
+    def restore(self, folder: str | os.PathLike[str]) -> str:
+        return self._task.restore(folder)
+
+    def close(self) -> None:
+        """The cluster and its state stay."""
+        if self._task._shared:
+            self._task._shared.close()
+        if self._link:
+            self._link.close()
+
+
+def connect(cluster: str | Mapping[str, Sequence[str]]) -> Connection:
+    """Reaches the variables of a running cluster, from any process.
+
+    Give a name from `tfcluster ls`, or addresses such as `{"ps": ["host:2222"]}`, which also work
+    for a cluster that something else started. Raises LaunchError if no cluster has that name.
+    """
+    # Snapshots, locks and unfinished updates are kept under a task's name, so each has its own.
+    job = f"tfcluster_client_{os.getpid()}_{secrets.token_hex(3)}"
+    if not isinstance(cluster, str):
+        addresses = _checked(cluster)
+        # Its launcher knows of deaths, and of the server that stands in for a ps.
+        same = (each["name"] for each in running_clusters() if each.get("cluster") == addresses)
+        if not (cluster := next(same, "")):
+            return Connection(Task(Identity(job, 0, addresses), 0, None), None)
+    with Control(cluster) as control:
+        link = Link(directory.address_of(cluster), f"{job}:0")  # waits until there are addresses
+        found = control.ask("describe")
+    if not found["reachable"]:
+        link.close()
+        raise LaunchError(
+            f"{cluster} runs on one other host, and its ports are closed to this one. Start it "
+            f"with `tfcluster up`, or set {found['backend']}.address."
+        )
+    return Connection(Task(Identity(job, 0, link.layout.addresses), 0, link), link)
+
+
+def _checked(cluster: Any) -> dict[str, list[str]]:
+    try:
+        jobs = cluster.as_dict() if hasattr(cluster, "as_dict") else cluster.get("cluster", cluster)
+        config = {"cluster": dict(jobs), "task": {"type": "evaluator"}}
+        return read_tf_config(json.dumps(config)).cluster
+    except (SpecError, AttributeError, TypeError, ValueError):
+        raise SpecError(
+            'connect takes the name of a cluster, or addresses like {"ps": ["host:2222"]}, '
+            f"not {cluster!r:.200}."
+        ) from None

@@ -1,0 +1,93 @@
+"""Talks to the launcher of a running cluster, from any process of the same user."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tfcluster.errors import ClusterTimeout, LaunchError, SpecError
+from tfcluster.protocol import directory
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.connection import Connection
+
+_PATIENCE = 15.0
+
+
+class NotRunning(LaunchError):
+    """No cluster has that name now."""
+
+
+class Control:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        if not (sock := directory.dial(name)):
+            raise NotRunning(_explain_absence(name))
+        self.connection = Connection(sock)
+
+    def __enter__(self) -> "Control":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.close()
+
+    def ask(self, verb: str, task: str = "", patience: float = _PATIENCE) -> dict[str, Any]:
+        try:
+            self.connection.send(m.Request(verb, task))
+        except OSError:
+            raise NotRunning(f"{self.name} has just ended.") from None
+        answer = self.receive(patience)
+        if isinstance(answer, m.Refused):
+            raise (SpecError if answer.bad_spec else LaunchError)(answer.reason)
+        if not isinstance(answer, m.Response):
+            raise NotRunning(f"{self.name} has just ended.")
+        return answer.values
+
+    def receive(self, patience: float) -> m.Message:
+        """The end of the connection is an `Ended` too."""
+        self.connection.socket.settimeout(patience)
+        try:
+            return self.connection.receive()
+        except TimeoutError:
+            raise ClusterTimeout(
+                f"The launcher of {self.name} did not answer in {patience:g} s. If it is suspended "
+                "(Ctrl-Z), bring it back with `fg`. Otherwise check this machine's load."
+            ) from None
+        except (EOFError, OSError):
+            return m.Ended("killed")
+
+
+def running_clusters(patience: float = 3.0) -> Iterator[dict[str, Any]]:
+    """The description of each. One that does not answer has only `name` and `state`."""
+    for name in directory.names():
+        try:
+            with Control(name) as control:
+                yield control.ask("describe", patience=patience)
+        except NotRunning:
+            continue
+        except ClusterTimeout:
+            yield {"name": name, "state": "not answering"}
+
+
+def last_run(name: str) -> Path | None:
+    """The folder of the latest run of that name that began in the current folder."""
+    pattern = re.compile(rf"{re.escape(name)}-(\d{{8}}-\d{{6}})(?:-(\d+))?")
+    found = [(path, pattern.fullmatch(path.name)) for path in Path(".tfcluster/runs").glob("*")]
+    runs = {(match[1], int(match[2] or 0)): path for path, match in found if match}
+    return runs[max(runs)] if runs else None
+
+
+def _explain_absence(name: str) -> str:
+    text = f'No cluster named "{name}" is running.'
+    if folder := last_run(name):
+        try:
+            summary = json.loads((folder / "summary.json").read_text())
+            cause = f" because of {summary['cause']}" if summary["cause"] else ""
+            ending = summary["status"].replace("_", " ").replace("interrupted", "was interrupted")
+            return f"{text} Its last run here {ending}{cause}: see {folder}"
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return f"{text} Its last run here left no summary, so it was killed: see {folder}"
+    if close := difflib.get_close_matches(name, directory.names(), n=1):
+        return f'{text} Did you mean "{close[0]}"?'
+    return f"{text} `tfcluster ls` lists yours on this machine."

@@ -1,0 +1,180 @@
+"""Answers `tfcluster status`, `stacks`, `debug`, `down` and `connect` on a run's control socket."""
+
+import contextlib
+import os
+import socket
+import time
+from dataclasses import asdict
+from typing import Any
+
+from tfcluster.errors import SpecError
+from tfcluster.launcher import events as e
+from tfcluster.launcher.prompts import Prompts, Seat
+from tfcluster.launcher.run import Run
+from tfcluster.launcher.stacks import format_stacks
+from tfcluster.launcher.status import state_of_run, status_of_tasks
+from tfcluster.names import select_tasks
+from tfcluster.peers import PeerState
+from tfcluster.protocol import directory
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.channel import Channel
+from tfcluster.protocol.framing import encode
+from tfcluster.system.linux import is_own_user
+from tfcluster.system.loopback import all_on_loopback
+
+STATUS_FORMAT = 1
+
+
+class _Visit:
+    def __init__(self, sock: socket.socket, channel: Channel) -> None:
+        self.socket, self.channel = sock, channel
+        self.name = ""
+        """What a process that uses the shared state calls itself."""
+        self.seat: Seat | None = None
+
+
+class Control:
+    """A run that cannot have a socket goes on without one."""
+
+    def __init__(self, run: Run, prompts: Prompts, kind: str) -> None:
+        """`kind` says what launched it: "run", "up" or "launch"."""
+        self._run, self._prompts, self._kind = run, prompts, kind
+        self._visits: set[_Visit] = set()
+        self._began = time.monotonic()
+        try:
+            run.name, self._listener = directory.listen(run.spec.name)
+        except OSError as error:
+            run.warn(f"`tfcluster status` and the like cannot reach this run: {error.strerror}.")
+            return
+        self._listener.setblocking(False)
+        self._listen()
+        run.news_readers.append(self._pass_on)
+        run.observers.append(self._on_event)
+        run.cleanup.callback(self._close)
+
+    def _listen(self) -> None:
+        self._run.loop.on_readable(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except BlockingIOError:
+            return
+        except OSError:  # out of descriptors: wait for some, rather than spin
+            self._run.loop.on_readable(self._listener.fileno(), None)
+            self._run.loop.later(0.1, self._listen)
+            return
+        if not is_own_user(sock):
+            sock.close()
+            return
+        fd = sock.fileno()
+        hear, part = lambda message: self._hear(visit, message), lambda: self._part(visit)
+        visit: _Visit = _Visit(sock, Channel(self._run.loop, fd, fd, hear, part))
+        self._visits.add(visit)
+
+    def _hear(self, visit: _Visit, message: m.Message) -> None:
+        match message:
+            case m.Request(verb=str(), task=str()):
+                try:
+                    self._serve(visit, message)
+                except SpecError as error:
+                    visit.channel.send(m.Refused(str(error), bad_spec=True))
+            case m.Typed(stop=str()) if visit.seat:
+                self._prompts.on_typed(visit.seat, message)
+            case m.Hello(task=str()) if message.task not in self._run.supervisor.roster:
+                visit.name = message.task
+                self._introduce(visit)
+            case m.NeedState() if self._run.layout.addresses:
+                self._run.dispatch(message)
+            case m.Notice(text=str()):
+                self._run.warn(message.text)
+            case _:
+                visit.channel.close()
+
+    def _serve(self, visit: _Visit, request: m.Request) -> None:
+        run = self._run
+
+        def answer(**more: Any) -> None:
+            visit.channel.send(m.Response({**self._describe(), **more}))
+
+        running = [task.name for task in run.supervisor.roster if task.now.running]
+        jobs = {name: range(job.replicas) for name, job in run.spec.jobs.items()}
+        chosen = select_tasks(jobs, request.task) if request.task else run.spec.tasks
+        match request.verb:
+            case "describe":
+                answer(logs={task: run.logs.readable_path(task) for task in chosen})
+            case "status":
+                prompts = self._prompts.tasks
+                survey = m.Survey(running, holdings=run.supervisor.roster.state_in_use)
+                run.ask(survey, lambda got: answer(tasks=status_of_tasks(run, got, prompts)))
+            case "stacks":
+                idle = dict.fromkeys(chosen, "(not running)")
+                question = m.DumpStacks([task for task in running if task in idle])
+                run.ask(question, lambda got: answer(stacks=format_stacks({**idle, **got})))
+            case "down":
+                answer()
+                run.console.say("Stopping the tasks, as `tfcluster down` asks.")
+                run.dispatch(e.Close())
+            case "debug" | "window" if len(chosen) > 1:
+                raise SpecError(f"Name one task to debug, such as {chosen[0]}.")
+            case "debug" | "window" if not visit.seat:
+                visit.seat = Seat(visit.channel.send, chosen[0])
+                answer(logs={chosen[0]: run.logs.readable_path(chosen[0])})
+                self._prompts.add_seat(visit.seat, break_in=request.verb == "debug")
+            case _:
+                raise SpecError("That cluster runs another version of tfcluster. Use that one.")
+
+    def _describe(self) -> dict[str, Any]:
+        run = self._run
+        return {
+            "format": STATUS_FORMAT,
+            "name": run.name,
+            "state": state_of_run(run),
+            "started_by": self._kind,
+            "pid": os.getpid(),
+            "seconds": round(time.monotonic() - self._began, 1),
+            "backend": run.spec.backend,
+            "folder": str(run.folder.path) if run.folder and run.logs.folder else None,
+            "jobs": {name: job.replicas for name, job in run.spec.jobs.items()},
+            "cluster": run.layout.addresses,
+            "reachable": run.has_visitors
+            or run.spec.backend == "local"
+            or not all_on_loopback(run.layout.addresses),
+            "timeouts": asdict(run.spec.timeouts),
+        }
+
+    def _introduce(self, visit: _Visit) -> None:
+        if self._run.layout.addresses:
+            for task in self._run.supervisor.roster:
+                visit.channel.send(m.News(task.name, asdict(task.peer)))
+            visit.channel.send(m.Hold(self._run.clock.held))
+            visit.channel.send(self._run.layout)
+
+    def _on_event(self, event: e.Event | e.Conclude) -> None:
+        if isinstance(event, e.Begin):
+            for visit in filter(lambda visit: visit.name, self._visits):
+                self._introduce(visit)
+
+    def _pass_on(self, news: m.News | m.Hold) -> None:
+        for visit in self._visits:
+            if visit.name:
+                visit.channel.send(news)
+
+    def _part(self, visit: _Visit) -> None:
+        self._visits.discard(visit)
+        visit.socket.close()
+        if visit.seat:
+            self._prompts.remove_seat(visit.seat)
+        if visit.name:  # so that a lock or a half-made update of its own does not hold up the tasks
+            gone = PeerState(alive=False, gone=True, departures=1, reason="disconnected")
+            self._run.send(m.News(visit.name, asdict(gone)))
+
+    def _close(self) -> None:
+        directory.stop_listening(self._run.name, self._listener)
+        outcome = self._run.supervisor.outcome
+        last = m.Ended(outcome.status if outcome else "failed")
+        for visit in self._visits:
+            with contextlib.suppress(OSError), visit.socket:
+                if not visit.channel.backlog:
+                    visit.socket.send(b"".join(encode(last)))
+                visit.socket.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold a copy

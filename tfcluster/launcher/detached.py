@@ -1,0 +1,120 @@
+"""`tfcluster up`: runs a spec in a process that outlives the command, and its terminal."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+from tfcluster.backends.local import AgentPool
+from tfcluster.errors import LaunchError, SpecError, TFClusterError
+from tfcluster.launcher import events as e
+from tfcluster.launcher.console import Console
+from tfcluster.launcher.control import Control
+from tfcluster.launcher.folder import RunFolder
+from tfcluster.launcher.foreground import narrate_and_execute
+from tfcluster.launcher.outlet import Outlet
+from tfcluster.launcher.prompts import Prompts
+from tfcluster.launcher.run import Run
+from tfcluster.protocol import directory
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.connection import Connection
+from tfcluster.spec import Spec
+
+
+def start_detached(spec: Spec, run_dir: Path | None) -> tuple[int, str, m.Addresses]:
+    """Returns an exit status, and the name and addresses if the cluster is up.
+
+    Until then the launcher's messages are printed here, and it stops if this process does.
+    """
+    _refuse_taken(spec.name)
+    ours, theirs = socket.socketpair()
+    sys.stdout.flush()
+    launcher = os.fork()
+    if not launcher:
+        ours.close()
+        _Detached(theirs).run(spec, run_dir)
+    theirs.close()
+    for number in (signal.SIGINT, signal.SIGTERM):  # it is our child, so the pid stays its own
+        signal.signal(number, lambda number, _: os.kill(launcher, number))
+    with contextlib.suppress(EOFError), ours:
+        connection = Connection(ours)
+        while isinstance(message := connection.receive(), m.Notice):
+            print(message.text, end="", file=sys.stderr, flush=True)
+        assert isinstance(message, m.Response)
+        return 0, message.values["name"], message.values["cluster"]
+    code = os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
+    return (128 - code if code < 0 else code), "", {}
+
+
+def _refuse_taken(name: str) -> None:
+    if other := directory.dial(name):
+        other.close()
+        raise LaunchError(
+            f"A cluster named {name} is running already. End it with `tfcluster down {name}`, "
+            "or give this one another name with --set name=OTHER."
+        )
+
+
+class _Detached:
+    def __init__(self, starter: socket.socket) -> None:
+        self._starter: Connection | None = Connection(starter)
+        self._fd = starter.fileno()
+
+    def run(self, spec: Spec, run_dir: Path | None) -> NoReturn:
+        code = 1
+        try:
+            self._leave_the_terminal()
+            code = self._launch(spec, RunFolder(spec.name, run_dir))
+        except TFClusterError as error:
+            self._write(f"tfcluster: {error}\n")
+            code = 2 if isinstance(error, SpecError) else 1
+        except BaseException:
+            self._write(traceback.format_exc())
+        finally:
+            os._exit(code)
+
+    def _leave_the_terminal(self) -> None:
+        """Whoever reads the command's output waits until no process has that pipe open."""
+        os.setsid()
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1, 2):
+            os.dup2(nothing, fd)
+        os.closerange(3, self._fd)
+        os.closerange(self._fd + 1, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
+
+    def _launch(self, spec: Spec, folder: RunFolder) -> int:
+        console = Console(spec.tasks, err=Outlet(self._write))
+        self._run = run = Run(spec, console, folder, AgentPool(), has_visitors=True)
+        Control(run, Prompts(run, spec.timeouts.sync), "up")
+        if run.name != spec.name:
+            _refuse_taken(spec.name)  # by another `up` in the same instant
+        run.observers.append(self._on_event)
+        run.loop.on_readable(self._fd, self._on_starter_gone)
+        return narrate_and_execute(run, folder)
+
+    def _on_event(self, event: e.Event | e.Conclude) -> None:
+        run = self._run
+        if isinstance(event, e.Begin) and run.folder:
+            with contextlib.suppress(OSError), open(run.folder.launcher_log, "wb") as log:
+                os.dup2(log.fileno(), 2)
+        elif self._starter and run.supervisor.all_ready and not run.supervisor.outcome:
+            run.console.flush(1)
+            starter, self._starter = self._starter, None
+            run.loop.on_readable(self._fd, None)
+            with contextlib.suppress(OSError), starter.socket:
+                starter.send(m.Response({"name": run.name, "cluster": run.layout.addresses}))
+
+    def _on_starter_gone(self) -> None:
+        self._run.loop.on_readable(self._fd, None)
+        self._run.dispatch(m.Interrupted(signal.SIGHUP))
+
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, text.encode(errors="replace"))
+        with contextlib.suppress(OSError):
+            if starter := self._starter:
+                starter.send(m.Notice(text))

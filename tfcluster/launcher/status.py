@@ -1,0 +1,57 @@
+"""What each task is doing, from the launcher's records and the agents' survey."""
+
+from collections.abc import Collection
+from typing import Any
+
+from tfcluster.launcher.records import TaskRecord
+from tfcluster.launcher.run import Run
+from tfcluster.names import index_of, job_of
+
+
+def state_of_run(run: Run) -> str:
+    supervisor = run.supervisor
+    if supervisor.outcome:
+        return "stopping"
+    if supervisor.restarting:
+        return "restarting"
+    return "running" if supervisor.all_ready else "starting"
+
+
+def status_of_tasks(
+    run: Run, survey: dict[str, Any], at_prompts: Collection[str]
+) -> dict[str, dict[str, Any]]:
+    waits, rows = run.barriers.rounds.waits(), {}
+    for task in run.supervisor.roster:
+        seen = survey.get(task.name, {})
+        if isinstance(seen, str):  # why its host gave none
+            seen = {"state": "unreachable"}
+        addresses = run.layout.addresses.get(job_of(task.name))
+        rows[task.name] = {
+            "state": "debugging" if task.name in at_prompts else _state(task, seen.get("state")),
+            "host": run.fleet.placement[task.name],
+            "address": addresses[index_of(task.name)]
+            if addresses
+            else run.layout.state_servers.get(task.name),
+            "pid": task.now.pid,
+            "restarts": task.restarts,
+            "exit_code": task.now.exit_code,
+            "cpu_percent": seen.get("cpu_percent"),
+            "memory_bytes": seen.get("memory_bytes"),
+            "gpus": seen.get("gpus", []),
+            "held_bytes": seen.get("held_bytes"),
+            "waiting_for": [*waits.get(task.name, ()), *seen.get("waiting_for", ())],
+        }
+    return rows
+
+
+def _state(task: TaskRecord, seen: str | None) -> str:
+    life = task.now
+    if life.restart_due:
+        return "restarting"
+    if life.running and seen in ("paused", "unreachable"):
+        return seen
+    if life.running:
+        return "stopping" if life.ended_by else (seen or "running") if life.ready else "starting"
+    if life.lost_with:
+        return "lost"
+    return "done" if task.done else "stopped" if life.ended_by else "failed"

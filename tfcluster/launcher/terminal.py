@@ -1,0 +1,84 @@
+"""A task's pdb prompt on this process's terminal."""
+
+import os
+from collections.abc import Callable
+
+from tfcluster.protocol import messages as m
+from tfcluster.protocol.loop import Loop
+
+_BANNERS = {
+    "breakpoint": "is at a breakpoint",
+    "exception": "raised an exception. `c` or `q` lets it fail",
+    "attached": "is stopped. `c`, `q` or Ctrl-D lets it go on",
+}
+
+
+def owns_keyboard() -> bool:
+    """Whether stdin is a terminal that this process may read. In the background it is stopped."""
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+class Terminal:
+    """It reads stdin only while a prompt asks, and keeps lines that were typed ahead."""
+
+    def __init__(
+        self, loop: Loop, write: Callable[[str], None], send: Callable[[m.Typed], None]
+    ) -> None:
+        self._loop, self._write, self._send = loop, write, send
+        self._typed = b""
+        self._asker: m.Said | None = None
+        self._stepping: str | None = None
+
+    def show(self, message: m.Message) -> None:
+        match message:
+            case m.Stopped() if message.task != self._stepping:
+                banner = _BANNERS[message.reason]
+                self._write(f"tfcluster: {message.task} {banner}. Timeouts are held.\n")
+            case m.Said():
+                self._write(message.data.decode(errors="replace"))
+                if message.asks:
+                    self._asker = message
+                    self._listen()
+            case m.Resumed():
+                if self._asker:
+                    self._write("\n")
+                self._stop_listening()
+                self._stepping = message.task if message.how == "step" else None
+
+    def _listen(self) -> None:
+        if b"\n" in self._typed:
+            self._answer()
+            return
+        try:
+            self._loop.on_readable(0, self._read)
+        except OSError:  # a file or /dev/null, which never blocks
+            self._read()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(0, 1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._typed += data
+        if data:
+            self._listen()
+        else:
+            self._answer()
+
+    def _answer(self) -> None:
+        line, newline, self._typed = self._typed.partition(b"\n")
+        if not newline or not os.isatty(0):  # a terminal has shown it already
+            self._write(line.decode(errors="replace") + "\n")
+        asker = self._asker
+        self._stop_listening()
+        if asker:
+            self._send(m.Typed(asker.task, asker.stop, line + b"\n" if line or newline else b""))
+
+    def _stop_listening(self) -> None:
+        self._asker = None
+        self._loop.on_readable(0, None)

@@ -1,0 +1,20 @@
+"""Under `run --trace`, sends this process's timeline to the launcher as it goes."""
+
+import os
+
+from tfcluster.protocol.connection import Connection
+from tfcluster.protocol.messages import Traced
+from tfcluster.tracing.recorder import Recorder
+
+_recorders: list[Recorder] = []
+
+
+def start() -> None:
+    task, agent = os.environ["TFCLUSTER_TASK"], Connection.to_agent(os.environ["TFCLUSTER_AGENT"])
+    _recorders.append(Recorder(lambda chunk: agent.send(Traced(task, chunk))))
+
+
+def stop() -> None:
+    """For a process that ends without running its exit hooks."""
+    while _recorders:
+        _recorders.pop().stop()
