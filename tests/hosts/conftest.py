@@ -1,35 +1,22 @@
-"""The services start once in each test process that needs them, which takes a second or two."""
+"""A service starts once in each test process that needs it, which takes half a second."""
 
-import contextlib
-import tempfile
-from pathlib import Path
+from functools import partial
 
 import pytest
+from hosts.services import Service
 from hosts.slurm import Slurm
 from hosts.sshd import Sshd
-from network import Network
-
-
-@contextlib.contextmanager
-def _running(service, names):
-    # Not under pytest's folders, whose paths are too long for a Unix socket.
-    with (
-        tempfile.TemporaryDirectory(prefix="tfcluster-test-") as folder,
-        Network(names) as network,
-        service(network, Path(folder)) as running,
-    ):
-        yield running
 
 
 @pytest.fixture(scope="session")
 def sshd_service():
-    with _running(Sshd, ["a", "b", "c"]) as service:
+    with Sshd.running() as service:
         yield service
 
 
 @pytest.fixture(scope="session")
 def slurm_service():
-    with _running(Slurm, ["a", "b"]) as service:
+    with Slurm.running() as service:
         yield service
 
 
@@ -45,3 +32,22 @@ def slurm(slurm_service):
     """A Slurm with the nodes a and b."""
     yield slurm_service
     slurm_service.reset()
+
+
+@pytest.fixture
+def local():
+    with Service.running() as service:
+        yield service
+
+
+@pytest.fixture(params=["local", "sshd", "slurm"])
+def site(request):
+    """Each back end in turn."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def run_there(site, run_spec):
+    """Like `run_spec`, on that back end."""
+    entry = [*site.prefix, "env", *map("=".join, site.admit().items())]
+    return partial(run_spec, prefix=entry, **site.settings())

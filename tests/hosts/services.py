@@ -1,16 +1,26 @@
 """What the real sshd and the real Slurm of these tests have in common."""
 
+import contextlib
 import subprocess
+import tempfile
+from pathlib import Path
 
 import psutil
+from network import Network
 from waiting import until
 
 from tfcluster.system.processes import describe, kill_all
 
 
 class Service:
-    """Daemons on the hosts of a network of their own, with all their files in `folder`."""
+    """Daemons on the hosts of a network of their own, with all their files in `folder`.
 
+    This class itself has no host but the launcher's, and so stands for `backend: local`.
+    """
+
+    HOSTS: tuple[str, ...] = ()
+    CLIENTS: tuple[str, ...] = ()
+    """The programs through which a launcher uses the service."""
     HELPERS: tuple[str, ...] = ()
     """The service's own processes for a session, which end a little after it."""
 
@@ -19,6 +29,27 @@ class Service:
         self.hosts = network.hosts
         self.prefix = network.launcher.enter_named()
         self._daemons, self._lasting = [], []
+
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls):
+        # Not under pytest's folders, whose paths are too long for a Unix socket.
+        with (
+            tempfile.TemporaryDirectory(prefix="tfcluster-test-") as folder,
+            Network(cls.HOSTS) as network,
+            contextlib.closing(cls(network, Path(folder))) as service,
+        ):
+            service._set_up()
+            service._lasting = service.processes()
+            yield service
+
+    def settings(self):
+        """The keys of a spec that runs on these hosts."""
+        return {}
+
+    def admit(self):
+        """Returns the variables that a launcher needs, once there is room for its cluster."""
+        return {}
 
     def processes(self):
         """All that runs on any host, the launcher's included, but the daemons."""
@@ -42,19 +73,13 @@ class Service:
     def logs(self):
         return "".join(f"== {log.name}\n{log.read_text()}" for log in self.folder.glob("*.log"))
 
-    def __enter__(self):
-        try:
-            self._set_up()
-        except BaseException:
-            self.__exit__()
-            raise
-        self._lasting = self.processes()
-        return self
-
-    def __exit__(self, *error):
+    def close(self):
         for daemon in self._daemons:
             daemon.kill()
             daemon.wait()
+
+    def _set_up(self):
+        pass
 
     def _is_part(self, process):
         try:

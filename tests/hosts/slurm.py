@@ -39,11 +39,13 @@ PartitionName=main Nodes=ALL Default=YES
 class Slurm(Service):
     """Run Slurm's commands behind `prefix`."""
 
+    HOSTS = ("a", "b")
+    CLIENTS = ("srun", "scontrol")
     HELPERS = ("slurmstepd", "slurmd", "slurmctld", "slurmscriptd", "munged")
 
     def _set_up(self):
         require("slurmctld", "slurmd", "sbatch", "munged", "nft")
-        folder, nodes = self.folder, ",".join(host.name for host in self.hosts)
+        folder, nodes = self.folder, ",".join(self.HOSTS)
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder, nodes=nodes))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
@@ -67,6 +69,15 @@ class Slurm(Service):
         for host in self.hosts:
             self._start(f"slurmd-{host.name}", [*host.enter_named(), "slurmd", "-D"], env)
         self._wait_until(self._is_free)
+
+    def settings(self, **options):
+        return {"backend": "slurm", "slurm": options}
+
+    def admit(self, *options):
+        """Makes an allocation, of both whole nodes unless `options` are given."""
+        options = options or ("--nodes=2", "--ntasks=8")
+        self.ask("salloc", "--no-shell", "--quiet", "--job-name=admitted", *options)
+        return {"SLURM_JOB_ID": self.ask("squeue", "--noheader", "--name=admitted", "--format=%A")}
 
     def ask(self, *argv):
         """The output of one of Slurm's commands."""

@@ -40,6 +40,8 @@ KexAlgorithms curve25519-sha256
 class Sshd(Service):
     """Run a launcher behind `prefix`, and give its ssh `args`."""
 
+    HOSTS = ("a", "b", "c")
+    CLIENTS = ("ssh",)
     HELPERS = ("sshd", "sshd-session", "sshd-auth")
     PRIVATE = Path("/run/private")
 
@@ -56,9 +58,8 @@ class Sshd(Service):
         self._wait_until(lambda: self.logs().count("Server listening") == len(self.hosts))
 
     def settings(self, **options):
-        """The keys of a spec that runs on these hosts."""
         ssh = {"python": sys.executable, "args": self.args, **options}
-        return {"backend": "ssh", "hosts": [host.name for host in self.hosts], "ssh": ssh}
+        return {"backend": "ssh", "hosts": list(self.HOSTS), "ssh": ssh}
 
     def new_key(self, name):
         """Makes NAME.key in the folder, and returns the public half."""

@@ -1,0 +1,152 @@
+"""What every back end does with commands. Only the back end's own keys differ in the specs."""
+
+import json
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+from hosts.hostile import HOSTILE
+from programs import ROOT
+from waiting import until
+
+from tfcluster.system.processes import describe
+
+LINGERING = """
+    subprocess.run("setsid sleep 600 &", shell=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("got TERM")))
+    print("up")
+    signal.pause()
+"""
+
+
+def workers(command, replicas=3, **job):
+    return {"worker": {"replicas": replicas, "command": command, **job}}
+
+
+def test_a_collective_strategy_trains(site, run_there):
+    jobs = workers("python multi_worker.py", replicas=2)
+    run = run_there(jobs, workdir=str(ROOT / "examples")).finish(seconds=200)
+    (accuracy,) = re.findall(r"held-out accuracy: (\S+)", run.screen)
+    assert float(accuracy) >= 0.95
+    site.assert_idle()
+
+
+def test_tasks_run_on_their_hosts_and_meet(site, run_there, script):
+    command = script("""
+        import tfcluster
+        task = tfcluster.current_task()
+        hosts = task.gather("hosts", socket.gethostname())
+        print(json.dumps([hosts, task.cluster_spec["worker"]]))
+    """)
+    run = run_there(workers(command)).finish()
+    (said,) = {line for index in range(3) for line in run.lines_of(f"worker:{index}")}
+    names, addresses = json.loads(said)
+    hosts = [*site.hosts, *site.hosts][:3]
+    assert names == ([host.name for host in hosts] or ["launcher"] * 3)
+    expected = [host.address for host in hosts] or ["127.0.0.1"] * 3
+    assert [address.rpartition(":")[0] for address in addresses] == expected
+    assert run.screen.count("no authentication") == bool(hosts)
+    site.assert_idle()
+
+
+def test_the_root_cause_is_told_from_its_consequences(site, run_there, script):
+    command = script("""
+        import tfcluster
+        task = tfcluster.current_task()
+        task.barrier("up").wait()
+        if me == "worker:1":
+            print("last words")
+            os._exit(7)
+        task.barrier("never").wait()
+    """)
+    run = run_there(workers(command)).finish(7)
+    assert re.search(r"Root cause: worker:1 .*exited with code 7", run.screen)
+    assert (run.summary["status"], run.summary["cause"]) == ("failed", "worker:1")
+    assert run.log("worker:1") == b"last words\n"
+    site.assert_idle()
+
+
+def test_term_stops_every_task_with_grace(site, run_there, script):
+    run = run_there(workers(script(LINGERING)))
+    run.expect(r"\| up", 3)
+    run.process.terminate()
+    assert run.finish(143).screen.count("got TERM") == 3
+    assert run.summary["status"] == "interrupted"
+    site.assert_idle()
+
+
+def test_a_killed_launcher_leaves_nothing(site, run_there, script):
+    run = run_there(workers(script(LINGERING)))
+    run.expect(r"\| up", 3)
+    until(lambda: site.strays().count("sleep 600") == 3)
+    run.process.kill()
+    until(lambda: not site.processes(), explain=site.strays)
+
+
+@pytest.mark.parametrize("victims", [[0], [1], [0, 1]], ids=["warden", "agent", "both"])
+def test_a_killed_agent_fails_the_run_and_leaves_nothing(site, run_there, script, victims):
+    run = run_there(workers(script(LINGERING)))
+    run.expect(r"\| up", 3)
+    host = site.hosts[1] if site.hosts else site.network.launcher
+    agents = [each for each in host.processes() if "tfcluster.agent" in describe(each)]
+    agents = sorted(agents, key=lambda each: each.parent() in agents)
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for victim in victims:
+            agents[victim].send_signal(number)
+    run.finish(1)
+    assert re.search(r"Root cause: .*(agent|connection to b)", run.screen)
+    site.assert_idle()
+
+
+def test_text_stays_text_and_secrets_are_on_no_command_line(site, run_there, script, tmp_path):
+    workdir = tmp_path / "-a b'c\"$HOME\n`x`"
+    workdir.mkdir()
+    script("""
+        print(json.dumps([sys.argv[1:], [os.environ[f"V {i}"] for i in range(7)], os.getcwd()]))
+        sys.stdout.flush()
+        os.write(1, bytes(range(256)) * 1000)
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+    """)
+    env = {f"V {index}": text for index, text in enumerate(HOSTILE)}
+    jobs = workers(["python", "../script.py", *HOSTILE], env={"KEY": "s3cr3t-of-the-job"})
+    run = run_there(jobs, env={**env, "TOKEN": "s3cr3t-of-all"}, workdir=str(workdir))
+    run.expect(r'\| \[\["-rf"', 3)
+    assert [each for each in site.processes() if "s3cr3t" in command_line(each)] == []
+    (workdir / "go").touch()
+    run.finish()
+    for index in range(3):
+        said, _, noise = run.log(f"worker:{index}").partition(b"\n")
+        assert json.loads(said) == [HOSTILE, HOSTILE, str(workdir)]
+        assert noise == bytes(range(256)) * 1000
+    assert not list(tmp_path.rglob("pwned"))
+    assert "s3cr3t" not in run.screen + site.logs()
+
+
+def test_the_launching_process_coordinates_a_strategy(site, program, script):
+    script("""
+        import tensorflow as tf, tfcluster
+        with tfcluster.launch(ps=1, worker=1, **json.loads(sys.argv[1])) as cluster:
+            strategy = tf.distribute.ParameterServerStrategy(cluster.resolver())
+            coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+            with strategy.scope():
+                weight = tf.Variable(0.0)
+            step = tf.function(lambda: weight.assign_sub(0.5 * (weight - 3)))
+            for _ in range(30):
+                coordinator.schedule(step)
+            coordinator.join()
+            print(f"learnt {float(weight):.2f} on {weight.device}", flush=True)
+    """)
+    entry = [*site.prefix, "env", *map("=".join, site.admit().items())]
+    run = program(*entry, sys.executable, "script.py", json.dumps(site.settings()))
+    assert "learnt 3.00 on /job:ps" in run.finish(seconds=200).screen
+    site.assert_idle()
+
+
+def command_line(process):
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""

@@ -1,0 +1,141 @@
+"""What every back end does with functions. All of these tests share one cluster on each."""
+
+import os
+import shlex
+import shutil
+import socket
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hosts.services import Service
+from hosts.slurm import Slurm
+from hosts.sshd import Sshd
+from sync.barrier_contract import BarrierContract, names
+
+import tfcluster
+
+
+@pytest.fixture(scope="module", params=[Service, Sshd, Slurm], ids=["local", "ssh", "slurm"])
+def launched(request):
+    """This process is on none of the service's hosts, so its clients are made to run on one."""
+    with request.param.running() as site, pytest.MonkeyPatch.context() as patch:
+        for client in site.CLIENTS:
+            argv = shlex.join([*site.prefix, shutil.which(client)])
+            (site.folder / client).write_text(f'#!/bin/sh\nexec {argv} "$@"\n')
+            (site.folder / client).chmod(0o755)
+        for name, value in site.admit().items():
+            patch.setenv(name, value)
+        patch.setenv("PATH", str(site.folder), prepend=os.pathsep)
+        jobs = {"ps": 1, "worker": {"replicas": 4, "server": False}}
+        with tfcluster.launch(jobs=jobs, echo=False, **site.settings()) as cluster:
+            yield site, cluster
+        site.assert_idle()
+
+
+@pytest.fixture
+def cluster(launched):
+    return launched[1]
+
+
+def test_functions_run_on_every_host_and_large_values_travel_both_ways(launched):
+    site, cluster = launched
+    noise = np.random.default_rng(0).bytes(3_000_000)
+    results = cluster.run(lambda task, data: (socket.gethostname(), data[::-1]), noise)
+    assert {host for host, _ in results} == set(site.HOSTS or [socket.gethostname()])
+    assert [data == noise[::-1] for _, data in results] == [True] * 4
+
+
+def test_an_error_comes_back_with_its_task_and_traceback(cluster):
+    def divide(task):
+        return 1 / (task.index - 2)
+
+    with pytest.raises(tfcluster.TaskFailed, match=r"(?s)in divide.*ZeroDivisionError") as caught:
+        cluster.run(divide)
+    assert caught.value.task == "worker:2"
+
+
+def test_a_restarted_task_keeps_its_address_and_serves_there(cluster):
+    def serve(task):
+        return task.attempt, task.server.target.rpartition(":")[2]
+
+    worker = cluster["worker:0"]
+    address, ((attempt, _),) = worker.address, cluster.run(serve, on=worker.name)
+    worker.restart()
+    assert worker.address == address
+    assert cluster.run(serve, on=worker.name) == [(attempt + 1, address.rpartition(":")[2])]
+
+
+def test_no_update_of_a_variable_is_lost_or_read_half_applied(cluster):
+    def update(task):
+        counter, large = task.variable("counter", 0), task.variable("large", np.zeros(500_000))
+        drawn = [int(counter.fetch_add(1)) for _ in range(25)]
+        for _ in range(3):
+            large.assign_add(np.ones(500_000))
+            assert np.ptp(large.read()) == 0
+        guarded = task.variable("guarded", 0)
+        with task.lock("lock"):
+            guarded.assign(guarded.read() + 1)
+        task.barrier("updated", via="server").wait()
+        return drawn, (large.read()[0], int(guarded.read()))
+
+    drawn, totals = zip(*cluster.run(update, timeout=120), strict=True)
+    assert sorted(np.concatenate(drawn)) == list(range(100))
+    assert totals == ((12, 4),) * 4
+
+
+def test_replicas_train_in_step(cluster):
+    def train(task):
+        import tensorflow as tf
+
+        weight = tf.Variable([0.0])
+        shared = task.share([weight], mode="sync")
+        for _ in range(20):
+            weight.assign_sub(0.5 * (weight - task.index))
+            shared.sync()
+        return float(weight[0])
+
+    assert cluster.run(train, timeout=120) == pytest.approx([1.5] * 4, abs=1e-3)
+
+
+class FirstWorkers:
+    """Makes the shared cluster look like a new one with fewer workers."""
+
+    def __init__(self, cluster, count):
+        self._cluster, self._group = cluster, names(count)
+
+    def __getitem__(self, name):
+        return self._cluster[name]
+
+    def submit(self, function, *args, on=None):
+        return self._cluster.submit(self._narrowed(function), *args, on=on or self._group)
+
+    def run(self, function, *args, on=None):
+        return self._cluster.run(self._narrowed(function), *args, on=on or self._group)
+
+    def _narrowed(self, function):
+        group = self._group
+
+        def call(task, *args):
+            def barrier(name, among, via):
+                return task.barrier(name, among or group, via)
+
+            return function(
+                SimpleNamespace(name=task.name, index=task.index, barrier=barrier), *args
+            )
+
+        return call
+
+
+class TestBarriers(BarrierContract):
+    ROUNDS = 300
+
+    @pytest.fixture
+    def via(self):
+        return "auto"
+
+    @pytest.fixture
+    def workers(self, cluster):
+        yield lambda count: FirstWorkers(cluster, count)
+        for name in names(4):
+            cluster[name].restart()

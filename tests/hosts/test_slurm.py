@@ -1,0 +1,183 @@
+"""Jobs on a real Slurm with two nodes of 4 CPUs and 2 GPUs."""
+
+import json
+import re
+
+import pytest
+from hosts.hostile import HOSTILE
+from programs import TFCLUSTER
+from waiting import PATIENCE, until
+
+from tfcluster.backends.allocation import Allocation, Share
+from tfcluster.spec import spec_from_dict
+
+SHARE = ["sh", "-c", "echo $(hostname) $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"]
+WAITING = {"worker": {"replicas": 2, "command": ["sh", "-c", "echo up; exec sleep 600"]}}
+
+
+class Job:
+    def __init__(self, slurm, folder, number):
+        self._slurm, self._folder, self.number = slurm, folder, number
+
+    @property
+    def screen(self):
+        path = self._folder / f"slurm-{self.number}.out"
+        return path.read_text() if path.exists() else ""
+
+    def wait_until_up(self):
+        until(lambda: self.screen.count("| up") == 2, explain=lambda: self.screen)
+
+    def finish(self, state, status):
+        """Checks Slurm's state and the run's status, and that nothing is left."""
+        ask = self._slurm.ask
+        until(lambda: not ask("squeue", "--noheader"), explain=lambda: self.screen)
+        assert self._slurm.job(self.number)["JobState"] == state, self.screen
+        self._slurm.assert_idle()
+        (summary,) = self._folder.glob(".tfcluster/runs/*/summary.json")
+        assert json.loads(summary.read_text())["status"] == status, self.screen
+        return self
+
+
+@pytest.fixture
+def submit(slurm, program, tmp_path):
+    def submit(jobs, *args, code=0, **settings):
+        (tmp_path / "spec.yaml").write_text(json.dumps({"jobs": jobs, **settings}))
+        run = program(*slurm.prefix, *TFCLUSTER, "submit", "spec.yaml", *args)
+        assert run.process.wait(PATIENCE) == code, run.screen
+        return Job(slurm, tmp_path, *run.expect(r"Submitted batch job (\d+)"))
+
+    return submit
+
+
+@pytest.fixture
+def run_inside(slurm, run_spec):
+    """Runs a spec behind a command such as salloc."""
+
+    def run(entry, jobs, **settings):
+        prefix = [*slurm.prefix, *entry.split()]
+        return run_spec(jobs, prefix=prefix, **{**slurm.settings(), **settings})
+
+    return run
+
+
+def shares(run):
+    return [line for _, line in sorted(re.findall(r"(?m)^(\w+:\d) *\| (.*)$", run.screen))]
+
+
+def test_a_queued_job_runs_the_spec_as_it_was_submitted(slurm, submit, script, tmp_path):
+    script("print(json.dumps([socket.gethostname(), sys.argv[1:], os.environ['TEXT']]))")
+    jobs = {"worker": {"command": ["python", "script.py", *HOSTILE]}}
+    args = ["--set", "jobs.worker.replicas=2", "--", "--hold", "-N", "2", "--export=NONE"]
+    settings = {"backend": "ssh", "hosts": ["elsewhere"], "env": {"TEXT": "".join(HOSTILE)}}
+    job = submit(jobs, *args, **settings)
+    (tmp_path / "spec.yaml").unlink()
+    slurm.ask("scontrol", "release", job.number)
+    job.finish("COMPLETED", "succeeded")
+    assert [*map(json.loads, shares(job))] == [[node, HOSTILE, "".join(HOSTILE)] for node in "ab"]
+
+
+def test_the_jobs_exit_status_is_the_runs(slurm, submit):
+    command = ["sh", "-c", "[ {index} = 1 ] && exit 7; exec sleep 600"]
+    job = submit({"worker": {"replicas": 2, "command": command}}, "--", "-N2", "--wait", code=7)
+    assert "Root cause: worker:1" in job.finish("FAILED", "failed").screen
+    assert slurm.job(job.number)["ExitCode"] == "7:0"
+
+
+def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
+    command = script("""
+        subprocess.run("setsid sh -c 'trap \\"\\" TERM; exec sleep 600' &", shell=True)
+        if me == "worker:0":
+            signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), print("saved"), os._exit(0)))
+        print("up")
+        signal.pause()
+    """)
+    jobs = {"worker": {"replicas": 2, "command": command, "restarts": 3}}
+    job = submit(jobs, "--", "-N2", timeouts={"stop": 3})
+    job.wait_until_up()
+    slurm.ask("scancel", job.number)
+    screen = job.finish("CANCELLED", "interrupted").screen
+    assert f"Slurm job {job.number} was cancelled" in screen
+    assert "| saved" in screen
+    assert not re.search("Root cause|Restarting", screen)
+    assert slurm.job(job.number)["ExitCode"] == "143:0"
+
+
+def test_the_time_limit_is_an_interruption_and_leaves_nothing(slurm, submit):
+    job = submit(WAITING, "--", "-N2", "--time=10")
+    job.wait_until_up()
+    slurm.ask("scontrol", "update", f"JobId={job.number}", "EndTime=now")  # noticed within 30 s
+    assert "reached its time limit" in job.finish("TIMEOUT", "interrupted").screen
+
+
+def test_a_launcher_that_slurm_does_not_signal_still_sees_an_interruption(slurm, run_inside):
+    number = slurm.admit()["SLURM_JOB_ID"]
+    run = run_inside(f"env SLURM_JOB_ID={number}", WAITING)
+    run.expect(r"\| up", 2)
+    slurm.ask("scancel", number)
+    assert (run.finish(143).summary["status"], run.summary["cause"]) == ("interrupted", None)
+    slurm.assert_idle()
+    late = run_inside(f"env SLURM_JOB_ID={number}", WAITING).finish(1)
+    assert "was cancelled or has ended. Start a new job" in late.screen
+
+
+def test_a_node_that_is_cut_off_is_named_and_ends_its_tasks(slurm, run_inside):
+    b, number = slurm.network["b"], slurm.admit()["SLURM_JOB_ID"]
+    run = run_inside(f"env SLURM_JOB_ID={number}", WAITING, timeouts={"heartbeat": 3})
+    run.expect(r"\| up", 2)
+    slurm.network.cut_off(b)
+    until(lambda: not slurm.strays(b), explain=slurm.strays)
+    assert re.search(r"Root cause: .*\bb has been silent", run.finish(1).screen)
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ("salloc -n3 -c2 --gpus-per-task=1", ["a 4 0,1", "b 2 0", "a 4 0,1"]),
+        ("salloc --gpus=3 --ntasks-per-gpu=1", ["a 2 0,1", "b 1 0", "a 2 0,1"]),
+        ("salloc -N2 -n2 --gpus=2 -m plane=1", ["a 1 0", "b 1 0", "a 1 0"]),
+        ("salloc -N2 --exclusive srun -N1 -n1 -c1 -l", ["a 4 0,1", "b 4 0,1", "a 4 0,1"]),
+    ],
+)
+def test_the_tasks_get_all_that_the_job_has_on_their_node(run_inside, entry, expected):
+    run = run_inside(entry, {"worker": {"replicas": 3, "command": SHARE}})
+    until(lambda: run.process.poll() is not None)
+    found = [run.log(f"worker:{index}").decode().strip() for index in range(3)]
+    assert sorted(found) == sorted(expected), run.screen
+
+
+def test_hosts_and_options_apply_and_wrong_ones_name_the_cure(slurm, run_inside):
+    entry = f"env SLURM_JOB_ID={slurm.admit('-N2', '-n8', '--gpus-per-node=2')['SLURM_JOB_ID']}"
+    jobs = {"worker": {"replicas": 2, "command": SHARE}}
+    options = {"srun": ["--cpus-per-task=2", "--gpus=1"]}
+    assert shares(run_inside(entry, jobs, hosts=["b"], slurm=options).finish()) == ["b 2 0"] * 2
+    for settings, code, message in [
+        ({"hosts": ["c"]}, 2, r"worker:0 is to run on c, but Slurm job \d+ has only a, b"),
+        ({"slurm": {"srun": "--label"}}, 2, "slurm.srun has --label"),
+        ({"slurm": {"srun": "--no-such"}}, 1, "On a, b: srun could not .* Check slurm.srun"),
+        ({"slurm": {"srun": "-c99"}}, 1, "srun could not .* Check slurm.srun"),
+        ({"slurm": {"python": "/no/python"}}, 1, "/no/python cannot be run. Set slurm.python"),
+    ]:
+        screen = run_inside(entry, jobs, **settings).finish(code).screen
+        assert re.search(message, screen), screen
+    slurm.assert_idle()
+
+
+def test_outside_an_allocation_it_says_how_to_get_one(run_inside):
+    screen = run_inside("", WAITING).finish(2).screen
+    assert "`tfcluster submit SPEC`, or run this under `salloc`" in screen
+
+
+@pytest.mark.parametrize(
+    ("nodes", "jobs", "expected"),
+    [
+        ([Share(8, 0)] * 2, {"ps": 1, "worker": 4}, "a b a b a"),
+        ([Share(1, 0), Share(3, 0)], {"worker": 4}, "b b a b"),
+        ([Share(2, 0)] * 2, {"worker": 3, "ps": {"hosts": ["a"]}}, "b a b a"),
+        ([Share(8, 1)] * 2, {"chief": {"gpus": 1}, "ps": 1, "worker": {"gpus": 1}}, "a a b"),
+        ([Share(8, 1), Share(1, 2)], {"chief": {"gpus": 1}, "worker": {"gpus": 2}}, "a b"),
+    ],
+)
+def test_tasks_go_where_the_job_has_room(nodes, jobs, expected):
+    spec = spec_from_dict({"jobs": jobs, "backend": "slurm"})
+    placed = Allocation("1", dict(zip("ab", nodes, strict=True))).place(spec)
+    assert " ".join(placed.values()) == expected

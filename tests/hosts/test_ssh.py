@@ -1,0 +1,169 @@
+"""Placement, the options under `ssh`, and the user's own ssh setup, against real sshd."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from hosts.hostile import HOSTILE
+from waiting import until
+
+WHERE = ["sh", "-c", "echo $(hostname) {address}"]
+
+
+@pytest.fixture
+def run_ssh(sshd, run_spec):
+    def run(jobs, ssh=None, **settings):
+        return run_spec(jobs, prefix=sshd.prefix, **{**sshd.settings(**ssh or {}), **settings})
+
+    return run
+
+
+def workers(command=WHERE, replicas=3, **job):
+    return {"worker": {"replicas": replicas, "command": command, **job}}
+
+
+def places(run, job="worker"):
+    """The host and the address without its port, of each task that ran WHERE."""
+    found = re.findall(rf"(?m)^{job}:(\d+) *\| (\w+) (\S+):\d+$", run.finish().screen)
+    return [(host, address) for _, host, address in sorted(found)]
+
+
+def with_config(sshd, folder, lines):
+    (folder / "my config").write_text(f"{lines}\nHost *\n{sshd.config.read_text()}")
+    return {"args": ["-F", "my config"]}
+
+
+def test_a_hostfile_fills_its_slots_and_a_job_may_have_hosts_of_its_own(sshd, run_ssh, tmp_path):
+    (tmp_path / "hostfile").write_text("# rack 1\nb slots=2\nroot@a slots=2\n")
+    jobs = {**workers(), "chief": {"command": WHERE, "hosts": [sshd.network["c"].address]}}
+    run = run_ssh(jobs, hosts="hostfile")
+    assert [host for host, _ in places(run) + places(run, "chief")] == ["b", "b", "a", "c"]
+    sshd.assert_idle()
+
+
+def test_hosts_are_contacted_in_parallel(sshd, run_ssh, tmp_path):
+    meet = f"cd {tmp_path}; touch $HOSTNAME; until [ -e a -a -e b -a -e c ]; do sleep 0.05; done"
+    for host in sshd.hosts:
+        (sshd.home(host) / ".bashrc").write_text(meet)
+    assert len(places(run_ssh(workers()))) == 3
+
+
+def test_a_port_is_held_on_its_tasks_own_host(sshd, run_ssh, program):
+    run = run_ssh(workers(["sh", "-c", "echo up; exec sleep 600"], 2, ports=[5000, 5000]))
+    run.expect(r"\| up", 2)
+    bind = [sys.executable, "-c", "import socket; socket.socket().bind(('', 5000))"]
+    for host, code in zip((*sshd.hosts, sshd.network.launcher), (1, 1, 0, 0), strict=True):
+        program(*host.enter, *bind).finish(code)
+
+
+def test_a_cluster_on_one_host_stays_on_its_loopback_and_gets_no_notice(run_ssh):
+    run = run_ssh(workers(replicas=2), hosts=["b"])
+    assert places(run) == [("b", "127.0.0.1")] * 2
+    assert "no authentication" not in run.screen
+
+
+def test_the_address_may_be_an_interface_a_subnet_or_a_name(sshd, run_ssh):
+    a, b, _ = sshd.hosts
+    b.configure("ip", ["address replace 192.0.2.130/24 dev wire"])
+    try:
+        run = run_ssh(workers(), {"address": {"a": "wire", "b": "192.0.2.128/25", "c": "c"}})
+        assert places(run) == [("a", a.address), ("b", "192.0.2.130"), ("c", "c")]
+    finally:
+        b.configure("ip", ["address delete 192.0.2.130/24 dev wire"])
+    screen = run_ssh(workers(), {"address": "ib0"}).finish(2).screen
+    assert 'On a, b, c: The address "ib0" is no interface' in screen
+
+
+def test_the_interpreter_may_be_in_each_hosts_home_under_any_name(sshd, run_ssh):
+    name = "my 'py\"thon $HOME"
+    for host in sshd.hosts:
+        python = sshd.home(host) / name
+        python.write_text(f'#!/bin/sh\nVIA={host.name} exec {sys.executable} "$@"')
+        python.chmod(0o755)
+    run = run_ssh(workers(["sh", "-c", "echo $VIA {address}"]), {"python": f"~/{name}"})
+    assert [host for host, _ in places(run)] == ["a", "b", "c"]
+
+
+def test_aliases_and_jump_hosts_apply(sshd, run_ssh, tmp_path):
+    _, b, c = sshd.hosts
+    for host in (b, c):
+        sshd.network.block(host, 22, sshd.network.launcher, "reject")
+    ssh = with_config(sshd, tmp_path, "Host inner\nHostName b\nHost inner c\nProxyJump a")
+    run = run_ssh(workers(replicas=2), ssh, hosts=["inner", "c"])
+    assert places(run) == [("b", b.address), ("c", c.address)]
+    sshd.assert_idle()
+
+
+def test_a_key_that_only_the_users_agent_has_is_used(sshd, run_ssh, program, tmp_path):
+    agent = sshd.private(sshd.hosts[0]) / "agent"
+    program("ssh-agent", "-D", "-a", agent)
+    until(agent.exists)
+    program("ssh-add", sshd.folder / "user.key", env={"SSH_AUTH_SOCK": str(agent)}).finish()
+    config = sshd.config.read_text().replace("user.key", "user.key.pub")
+    (tmp_path / "config").write_text(config.replace("IdentityAgent none", f"IdentityAgent {agent}"))
+    assert len(places(run_ssh(workers(), {"args": ["-F", "config"]}))) == 3
+
+
+def test_a_config_for_interactive_use_and_a_chatty_login_do_no_harm(sshd, run_ssh, tmp_path):
+    chatter = r"head -c 300000 /dev/urandom | tee /dev/stderr; printf 'no newline \0\377'"
+    for host in sshd.hosts:
+        (sshd.home(host) / ".bashrc").write_text(chatter)
+    lines = ["RequestTTY force", "RemoteCommand tmux", "ControlMaster auto", "ControlPersist 600"]
+    lines += [f"ControlPath {sshd.folder}/master-%h", "PermitLocalCommand yes", "LocalCommand date"]
+    lines += ["LocalForward 6006 localhost:6006", "ExitOnForwardFailure yes"]
+    run = run_ssh(workers(), with_config(sshd, tmp_path, "\n".join(lines)))
+    assert len(places(run)) == 3
+    assert "no newline" not in run.screen
+    sshd.assert_idle()
+
+
+@pytest.mark.parametrize("host", ["-oProxyCommand=touch pwned", "a;touch pwned", "$(touch pwned)"])
+def test_a_host_is_never_an_option_or_a_command(run_ssh, tmp_path, host):
+    assert "cannot name a host" in run_ssh(workers(), hosts=[host]).finish(2).screen
+    assert not (tmp_path / "pwned").exists()
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A workdir whose script lists the files beside it, and writes one."""
+    folder = tmp_path / "project"
+    (folder / ".git").mkdir(parents=True)
+    for name in HOSTILE:
+        (folder / name.replace("/", "")).write_text(name)
+    (folder / "list.py").write_text(
+        "import json, os, socket\n"
+        "print(json.dumps([os.getcwd(), sorted(os.listdir())]))\n"
+        "open('result', 'w').write(socket.gethostname())\n"
+    )
+    return folder
+
+
+def test_a_temporary_copy_of_the_workdir_is_removed_and_its_results_kept(run_ssh, project):
+    run = run_ssh(workers("python list.py"), {"copy": True}, workdir="project").finish()
+    for index, host in enumerate("abc"):
+        folder, files = json.loads(run.log(f"worker:{index}"))
+        assert files == sorted([*HOSTILE, "list.py"])
+        assert not Path(folder).exists()
+        (result,) = run.folder.glob(f".tfcluster/runs/*/files/{host}/*")
+        assert (result.name, result.read_text()) == ("result", host)
+    assert not (project / "result").exists()
+
+
+def test_a_copy_into_a_named_workdir_stays(sshd, run_ssh, project):
+    ssh = {"copy": True, "workdir": "~/deep/my $work"}
+    run_ssh(workers("python list.py"), ssh, workdir="project").finish()
+    for host in sshd.hosts:
+        there = sshd.home(host) / "deep/my $work"
+        assert (there / "result").read_text() == host.name
+        assert [(there / name).read_bytes() for name in HOSTILE] == [*map(str.encode, HOSTILE)]
+
+
+def test_a_killed_launcher_leaves_no_copy(sshd, run_ssh, project):
+    jobs = workers(["sh", "-c", "echo in $PWD; exec sleep 600"])
+    run = run_ssh(jobs, {"copy": True}, workdir="project")
+    folders = run.expect(r"\| in (.*)\n", 3)
+    run.process.kill()
+    until(lambda: not sshd.processes(), explain=sshd.strays)
+    assert [folder for folder in folders if Path(folder).exists()] == []

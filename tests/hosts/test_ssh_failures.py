@@ -1,0 +1,157 @@
+"""Each way in which a host can fail names that host and the cure, and leaves nothing."""
+
+import re
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+from programs import ROOT
+from waiting import until
+
+STARTED = {"worker": {"replicas": 3, "command": ["touch", "started"]}}
+WAITING = {"worker": {"replicas": 3, "command": ["sh", "-c", "echo up; exec sleep 600"]}}
+
+
+@pytest.fixture
+def refusal(sshd, run_spec, tmp_path):
+    """Runs a spec that must start no task, with lines ahead of ssh's config. Returns the screen."""
+
+    def refusal(config="", code=1, ssh=None, **settings):
+        (tmp_path / "config").write_text(f"{config}\nHost *\n{sshd.config.read_text()}")
+        ssh = sshd.settings(args=["-F", str(tmp_path / "config")], **ssh or {})
+        screen = run_spec(STARTED, prefix=sshd.prefix, **{**ssh, **settings}).finish(code).screen
+        assert not (tmp_path / "started").exists()
+        assert "Traceback" not in screen.partition("\n")[0]
+        sshd.network.heal()
+        until(lambda: not sshd.strays(), explain=sshd.strays)
+        return screen
+
+    return refusal
+
+
+def test_each_unreachable_host_is_named(sshd, refusal):
+    sshd.network.block(sshd.network["b"], 22, verdict="reject with tcp reset")
+    screen = refusal(hosts=["a", "b", "nowhere"])
+    assert re.search(r"On b: It is unreachable.*\n.*Connection refused", screen)
+    assert "On nowhere: Its name is unknown. Check the spelling" in screen
+    assert "On a" not in screen
+
+
+def test_a_host_that_drops_packets_is_named_within_the_start_timeout(sshd, refusal):
+    sshd.network.block(sshd.network["c"], 22)
+    assert re.search(r"On c: It is unreachable.*\n.*timed out", refusal(timeouts={"start": 6}))
+
+
+def test_a_refused_key_leads_to_no_prompt(sshd, refusal, tmp_path, monkeypatch):
+    (tmp_path / "ask").write_text(f"#!/bin/sh\ntouch {tmp_path}/asked")
+    (tmp_path / "ask").chmod(0o755)
+    monkeypatch.setenv("SSH_ASKPASS", str(tmp_path / "ask"))
+    monkeypatch.setenv("SSH_ASKPASS_REQUIRE", "force")
+    screen = refusal("Host b\nPubkeyAuthentication no\nBatchMode no\nLogLevel QUIET")
+    assert re.search(r"On b: It refused your key.*ssh-add.*`ssh -F \S+ b`", screen)
+    assert not (tmp_path / "asked").exists()
+
+
+def test_host_keys_stay_checked(sshd, refusal, tmp_path):
+    known = tmp_path / "known"
+    known.write_text(f"c {(sshd.folder / 'a.key.pub').read_text()}")
+    before = known.read_text()
+    screen = refusal(f"Host b c\nUserKnownHostsFile {known}")
+    assert "On b: Its host key is not known here. Run `ssh -F" in screen
+    assert "On c: Its host key has changed." in screen
+    assert known.read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure"),
+    [("UserKnownHostsFile /dev/null", "host key"), ("PubkeyAuthentication no", "refused your key")],
+)
+def test_a_jump_host_that_fails_is_not_taken_for_the_host_behind_it(refusal, fault, cure):
+    screen = refusal(f"Host a\n{fault}\nHost b\nProxyJump a", hosts=["b"])
+    assert re.search(f"On b: Its jump host .*{cure}", screen)
+
+
+def test_options_that_ssh_refuses_are_named(refusal):
+    assert "ssh refused its options. Check ssh.args" in refusal("NoSuchOption yes")
+
+
+def test_a_missing_interpreter_or_tfcluster_and_a_different_one(sshd, refusal):
+    _, b, c = sshd.hosts
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", sshd.private(b)], check=True)
+    other = shutil.copytree(ROOT / "tfcluster", sshd.private(c) / "tfcluster")
+    with (other / "errors.py").open("a") as file:
+        file.write("# edited\n")
+    python = sshd.private(c) / "bin/python"
+    python.parent.mkdir()
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={sshd.PRIVATE} exec {sys.executable} "$@"')
+    python.chmod(0o755)
+    screen = refusal(ssh={"python": f"{sshd.PRIVATE}/bin/python"})
+    assert re.search(r"On a: \S+ cannot be run. Set ssh.python", screen)
+    assert re.search(r"On b: tfcluster is not installed for \S+ Install the same", screen)
+    assert re.search(r"On c: .* is different from this machine's .* Install the same", screen)
+
+
+def test_a_login_that_stalls_is_named_at_the_start_timeout(sshd, refusal):
+    (sshd.home(sshd.network["b"]) / ".bashrc").write_text("echo 'Update now? [Y/n]'; read answer")
+    screen = refusal(timeouts={"start": 5})
+    assert re.search(r"On .*b.*timeouts.start.*start-up files.*\n +Update now\?", screen)
+
+
+def test_a_missing_workdir_is_named_with_its_cures(sshd, refusal):
+    for host in sshd.hosts[:2]:
+        (sshd.private(host) / "work").mkdir()
+    screen = refusal(code=2, ssh={"workdir": f"{sshd.PRIVATE}/work"})
+    assert re.search(r"On c: The workdir \S+ does not exist.*ssh.copy", screen)
+
+
+@pytest.mark.parametrize("verdict", ["drop", "reject"])
+def test_a_firewall_between_two_hosts_is_found_before_any_task_runs(sshd, refusal, verdict):
+    a, _, c = sshd.hosts
+    sshd.network.block(c, source=a, verdict=verdict)
+    screen = refusal(timeouts={"start": 8})
+    assert re.search(rf"On a: It cannot reach worker:2 on c at {c.address}:\d+ .*firewall", screen)
+    assert "On b" not in screen
+
+
+def test_a_port_that_is_taken_is_named_with_its_host(sshd, run_spec):
+    jobs = {"worker": {**STARTED["worker"], "ports": [5000, 22, 5000]}}
+    run = run_spec(jobs, prefix=sshd.prefix, **sshd.settings()).finish(1)
+    assert re.search(r"On b: .*worker:1.* 22\b", run.screen)
+    sshd.assert_idle()
+
+
+def test_a_host_that_is_cut_off_is_named_and_ends_its_tasks_within_30_seconds(sshd, run_spec):
+    b = sshd.network["b"]
+    run = run_spec(WAITING, prefix=sshd.prefix, **sshd.settings())
+    run.expect(r"\| up", 3)
+    sshd.network.cut_off(b)
+    deadline = time.monotonic() + 30
+    until(lambda: not sshd.strays(b), deadline - time.monotonic(), sshd.strays)
+    run.finish(1, deadline - time.monotonic())
+    assert re.search(r"Root cause: .*\bb has been silent for 20 s", run.screen)
+    assert sshd.strays() == []
+
+
+def test_a_launcher_that_is_cut_off_and_killed_leaves_nothing(sshd, run_spec):
+    run = run_spec(WAITING, prefix=sshd.prefix, timeouts={"heartbeat": 3}, **sshd.settings())
+    run.expect(r"\| up", 3)
+    sshd.network.cut_off(sshd.network.launcher)
+    run.process.kill()
+    until(lambda: not sshd.strays(), explain=sshd.strays)
+
+
+def test_a_short_partition_does_no_harm(sshd, run_spec, tmp_path):
+    wait = "echo up; until [ -e {} ]; do sleep 0.05; done"
+    command = f"{wait.format('cut')}; touch said-{{index}}; {wait.format('healed')}"
+    jobs = {"worker": {"replicas": 3, "command": ["sh", "-c", command]}}
+    run = run_spec(jobs, prefix=sshd.prefix, **sshd.settings())
+    run.expect(r"\| up", 3)
+    sshd.network.cut_off(sshd.network["b"])
+    (tmp_path / "cut").touch()
+    until((tmp_path / "said-1").exists)
+    run.expect(r"\| up", 5)
+    sshd.network.heal()
+    (tmp_path / "healed").touch()
+    assert run.finish().lines_of("worker:1") == ["up", "up"]
