@@ -1,13 +1,20 @@
-"""Starts an agent whose launcher is at the other end of ssh or srun."""
+"""What ssh or srun runs on a host: an agent, or with "sweep" the clean-up after a killed one."""
 
 import os
-import secrets
-from typing import NoReturn
+import sys
 
 from tfcluster.agent.warden import run_agent
+from tfcluster.agent.workdir import remove_copy
 from tfcluster.protocol.greeting import own_greeting
+from tfcluster.system.orphans import kill_orphans
 
 
-def main() -> NoReturn:
+def main() -> None:
+    # First, since a launcher of another version may pass other arguments.
     os.write(1, own_greeting().line())
-    run_agent(secrets.token_hex(12), owner=None)
+    match sys.argv[1:]:
+        case [token]:
+            run_agent(token, owner=None)
+        case [token, "sweep"] if token:
+            kill_orphans(token)
+            remove_copy(token)

@@ -10,12 +10,10 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
-
 from tfcluster.errors import LaunchError
 from tfcluster.protocol.loop import Loop
 from tfcluster.spec import LOCAL_HOST
-from tfcluster.system.processes import kill_all, variable_of
+from tfcluster.system.orphans import kill_orphans
 
 _EXIT_PATIENCE = 3.0
 
@@ -50,17 +48,9 @@ class LocalAgent:
         with contextlib.suppress(subprocess.TimeoutExpired):
             if self.process.wait(_EXIT_PATIENCE) == 0:
                 return
-        kill_all(self._marked)
+        kill_orphans(self._token)
         self.process.kill()
         self.process.wait()
-
-    def _marked(self) -> list[psutil.Process]:
-        """For when agent and warden were both killed: what they started still has their token."""
-        return [
-            process
-            for process in map(_process, psutil.pids())
-            if process and (variable_of(process, "TFCLUSTER_AGENT") or "").endswith(self._token)
-        ]
 
 
 class AgentPool:
@@ -133,10 +123,3 @@ class LocalAgents:
         if self._agent:
             self._pool.give_back(self._agent, reusable)
             self._agent = None
-
-
-def _process(pid: int) -> psutil.Process | None:
-    try:
-        return psutil.Process(pid)
-    except psutil.Error:
-        return None

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import secrets
 import signal
 import socket
 import subprocess
@@ -37,8 +38,8 @@ class Way(Protocol):
     environ: dict[str, str]
     """Of the local client."""
 
-    def command(self, host: str) -> list[str]:
-        """Runs `python -c BOOT` on the host."""
+    def command(self, host: str, *args: str) -> list[str]:
+        """Runs `python -c BOOT ARGS` on the host."""
 
     def diagnose(self, host: str, output: str) -> str | None:
         """What went wrong and the cure, if the client's output shows a failure of its own."""
@@ -56,6 +57,7 @@ class _Client:
         self.chatter = b""
         """What came before the greeting."""
         self._errors = b""
+        self._signalled = False
         self.socket, theirs = socket.socketpair()
         self._stderr, stderr = os.pipe()
         try:
@@ -83,6 +85,10 @@ class _Client:
         self._read_errors()
         return self._errors.decode(errors="replace")
 
+    @property
+    def failed_by_itself(self) -> bool:
+        return bool(self.process.returncode) and not self._signalled
+
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)  # a fork of ours may hold a copy
@@ -98,6 +104,7 @@ class _Client:
 
     def signal(self, number: int) -> None:
         if self.process.returncode is None:  # not reaped, so the number is still its own
+            self._signalled = True
             with contextlib.suppress(OSError):
                 os.killpg(self.process.pid, number)  # with a ProxyCommand, if there is one
 
@@ -124,6 +131,8 @@ class RemoteAgents:
         self._queue = deque((host, 1) for host in dict.fromkeys(way.placement.values()))
         self._clients: dict[str, _Client] = {}
         self._connecting: set[str] = set()
+        self._tokens: dict[str, str] = {}
+        self._greeted: set[str] = set()
 
     def start(
         self,
@@ -158,6 +167,22 @@ class RemoteAgents:
         self._clients[host].signal(signal.SIGTERM)
 
     def close(self, reusable: bool) -> None:
+        clients = {host: self._clients[host] for host in self._greeted}
+        self._end_clients()
+        # A client that we had to signal has a host that does not answer.
+        unclean = [host for host, client in clients.items() if client.failed_by_itself]
+        if unclean and not self._way.interruption():
+            self._sweep(unclean[:_AT_ONCE])
+
+    def _sweep(self, hosts: list[str]) -> None:
+        """If an agent and its warden were both killed, nobody there has ended the daemons."""
+        for host in hosts:
+            with contextlib.suppress(OSError):
+                argv = self._way.command(host, self._tokens[host], "sweep")
+                self._clients[host] = _Client(self._loop, argv, self._way.environ)
+        self._end_clients()
+
+    def _end_clients(self) -> None:
         for host, client in self._clients.items():
             client.hang_up()
             if host in self._connecting:
@@ -175,7 +200,7 @@ class RemoteAgents:
     def _connect_more(self) -> None:
         while self._queue and len(self._connecting) < _AT_ONCE:
             host, attempt = self._queue.popleft()
-            argv = self._way.command(host)
+            argv = self._way.command(host, self._tokens.setdefault(host, secrets.token_hex(12)))
             try:
                 client = self._clients[host] = _Client(self._loop, argv, self._way.environ)
             except OSError as error:
@@ -218,6 +243,7 @@ class RemoteAgents:
                 f"Some hosts have Python {theirs.python}, and this machine has {ours.python}. "
                 "Commands will work, but a function that is sent there may crash its task."
             )
+        self._greeted.add(host)
         self._on_up(host, fd, fd)
 
     def _fail(self, host: str, attempt: int) -> None:

@@ -10,17 +10,14 @@ from tfcluster.errors import SpecError
 from tfcluster.spec import Spec
 
 # srun reads these as options. They describe the job's own tasks, or a step that we run inside,
-# and would multiply an agent, confine it to one task's share, or take its stdio.
+# and would multiply an agent, confine it to one task's share, or take its stdio. Those of a job
+# from which this one was submitted are still there too, and srun refuses some pairs.
 _NOT_FOR_AGENTS = re.compile(
-    r"(SLURM|SRUN)_(NTASKS.*|NPROCS|(CPUS|TRES)_PER_.*|GPUS|GPUS_PER_.*|GRES|(CPU|GPU|MEM|TRES)_BIND"
-    r".*|DISTRIBUTION|DIST_.*|EXACT|EXCLUSIVE|LABELIO|STD(IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR)"
+    r"(SLURM|SRUN)_(NTASKS.*|NPROCS|(CPUS|GPUS|MEM|TRES)_PER_.*|GPUS|GRES|STEP_GRES|HINT"
+    r"|(CPU|GPU|MEM|TRES)_BIND.*|DISTRIBUTION|DIST_.*|EXACT|EXCLUSIVE"
+    r"|LABELIO|STD(IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR)"
 )
 _TAKES_STDIO = re.compile(r"-[lioe]|--(label|pty|input|output|error)(=|$)")
-_DEFAULTS = (
-    "--export=ALL",  # after `sbatch --export=NONE` a task would not even have a PATH
-    "--cpu-bind=none",  # the tasks share all of the job's CPUs on a node
-    "--mpi=none",
-)
 _REQUIRED = (
     "--nodes=1",
     "--ntasks=1",
@@ -46,9 +43,9 @@ class Srun:
             name: value for name, value in os.environ.items() if not _NOT_FOR_AGENTS.fullmatch(name)
         }
 
-    def command(self, host: str) -> list[str]:
-        options = [*_DEFAULTS, *self._gpus(host), *self._args, *_REQUIRED, f"--nodelist={host}"]
-        return ["srun", *options, "--", self.python, "-c", BOOT]
+    def command(self, host: str, *args: str) -> list[str]:
+        options = [*self._defaults(host), *self._args, *_REQUIRED, f"--nodelist={host}"]
+        return ["srun", *options, "--", self.python, "-c", BOOT, *args]
 
     def diagnose(self, host: str, output: str) -> str | None:
         if "execve()" in output:
@@ -66,10 +63,15 @@ class Srun:
     def interruption(self) -> str | None:
         return self._allocation.ending()
 
-    def _gpus(self, host: str) -> list[str]:
-        """Unasked, a step gets one task's GPUs, or is refused for wanting those of every node."""
-        chosen = any(re.match("-G|--gpus|--gres", option) for option in self._args)
-        count = self._allocation.nodes[host].gpus
-        if count and not chosen:
-            return [f"--gpus={count}"]
-        return []
+    def _defaults(self, host: str) -> list[str]:
+        # After `sbatch --export=NONE` a task would not even have a PATH.
+        options = ["--export=ALL", "--mpi=none"]
+        if not self._has("--hint"):  # which srun refuses beside any binding
+            options.append("--cpu-bind=none")  # the tasks share all of the job's CPUs on a node
+        # Unasked, a step gets one task's GPUs, or is refused for wanting those of every node.
+        if (gpus := self._allocation.nodes[host].gpus) and not self._has("-G|--gpus|--gres"):
+            options.append(f"--gpus={gpus}")
+        return options
+
+    def _has(self, pattern: str) -> bool:
+        return any(re.match(pattern, option) for option in self._args)

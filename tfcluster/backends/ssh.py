@@ -7,6 +7,7 @@ import shlex
 import sys
 
 from tfcluster.backends.remote import BOOT
+from tfcluster.errors import SpecError
 from tfcluster.spec import Spec, place_tasks
 
 # For each option ssh takes the first value that it gets, so these win over the user's.
@@ -18,6 +19,11 @@ _REQUIRED = (
     "ControlMaster=no",  # an open master is used, but a new one would outlive the run
 )
 _LONGEST_CONNECT = 30
+_FLAGS = "-[46AaCfGgKkMNnqsTtVvXxYy]*"  # those that take no value may share one dash
+# Behind a proxy ssh knows no address. One that works, but cannot go on, adds "open failed".
+_PROXY_ENDED = "Connection closed by UNKNOWN"
+# Only older clients name the function.
+_DROPPED = r"kex_exchange_identification.*|MaxStartups|Connection (closed|reset) by \S+ port"
 
 _FAILURES = {
     r"REMOTE HOST IDENTIFICATION HAS CHANGED": (
@@ -34,12 +40,12 @@ _FAILURES = {
     r"Could not resolve hostname": (
         "Its name is unknown. Check the spelling in `hosts`, or add it to your ssh config."
     ),
+    r"usage: ssh|command-line( line \d+)?:|[Bb]ad configuration option|Can't open user config"
+    r"|Bad port": "ssh refused its options. Check ssh.args and your ssh config.",
     r"Connection refused|timed out|No route to host|Network is unreachable|channel \d+: open failed"
     r"|kex_exchange_identification|Connection (closed|reset) by": (
         "It is unreachable. Check that it is up and runs sshd, until `{ssh}` works."
     ),
-    r"usage: ssh|command-line( line \d+)?:|[Bb]ad configuration option|Can't open user config"
-    r"|Bad port": "ssh refused its options. Check ssh.args and your ssh config.",
 }
 
 
@@ -53,12 +59,21 @@ class OpenSsh:
         self.environ = {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}
         self.environ.pop("DISPLAY", None)
         self._args = spec.ssh.args
+        for option in filter(re.compile(f"{_FLAGS}[fGNnsVW]").match, self._args):
+            raise SpecError(
+                f"ssh.args has {option}, but ssh's input and output are how tfcluster talks to a "
+                "host. Remove it."
+            )
         connect = max(1, min(_LONGEST_CONNECT, int(spec.timeouts.start / 2)))
         # Keep-alives end a client whose launcher was killed while the network was down.
         alive = math.ceil(spec.timeouts.heartbeat / 2)
-        self._defaults = (f"ConnectTimeout={connect}", f"ServerAliveInterval={alive}")
+        self._defaults = [f"ConnectTimeout={connect}", f"ServerAliveInterval={alive}"]
+        self._defaults.append("LogLevel=INFO")  # a config may hide why a login failed
+        if not re.search(rf"(?im)^({_FLAGS}(?-i:[LRD])|(-o)?\w+Forward\b)", "\n".join(self._args)):
+            # Those in a config are for one login by hand, and would collide with it.
+            self._defaults.append("ClearAllForwardings=yes")
 
-    def command(self, host: str) -> list[str]:
+    def command(self, host: str, *args: str) -> list[str]:
         home = "~/" if self.python.startswith("~/") else ""
         python = home + shlex.quote(self.python.removeprefix(home))
         if python.startswith(("-", "'-")):  # or the shell's `exec` would take it for an option
@@ -68,18 +83,21 @@ class OpenSsh:
             *(f"-o{option}" for option in _REQUIRED),
             *self._args,
             *(f"-o{option}" for option in self._defaults),
-            *("-T", "--", host, f"exec {python} -c {shlex.quote(BOOT)}"),
+            *("-T", "--", host, f"exec {python} -c {shlex.join([BOOT, *args])}"),
         ]
 
     def diagnose(self, host: str, output: str) -> str | None:
         by_hand = shlex.join(["ssh", *self._args, host])
         found = (text for pattern, text in _FAILURES.items() if re.search(pattern, output))
-        return next((text.replace("{ssh}", by_hand) for text in found), None)
+        problem = next((text.replace("{ssh}", by_hand) for text in found), None)
+        if problem and _PROXY_ENDED in output and "open failed" not in output:
+            return f"Its jump host or proxy failed. {problem}"
+        return problem
 
     def is_busy(self, output: str) -> bool:
         """sshd drops logins at random once ten are under way, as on a jump host for many hosts."""
-        dropped = re.search(r"kex_exchange_identification|Exceeded MaxStartups", output)
-        return bool(dropped) and not re.search("open failed|denied|verification|refused", output)
+        rest, drops = re.subn(_DROPPED, "", output)
+        return drops > 0 and not any(re.search(pattern, rest) for pattern in _FAILURES)
 
     def interruption(self) -> str | None:
         return None

@@ -1,0 +1,27 @@
+"""The last resort, for when an agent and its warden were both killed."""
+
+from functools import partial
+
+import psutil
+
+from tfcluster.system.processes import kill_all, variable_of
+
+
+def kill_orphans(token: str) -> None:
+    """What that agent started still has its token in the environment."""
+    kill_all(partial(_marked, token))
+
+
+def _marked(token: str) -> list[psutil.Process]:
+    return [
+        process
+        for process in map(_process, psutil.pids())
+        if process and (variable_of(process, "TFCLUSTER_AGENT") or "").endswith(token)
+    ]
+
+
+def _process(pid: int) -> psutil.Process | None:
+    try:
+        return psutil.Process(pid)
+    except psutil.Error:
+        return None
