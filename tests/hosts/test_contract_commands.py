@@ -3,12 +3,10 @@
 import json
 import re
 import signal
-import sys
 
 import psutil
 import pytest
 from hosts.hostile import HOSTILE
-from programs import ROOT
 from waiting import until
 
 from tfcluster.system.processes import describe
@@ -23,14 +21,6 @@ LINGERING = """
 
 def workers(command, replicas=3, **job):
     return {"worker": {"replicas": replicas, "command": command, **job}}
-
-
-def test_a_collective_strategy_trains(site, run_there):
-    jobs = workers("python multi_worker.py", replicas=2)
-    run = run_there(jobs, workdir=str(ROOT / "examples")).finish(seconds=200)
-    (accuracy,) = re.findall(r"held-out accuracy: (\S+)", run.screen)
-    assert float(accuracy) >= 0.95
-    site.assert_idle()
 
 
 def test_tasks_run_on_their_hosts_and_meet(site, run_there, script):
@@ -123,26 +113,6 @@ def test_text_stays_text_and_secrets_are_on_no_command_line(site, run_there, scr
         assert noise == bytes(range(256)) * 1000
     assert not list(tmp_path.rglob("pwned"))
     assert "s3cr3t" not in run.screen + site.logs()
-
-
-def test_the_launching_process_coordinates_a_strategy(site, program, script):
-    script("""
-        import tensorflow as tf, tfcluster
-        with tfcluster.launch(ps=1, worker=1, **json.loads(sys.argv[1])) as cluster:
-            strategy = tf.distribute.ParameterServerStrategy(cluster.resolver())
-            coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-            with strategy.scope():
-                weight = tf.Variable(0.0)
-            step = tf.function(lambda: weight.assign_sub(0.5 * (weight - 3)))
-            for _ in range(30):
-                coordinator.schedule(step)
-            coordinator.join()
-            print(f"learnt {float(weight):.2f} on {weight.device}", flush=True)
-    """)
-    entry = [*site.prefix, "env", *map("=".join, site.admit().items())]
-    run = program(*entry, sys.executable, "script.py", json.dumps(site.settings()))
-    assert "learnt 3.00 on /job:ps" in run.finish(seconds=200).screen
-    site.assert_idle()
 
 
 def command_line(process):

@@ -1,5 +1,6 @@
 """What every back end does with functions. All of these tests share one cluster on each."""
 
+import json
 import os
 import shlex
 import shutil
@@ -98,6 +99,32 @@ def test_replicas_train_in_step(cluster):
     assert cluster.run(train, timeout=120) == pytest.approx([1.5] * 4, abs=1e-3)
 
 
+def test_a_collective_strategy_trains(cluster):
+    def train(task):
+        import tensorflow as tf
+
+        config = json.loads(os.environ["TF_CONFIG"])
+        del config["cluster"]["ps"]  # which the strategy would wait for
+        os.environ["TF_CONFIG"] = json.dumps(config)
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        with strategy.scope():
+            weight = tf.Variable(0.0, aggregation=tf.VariableAggregation.MEAN)
+        for _ in range(20):
+            strategy.run(lambda: weight.assign_sub(0.5 * (weight - task.index)))
+        return float(weight.numpy())
+
+    restart(cluster, names(4))  # it must come before any op
+    try:
+        assert cluster.run(train, timeout=120) == pytest.approx([1.5] * 4, abs=1e-3)
+    finally:
+        restart(cluster, names(4))
+
+
+def restart(cluster, tasks):
+    for task in tasks:
+        cluster[task].restart()
+
+
 class FirstWorkers:
     """Makes the shared cluster look like a new one with fewer workers."""
 
@@ -136,6 +163,11 @@ class TestBarriers(BarrierContract):
 
     @pytest.fixture
     def workers(self, cluster):
-        yield lambda count: FirstWorkers(cluster, count)
-        for name in names(4):
-            cluster[name].restart()
+        used = []
+
+        def workers(count):
+            used.extend(names(count))
+            return FirstWorkers(cluster, count)
+
+        yield workers
+        restart(cluster, used)

@@ -126,7 +126,7 @@ def test_a_node_that_is_cut_off_is_named_and_ends_its_tasks(slurm, run_inside):
     run.expect(r"\| up", 2)
     slurm.network.cut_off(b)
     until(lambda: not slurm.strays(b), explain=slurm.strays)
-    assert re.search(r"Root cause: .*\bb has been silent", run.finish(1).screen)
+    assert re.search(r"Root cause: Lost the host b.* silent", run.finish(1).screen)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +135,8 @@ def test_a_node_that_is_cut_off_is_named_and_ends_its_tasks(slurm, run_inside):
         ("salloc -n3 -c2 --gpus-per-task=1", ["a 4 0,1", "b 2 0", "a 4 0,1"]),
         ("salloc --gpus=3 --ntasks-per-gpu=1", ["a 2 0,1", "b 1 0", "a 2 0,1"]),
         ("salloc -N2 -n2 --gpus=2 -m plane=1", ["a 1 0", "b 1 0", "a 1 0"]),
+        # As when one job submits another.
+        ("salloc -N2 -n2 env SLURM_MEM_PER_CPU=1 SLURM_MEM_PER_NODE=1", ["a 1", "b 1", "a 1"]),
         ("salloc -N2 --exclusive srun -N1 -n1 -c1 -l", ["a 4 0,1", "b 4 0,1", "a 4 0,1"]),
     ],
 )
@@ -148,7 +150,7 @@ def test_the_tasks_get_all_that_the_job_has_on_their_node(run_inside, entry, exp
 def test_hosts_and_options_apply_and_wrong_ones_name_the_cure(slurm, run_inside):
     entry = f"env SLURM_JOB_ID={slurm.admit('-N2', '-n8', '--gpus-per-node=2')['SLURM_JOB_ID']}"
     jobs = {"worker": {"replicas": 2, "command": SHARE}}
-    options = {"srun": ["--cpus-per-task=2", "--gpus=1"]}
+    options = {"srun": ["--cpus-per-task=2", "--gpus=1", "--hint=nomultithread"]}
     assert shares(run_inside(entry, jobs, hosts=["b"], slurm=options).finish()) == ["b 2 0"] * 2
     for settings, code, message in [
         ({"hosts": ["c"]}, 2, r"worker:0 is to run on c, but Slurm job \d+ has only a, b"),

@@ -2,9 +2,12 @@
 
 import json
 import re
+import signal
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from hosts.hostile import HOSTILE
 from waiting import until
@@ -31,8 +34,8 @@ def places(run, job="worker"):
 
 
 def with_config(sshd, folder, lines):
-    (folder / "my config").write_text(f"{lines}\nHost *\n{sshd.config.read_text()}")
-    return {"args": ["-F", "my config"]}
+    (folder / "config").write_text(f"{lines}\nHost *\n{sshd.config.read_text()}")
+    return {"args": ["-F", "config"]}
 
 
 def test_a_hostfile_fills_its_slots_and_a_job_may_have_hosts_of_its_own(sshd, run_ssh, tmp_path):
@@ -68,12 +71,12 @@ def test_the_address_may_be_an_interface_a_subnet_or_a_name(sshd, run_ssh):
     a, b, _ = sshd.hosts
     b.configure("ip", ["address replace 192.0.2.130/24 dev wire"])
     try:
-        run = run_ssh(workers(), {"address": {"a": "wire", "b": "192.0.2.128/25", "c": "c"}})
+        run = run_ssh(workers(), {"address": {"a": "wire", "b": "192.0.2.128/25", "c": "{host}"}})
         assert places(run) == [("a", a.address), ("b", "192.0.2.130"), ("c", "c")]
     finally:
         b.configure("ip", ["address delete 192.0.2.130/24 dev wire"])
     screen = run_ssh(workers(), {"address": "ib0"}).finish(2).screen
-    assert 'On a, b, c: The address "ib0" is no interface' in screen
+    assert re.search(rf'On a: The address "ib0" is no interface.* wire \({a.address}\)', screen)
 
 
 def test_the_interpreter_may_be_in_each_hosts_home_under_any_name(sshd, run_ssh):
@@ -106,6 +109,32 @@ def test_a_key_that_only_the_users_agent_has_is_used(sshd, run_ssh, program, tmp
     assert len(places(run_ssh(workers(), {"args": ["-F", "config"]}))) == 3
 
 
+def test_the_launchers_environment_stays_here(sshd, run_spec):
+    jobs = workers(["sh", "-c", "echo ${HERE:-unset} $THERE"], 1)
+    settings = {**sshd.settings(), "env": {"THERE": "set"}, "environ": {"HERE": "set"}}
+    assert run_spec(jobs, prefix=sshd.prefix, **settings).finish().log("worker:0") == b"unset set\n"
+
+
+def test_a_login_that_a_busy_server_drops_is_tried_again(sshd, run_ssh, tmp_path):
+    proxy = "sh -c 'if [ -e dropped ]; then exec ssh -F config -W b:22 a; else touch dropped; fi'"
+    ssh = with_config(sshd, tmp_path, f"Host b\nProxyCommand {proxy}")
+    assert places(run_ssh(workers(replicas=1), ssh, hosts=["b"])) == [("b", "127.0.0.1")]
+    assert (tmp_path / "dropped").exists()
+
+
+def test_a_suspended_launcher_is_not_taken_for_a_lost_one(sshd, run_ssh):
+    jobs = workers(["sh", "-c", "echo up; exec sleep 600"], 1)
+    run = run_ssh(jobs, timeouts={"heartbeat": 2})
+    run.expect(r"\| up")
+    run.process.send_signal(signal.SIGTSTP)
+    until(lambda: psutil.Process(run.process.pid).status() == psutil.STATUS_STOPPED)
+    time.sleep(3)  # the pause itself, which outlasts the heartbeat
+    assert "sleep 600" in sshd.strays()
+    run.process.send_signal(signal.SIGCONT)
+    run.process.terminate()
+    assert "Lost" not in run.finish(143).screen
+
+
 def test_a_config_for_interactive_use_and_a_chatty_login_do_no_harm(sshd, run_ssh, tmp_path):
     chatter = r"head -c 300000 /dev/urandom | tee /dev/stderr; printf 'no newline \0\377'"
     for host in sshd.hosts:
@@ -129,7 +158,9 @@ def test_a_host_is_never_an_option_or_a_command(run_ssh, tmp_path, host):
 def project(tmp_path):
     """A workdir whose script lists the files beside it, and writes one."""
     folder = tmp_path / "project"
-    (folder / ".git").mkdir(parents=True)
+    for name in (".git", ".tfcluster", "__pycache__", "env"):
+        (folder / name).mkdir(parents=True)
+    (folder / "env/pyvenv.cfg").touch()
     for name in HOSTILE:
         (folder / name.replace("/", "")).write_text(name)
     (folder / "list.py").write_text(

@@ -10,6 +10,10 @@ import pytest
 from programs import ROOT
 from waiting import until
 
+from tfcluster.backends.ssh import OpenSsh
+from tfcluster.errors import SpecError
+from tfcluster.spec import spec_from_dict
+
 STARTED = {"worker": {"replicas": 3, "command": ["touch", "started"]}}
 WAITING = {"worker": {"replicas": 3, "command": ["sh", "-c", "echo up; exec sleep 600"]}}
 
@@ -77,6 +81,27 @@ def test_options_that_ssh_refuses_are_named(refusal):
     assert "ssh refused its options. Check ssh.args" in refusal("NoSuchOption yes")
 
 
+def ssh_command(args):
+    spec = spec_from_dict(
+        {"jobs": STARTED, "backend": "ssh", "hosts": ["a"], "ssh": {"args": args}}
+    )
+    return OpenSsh(spec).command("a")
+
+
+@pytest.mark.parametrize("args", ["-n", "-p 22 -qf", "-4N", "-Wb:22"])
+def test_options_that_take_the_input_or_output_are_refused(args):
+    with pytest.raises(SpecError, match=f"ssh.args has {args.split()[-1]}, but"):
+        ssh_command(args)
+
+
+@pytest.mark.parametrize(
+    ("args", "kept"),
+    [("-lfred -i key", False), ("-CL 1:b:1", True), ("-o 'remoteforward 1 b:1'", True)],
+)
+def test_port_forwardings_apply_only_if_the_spec_asks_for_one(args, kept):
+    assert ("-oClearAllForwardings=yes" not in ssh_command(args)) == kept
+
+
 def test_a_missing_interpreter_or_tfcluster_and_a_different_one(sshd, refusal):
     _, b, c = sshd.hosts
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", sshd.private(b)], check=True)
@@ -130,7 +155,7 @@ def test_a_host_that_is_cut_off_is_named_and_ends_its_tasks_within_30_seconds(ss
     deadline = time.monotonic() + 30
     until(lambda: not sshd.strays(b), deadline - time.monotonic(), sshd.strays)
     run.finish(1, deadline - time.monotonic())
-    assert re.search(r"Root cause: .*\bb has been silent for 20 s", run.screen)
+    assert re.search(r"Root cause: Lost the host b, with worker:1. .* silent for 20 s", run.screen)
     assert sshd.strays() == []
 
 

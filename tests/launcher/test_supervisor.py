@@ -9,7 +9,7 @@ from tfcluster.launcher import events as e
 from tfcluster.launcher.supervisor import Supervisor
 from tfcluster.names import STATE_TASK
 from tfcluster.protocol import messages as m
-from tfcluster.spec import spec_from_dict
+from tfcluster.spec import place_tasks, spec_from_dict
 
 COMMAND = {"command": "true"}
 NOTICED = "Traceback (most recent call last):\nUnavailableError: Socket closed\n"
@@ -19,6 +19,9 @@ class Replay:
     def __init__(self, jobs, **settings):
         spec = spec_from_dict({"jobs": jobs, **settings})
         self.supervisor = Supervisor(spec, log_path=str, last_output=lambda task: "")
+        self.placement = place_tasks(spec)
+        if spec.backend != "local":
+            self.supervisor.roster.place(self.placement)
         self.now, self.history = 0.0, []
         self.send(e.Begin())
 
@@ -36,6 +39,10 @@ class Replay:
         self.send(m.Exited(task, code))
         self.send(m.Cleared(task))
 
+    def lose(self, host):
+        tasks = [task for task, own in self.placement.items() if own == host]
+        self.send(e.AgentLost("It is silent.", tasks))
+
     def wait(self, seconds):
         end = self.now + seconds
         while (deadline := self.supervisor.deadline) is not None and deadline <= end:
@@ -45,6 +52,14 @@ class Replay:
 
     def of(self, kind):
         return [(when, decision) for when, decision in self.history if isinstance(decision, kind)]
+
+    @property
+    def starts(self):
+        return [decision.task for _, decision in self.of(e.StartTask)]
+
+    @property
+    def said(self):
+        return "\n".join(decision.text for _, decision in self.of(e.Say))
 
     @property
     def signals(self):
@@ -202,3 +217,106 @@ def test_a_hang_of_the_mirrored_strategy_on_a_ps_is_warned_of_early_and_then_tim
     ((when, warning),) = run.of(e.Say)
     assert (when, "Remove the ps job" in warning.text) == (20, True)
     assert run.supervisor.outcome.status == "timed_out"
+
+
+@pytest.mark.parametrize(
+    ("restart_on", "code", "restarted"),
+    [
+        ("failure", 1, True),
+        ("failure", -9, True),
+        ("failure", 0, False),
+        ("signal", 127, False),
+        ("signal", -9, True),
+        ("signal", 137, True),  # as a shell passes a signal on
+        ("exit", 0, True),
+        ("exit", 1, True),
+    ],
+)
+def test_restart_on_says_which_ends_bring_a_task_back(restart_on, code, restarted):
+    server = {**COMMAND, "restarts": 1, "restart_on": restart_on}
+    run = Replay({"chief": COMMAND, "ps": server}).come_up()
+    run.exit("ps:0", code)
+    assert run.of(m.News)[0][1].state["returning"] == restarted
+    run.wait(10)
+    assert run.starts.count("ps:0") == 1 + restarted
+    assert bool(run.supervisor.outcome) == (code != 0 and not restarted)
+
+
+def test_restart_on_exit_lets_a_task_that_is_waited_for_succeed():
+    run = Replay({"worker": {**COMMAND, "restarts": 5, "restart_on": "exit"}}).come_up()
+    run.exit("worker:0", 0)
+    run.wait(10)
+    assert (run.starts, run.supervisor.outcome.status) == (["worker:0"], "succeeded")
+
+
+def test_max_restarts_is_shared_by_all_tasks():
+    run = Replay({"worker": {**COMMAND, "replicas": 3, "restarts": 5}}, max_restarts=2).come_up()
+    for index in range(3):
+        assert run.supervisor.outcome is None
+        run.exit(f"worker:{index}", 3)
+        run.wait(1)
+    assert run.starts[3:] == ["worker:0", "worker:1"]
+    assert "(1 more left)" in run.said
+    assert (run.supervisor.outcome.cause, run.supervisor.outcome.exit_code) == ("worker:2", 3)
+
+
+def on_hosts(job=None, **settings):
+    """The ps is on a, worker:0 on b and worker:1 on c."""
+    jobs = {"ps": 1, "worker": {**COMMAND, "replicas": 2, **(job or {})}}
+    return Replay(jobs, backend="ssh", hosts=["a", "b", "c"], **settings).come_up()
+
+
+def test_a_lost_host_ends_the_run_whatever_restarts_are_left():
+    run = on_hosts({"restarts": 3}, restarts=3)
+    run.lose("b")
+    ((_, news),) = run.of(m.News)
+    assert (news.task, news.state["alive"], news.state["returning"]) == ("worker:0", False, False)
+    run.wait(1)
+    run.exit("worker:1", -15)
+    run.exit("ps:0", -15)
+    run.wait(100)
+    outcome = run.supervisor.outcome
+    assert (outcome.status, outcome.exit_code, outcome.cause) == ("failed", 1, "worker:0")
+    assert outcome.headline == "Lost the host b, with worker:0. It is silent."
+    assert run.signals == [(0.5, "SIGTERM", ["worker:1"]), (1, "SIGTERM", ["ps:0"])]
+    assert (len(run.starts), len(run.of(e.Finish))) == (3, 1)
+
+
+@pytest.mark.parametrize(("error", "cause"), [(NOTICED, "ps:0"), ("ValueError: bad", "worker:0")])
+def test_a_host_takes_the_blame_from_a_task_that_only_missed_it_first(error, cause):
+    run = on_hosts()
+    run.send(m.Raised("worker:0", 1, error))
+    run.wait(2)
+    assert run.supervisor.outcome.cause == "worker:0"
+    run.lose("a")
+    assert run.supervisor.outcome.cause == cause
+    assert "Lost the host a" in run.supervisor.outcome.headline + run.said
+
+
+@pytest.mark.parametrize(("restarts", "status"), [(0, "succeeded"), (1, "failed")])
+def test_a_host_whose_tasks_are_done_is_missed_only_if_they_may_start_again(restarts, status):
+    run = on_hosts(restarts=restarts)
+    run.exit("worker:0", 0)
+    run.lose("b")
+    run.exit("worker:1", 0)
+    assert run.supervisor.outcome.status == status
+
+
+@pytest.mark.parametrize("where", ["job", "cluster"])
+def test_a_restart_that_is_due_is_called_off_when_its_host_is_lost(where):
+    run = on_hosts({"restarts": 1}) if where == "job" else on_hosts(restarts=1)
+    run.exit("worker:0", 1)
+    run.lose("b")
+    run.wait(100)
+    assert (len(run.starts), len(run.of(e.Finish))) == (3, 1)
+    assert run.supervisor.outcome.headline.startswith("Lost the host b")
+
+
+def test_stopping_does_not_wait_for_a_host_that_is_lost_meanwhile():
+    run = on_hosts()
+    run.send(m.Interrupted(signal.SIGTERM))
+    run.exit("worker:1", -15)
+    run.lose("b")
+    run.exit("ps:0", -15)
+    assert run.of(e.Finish) == [(0, e.Finish())]
+    assert run.supervisor.outcome.status == "interrupted"
