@@ -1,7 +1,7 @@
 import argparse
 import sys
 
-from benchmarks import data_path, launcher, shared_state, training
+from benchmarks import data_path, hosts, launcher, shared_state, training
 from benchmarks.peer import Peers
 
 GROUPS = {
@@ -14,6 +14,7 @@ GROUPS = {
     "ps-memory": data_path.ps_memory,
     "malloc": data_path.malloc,
     "training": training.training,
+    "hosts": hosts.hosts,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
