@@ -3,7 +3,7 @@
 import base64
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from kubernetes import hostile
 from kubernetes.pods import kubelet_expand
@@ -12,6 +12,7 @@ from tfcluster.errors import SpecError
 from tfcluster.spec.expansion import escape, expand
 
 TRAIN = {"command": "python t.py", "replicas": 2}
+ONE = {"replicas": 1}
 JOBS = {"ps": 1, "worker": TRAIN}
 SETTINGS = """
 jobs:
@@ -58,7 +59,9 @@ def test_restarts_and_timeouts_are_mapped(render):
     _, _, launcher, ps, worker = render({"jobs": jobs, "restarts": 1, "timeouts": {"run": 90.5}})
     assert launcher["spec"]["backoffLimit"] == 0
     assert [job["spec"]["backoffLimitPerIndex"] for job in (ps, worker)] == [1, 4]
-    assert {job["spec"]["activeDeadlineSeconds"] for job in (launcher, ps, worker)} == {91}
+    # The run, then pending, start, heartbeat and the grace: the launcher's own timeout comes first.
+    last_resort = 91 + 900 + 120 + 20 + 30
+    assert {job["spec"]["activeDeadlineSeconds"] for job in (launcher, ps, worker)} == {last_resort}
 
 
 def test_a_job_adds_to_the_settings_of_all_pods(render):
@@ -96,6 +99,7 @@ def test_env_values_are_only_in_the_secret(render, target):
     assert values == {*hostile.ENV.values(), "hunter2 too"}
 
 
+@settings(derandomize=True, database=None, deadline=None)
 @given(st.text("$()AB "))
 def test_expansion_and_escaping_agree_with_the_kubelet(text):
     variables = {"A": "$(B)", "B": "b", "": "none"}
@@ -119,6 +123,7 @@ def test_what_is_not_carried_over_is_said_on_stderr(render_text):
         ({"checkpoint": {"dir": "c"}}, "tfjob", "would never be saved"),
         ({"env": {"É": 1}}, "kubernetes", "env.É cannot name a variable in a pod"),
         ({"jobs": {"actor": TRAIN}}, "tfjob", "jobs.actor is no role of a TFJob"),
+        ({"jobs": {"chief": TRAIN | ONE, "master": 1}}, "tfjob", "only one of them"),
         ({"jobs": {"chief": 1, "worker": TRAIN}}, "tfjob", "it would never end"),
     ],
 )
@@ -139,7 +144,7 @@ def test_wrong_usage_is_explained(render_text):
 def test_a_tfjob_gets_the_policies_and_plain_commands(render):
     jobs = {"ps": 1, "worker": {**TRAIN, "restarts": 2, "restart_on": "signal"}}
     tfjob = render({"jobs": jobs, "timeouts": {"run": 60}}, to="tfjob")[-1]["spec"]
-    policy = {"cleanPodPolicy": "Running", "backoffLimit": 4, "activeDeadlineSeconds": 60}
+    policy = {"cleanPodPolicy": "Running", "backoffLimit": 5, "activeDeadlineSeconds": 60}
     assert (tfjob["runPolicy"], tfjob["successPolicy"]) == (policy, "AllWorkers")
     ps, worker = (tfjob["tfReplicaSpecs"][role] for role in ("PS", "Worker"))
     assert (ps["restartPolicy"], worker["restartPolicy"]) == ("Never", "ExitCode")
@@ -148,6 +153,15 @@ def test_a_tfjob_gets_the_policies_and_plain_commands(render):
         "successPolicy"
         not in render({"jobs": JOBS, "wait_for": "worker:0"}, to="tfjob")[-1]["spec"]
     )
+
+
+def test_a_role_that_a_tfjob_ends_with_is_not_restarted_when_it_succeeds(render):
+    always = {**TRAIN, "restarts": 1, "restart_on": "exit"}
+    tfjob = render({"jobs": {"ps": always, "worker": always}}, to="tfjob")[-1]["spec"]
+    assert [role["restartPolicy"] for role in tfjob["tfReplicaSpecs"].values()] == [
+        "Always",
+        "OnFailure",
+    ]
 
 
 def test_a_tfjob_that_ends_sooner_than_the_spec_says_so(render_text):

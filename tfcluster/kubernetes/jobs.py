@@ -98,8 +98,13 @@ def _job(
     **policy: Any,
 ) -> Manifest:
     timeouts = objects.spec.timeouts
+    # The ps is stopped last, with a grace of its own.
+    grace = math.ceil(2 * timeouts.stop) + _TIME_TO_REPORT
     if timeouts.run is not None:
-        policy["activeDeadlineSeconds"] = math.ceil(timeouts.run)
+        # Only a last resort: this clock starts sooner than the launcher's, and at its end the pods
+        # are deleted with their logs, where the launcher would have named the late tasks.
+        waits = objects.settings.pending + timeouts.start + timeouts.heartbeat
+        policy["activeDeadlineSeconds"] = math.ceil(timeouts.run + waits) + grace
     template = objects.template(
         pod,
         [pod.python or "python", *ENTRY_POINT],
@@ -107,8 +112,7 @@ def _job(
         [*env, {"name": "TFCLUSTER_SPEC", "value": escape(_outline(objects))}],
         subdomain=objects.names.cluster,
         restartPolicy="Never",
-        # The ps is stopped last, with a grace of its own.
-        terminationGracePeriodSeconds=math.ceil(2 * timeouts.stop) + _TIME_TO_REPORT,
+        terminationGracePeriodSeconds=grace,
     )
     counts = {"completionMode": "Indexed", "completions": pods, "parallelism": pods}
     return objects.manifest(

@@ -25,12 +25,19 @@ def render_tfjob(spec: Spec, image: str | None) -> tuple[list[Manifest], list[st
             f"jobs.{unknown[0]} is no role of a TFJob, which has {', '.join(TFJOB_ROLES)}. "
             "Rename it, or use --to kubernetes."
         )
+    if {"chief", "master"} <= spec.jobs.keys():
+        raise SpecError(
+            "jobs has both chief and master, and a TFJob takes only one of them. "
+            "Rename one, or use --to kubernetes."
+        )
     objects = Objects(spec, image)
     # The operator stops the servers only if it is told to.
     run_policy: dict[str, Any] = {"cleanPodPolicy": "Running"}
     if restarts := sum(job.restarts * job.replicas for job in spec.jobs.values()):
         most = LARGEST_COUNT if spec.max_restarts is None else spec.max_restarts
-        run_policy["backoffLimit"] = min(restarts, most, LARGEST_COUNT)
+        # The operator fails the job as soon as the restarts reach the limit, not once they pass it.
+        allowed = min(restarts, most, LARGEST_COUNT - 1)
+        run_policy["backoffLimit"] = allowed + 1 if allowed else 0
     if spec.timeouts.run is not None:
         run_policy["activeDeadlineSeconds"] = math.ceil(spec.timeouts.run)
     body = {
@@ -77,9 +84,12 @@ def _replicas(objects: Objects, name: str) -> Manifest:
         args = ["replica", name, *flags, *(["--", *words] if words else [])]
     grace = math.ceil(spec.timeouts.stop)
     env = objects.secret_env(name)
+    # Under Always a pod never succeeds, so a TFJob that waits for it would never end.
+    awaited = any(spec.waits_for(task) for task in spec.tasks if job_of(task) == name)
+    restart_on = "failure" if awaited and job.restart_on == "exit" else job.restart_on
     return {
         "replicas": job.replicas,
-        "restartPolicy": _POLICIES[job.restart_on] if job.restarts else "Never",
+        "restartPolicy": _POLICIES[restart_on] if job.restarts else "Never",
         "template": objects.template(pod, command, args, env, terminationGracePeriodSeconds=grace),
     }
 
