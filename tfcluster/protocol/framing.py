@@ -3,6 +3,8 @@
 import json
 import struct
 from dataclasses import fields
+from types import NoneType, UnionType
+from typing import get_args, get_origin
 
 from tfcluster.protocol.messages import Message
 
@@ -14,6 +16,19 @@ _FIELDS = {kind: [f.name for f in fields(kind) if f.name != "data"] for kind in 
 _WITH_DATA = {kind for kind in _KINDS.values() if any(f.name == "data" for f in fields(kind))}
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _from_json = json.JSONDecoder().raw_decode
+
+
+def _json_types(annotation: object) -> tuple[type, ...]:
+    """What a field may arrive as. Only the outermost type counts, which keeps barriers quick."""
+    outer = get_origin(annotation) or annotation
+    if outer is UnionType:
+        return sum(map(_json_types, get_args(annotation)), ())
+    if outer is float:
+        return (float, int)
+    return (outer,) if outer in (str, int, bool, list, dict, NoneType) else (object,)
+
+
+_TYPES = {kind: [_json_types(f.type) for f in fields(kind) if f.name != "data"] for kind in _FIELDS}
 
 
 class ProtocolError(ValueError):
@@ -63,12 +78,14 @@ class Decoder:
                 raise ValueError("the header is too long")
             if len(buffer) < end:
                 return None
-            name, *values = _from_json(buffer[_LENGTHS.size : middle].decode())[0]
-            kind = _KINDS[name]
+            header = _from_json(buffer[_LENGTHS.size : middle].decode())[0]
+            kind, values = _KINDS[header[0]], header[1:]
+            if len(values) != len(_TYPES[kind]) or not all(map(isinstance, values, _TYPES[kind])):
+                raise TypeError("its fields are not those of its kind")
             if kind in _WITH_DATA:
                 values.append(bytes(memoryview(buffer)[middle:end]))
             message = kind(*values)
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise ProtocolError(f"not a message: {bytes(buffer[:60])!r}") from error
         del buffer[:end]
         return message
