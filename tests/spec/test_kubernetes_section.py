@@ -56,6 +56,7 @@ def test_it_loads_back_and_fits_the_schema(load):
             "{volumes: [{mountPath: /data}]}",
             "volumes[0] needs an absolute mountPath and one source",
         ),
+        ("{volumes: [{name: [a], mountPath: /a, emptyDir: {}}]}", "has the name a list"),
         ("{pod: {restartPolicy: Always}}", 'Use the setting "restarts"'),
         ("{container: {env: {A: 1}}}", "that is no list"),
     ],

@@ -179,6 +179,11 @@ def test_what_kubectl_get_prints_is_read(load):
             19,
             "is not base64",
         ),
+        (
+            in_container(["env: [" + "{name: A, value: $(A)$(A)}, " * 60 + "]"]),
+            14,
+            "4,194,304 characters",
+        ),
         (JOB.replace("TFJob", "PyTorchJob"), 2, "reads only a TFJob"),
         (JOB + "---\n" + JOB, 16, "starts a second TFJob"),
         (JOB + "---\nwords\n", 15, "no Kubernetes object"),

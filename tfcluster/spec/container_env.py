@@ -1,11 +1,13 @@
 """The environment of a TFJob's container, as far as its own file tells."""
 
 import base64
+import functools
 import os
 
-from tfcluster.spec.expansion import expand
+from tfcluster.spec import limits
+from tfcluster.spec.expansion import expand, references
 from tfcluster.spec.manifest import Field
-from tfcluster.spec.tree import Entry
+from tfcluster.spec.tree import Budget, Entry
 
 _SOURCES = {"secret": "Secret", "configMap": "ConfigMap"}
 
@@ -19,13 +21,22 @@ class ContainerEnv:
         """What only a cluster could supply. Tasks inherit such a variable, if it is set here."""
         self._objects = objects
         self._values: dict[str, str] = {}
+        self._budget, self._data = Budget(), functools.cache(self._read_data)
         for source in container["envFrom"].items():
             self._add_all(source)
         for variable in container["env"].items():
             self._add(variable)
 
-    def expand(self, text: str) -> str:
-        return expand(text, self._values)
+    def expand(self, field: Field) -> str:
+        """Variables that each use the last one twice would soon fill the memory."""
+        text = field.text()
+        if sum(len(self._values.get(name, "")) for name in references(text)) > limits.CHARACTERS:
+            raise field.error(
+                f"expands to more than {limits.CHARACTERS:,} characters. Check its $(NAME)s."
+            )
+        expanded = expand(text, self._values)
+        self._budget.spend(field.origin, field.key, 0, expanded)
+        return expanded
 
     def _add_all(self, source: Field) -> None:
         for word, kind in _SOURCES.items():
@@ -41,7 +52,7 @@ class ContainerEnv:
             raise variable.error("needs a name, as in \"- {name: SEED, value: '7'}\".")
         variable.others(("name", "value", "valueFrom"))
         if not variable["valueFrom"]:
-            self._set(name, self.expand(variable["value"].text()), variable)
+            self._set(name, self.expand(variable["value"]), variable)
             return
         for word, kind in _SOURCES.items():
             reference = variable["valueFrom"][f"{word}KeyRef"]
@@ -56,9 +67,10 @@ class ContainerEnv:
             self._values[name] = os.environ[name]
 
     def _set(self, name: str, value: str, place: Field) -> None:
+        self._budget.spend(place.origin, place.key, 0, name)
         self._values[name], self.entries[name] = value, Entry(value, place.origin)
 
-    def _data(self, kind: str, name: str) -> dict[str, str] | None:
+    def _read_data(self, kind: str, name: str) -> dict[str, str] | None:
         for found in self._objects:
             if (found["kind"].text(), found["metadata"]["name"].text()) == (kind, name):
                 read = _decoded if kind == "Secret" else Field.text

@@ -1,6 +1,7 @@
 """Hosts: their names, hostfiles, and which task runs on which."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from tfcluster.errors import SpecError
 from tfcluster.names import index_of, job_of, list_tasks, task_name
 from tfcluster.spec import limits
 from tfcluster.spec.model import Spec
+from tfcluster.spec.tree import legible
 
 LOCAL_HOST = "localhost"
 
@@ -34,7 +36,7 @@ def checked_host(name: str) -> str:
         )
     if re.fullmatch(r"[^:]+:\d+", name):
         raise ValueError(
-            f"has {name!r}, but a host takes no port. Put ssh's port in your ssh config or in "
+            f"has {name[:60]!r}, but a host takes no port. Put ssh's port in your ssh config or in "
             "ssh.args, and a task's in its job's `ports`."
         )
     return name
@@ -94,14 +96,15 @@ def _check_ports(spec: Spec, placed: dict[str, str]) -> None:
 def _read_hostfile(path: Path) -> list[_Host]:
     from tfcluster.spec.files import read_text
 
-    if not path.exists():
+    if not os.path.exists(path):
         raise SpecError(
-            f"{path}: There is no such hostfile. Check the path, which is relative to the spec. "
-            f"If that is the name of a host, write it as a list: [{path.name}]."
+            f"{legible(str(path), limits.ECHOED)}: There is no such hostfile. Check the path, "
+            "which is relative to the spec. If that is the name of a host, write it as a list: "
+            f"[{legible(path.name)}]."
         )
     hosts = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split():
+        if words := "=".join(map(str.strip, line.partition("#")[0].split("="))).split():
             try:
                 hosts.append(_parse_line(*words))
             except ValueError as problem:

@@ -7,5 +7,7 @@ VALUES = 20_000
 CHARACTERS = 4 * 1024 * 1024
 TASKS = 4096
 THREADS = 4096
+GPUS = 4096
 NAME_BYTES = 64
+ECHOED = 250  # of a path or an option, in a message
 DURATION_DAYS = 365

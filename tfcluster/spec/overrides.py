@@ -9,13 +9,14 @@ from tfcluster.spec.tree import (
     did_you_mean,
     has_free_names,
     is_null,
+    legible,
     spec_error,
 )
 from tfcluster.spec.yaml_text import tree_from_yaml
 
 
 def apply_override(root: Entry, override: str) -> None:
-    origin = f"--set {override if override.isprintable() else repr(override)}"
+    origin = f"--set {legible(override, limits.ECHOED)}"
     path, equals, text = override.partition("=")
     key = _split_key(path.strip(), root)
     if not equals or not all(key):
@@ -26,7 +27,7 @@ def apply_override(root: Entry, override: str) -> None:
     sets_whole_job = _is_job(key) and isinstance(value.value, dict)
     if key[0] == "jobs" and key[1:] and key[1] not in (*jobs, *ROLES) and not sets_whole_job:
         # Any name makes a job, so a typo would otherwise add one and leave the real one as it was.
-        to_add = f"To add it, write --set 'jobs.{key[1]}={{replicas: 1}}'."
+        to_add = f"To add it, write --set 'jobs.{legible(key[1])}={{replicas: 1}}'."
         advice = did_you_mean(key[1], jobs, to_add)
         raise spec_error(origin, key[:2], f"is no job of this spec. {advice}")
     if _is_job(key) and _is_count(value):

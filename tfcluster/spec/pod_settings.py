@@ -14,7 +14,7 @@ from tfcluster.spec.values import OrEmpty, OrNull, Settings
 MOUNT_FIELDS = ("mountPath", "readOnly", "subPath", "subPathExpr", "mountPropagation")
 
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
-_QUANTITY = r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?"
+_QUANTITY = r"\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)?"
 _LABEL_VALUE = r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?"
 
 
@@ -41,9 +41,11 @@ def _fields_without(taken: dict[str, str]) -> AfterValidator:
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:
     try:
-        return dict(json.loads(json.dumps(fields)))
-    except TypeError:
-        raise ValueError("may hold only mappings, lists, text, numbers and booleans.") from None
+        return dict(json.loads(json.dumps(fields, allow_nan=False)))
+    except (TypeError, ValueError):
+        raise ValueError(
+            "may hold only mappings, lists, text, finite numbers and booleans."
+        ) from None
 
 
 def _volume(fields: dict[str, Any]) -> dict[str, Any]:
@@ -52,6 +54,11 @@ def _volume(fields: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(
             "needs an absolute mountPath and one source, like "
             "{mountPath: /data, persistentVolumeClaim: {claimName: data}}."
+        )
+    name = fields.get("name", "unnamed")
+    if not isinstance(name, str) or not re.fullmatch(_DNS_LABEL, name):
+        raise ValueError(
+            f'has the name {shown(name)}. Give text of up to 63 lower-case letters, digits and "-".'
         )
     (source,) = sources
     return _plain({**fields, source: fields[source] or {}})

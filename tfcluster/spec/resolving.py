@@ -11,14 +11,19 @@ from tfcluster.spec.commands import Verbatim, parse_python_command
 from tfcluster.spec.model import Checkpoint, Hosts, Job, Slurm, Spec, Ssh, Timeouts
 from tfcluster.spec.roles import find_job
 from tfcluster.spec.settings import JobSettings, SpecSettings, read_settings
-from tfcluster.spec.tree import Entry, did_you_mean, shown
-from tfcluster.spec.values import safe_name
+from tfcluster.spec.tree import Entry, did_you_mean, legible, shown
+from tfcluster.spec.values import checked_text, safe_name
 
 
 def resolve(root: Entry, *, name: str, base: Path, extra_args: Sequence[str] = ()) -> Spec:
     """`name` is the default name, and `base` the folder that `workdir` is relative to."""
     settings = read_settings(root)
     _check_counts(root, settings)
+    for word in extra_args:
+        try:
+            checked_text(word)
+        except ValueError as problem:
+            raise SpecError(f'The argument {shown(word)} after "--" {problem}') from None
     jobs = {
         job: _job(root, job, written, base, tuple(extra_args))
         for job, written in settings.jobs.items()
@@ -160,7 +165,8 @@ def _workdir(root: Entry, base: Path, written: str) -> Path:
     advice = "Create it, or correct the path."
     if not os.path.isabs(written) and base != Path():
         advice += " It is relative to the spec file."
-    raise root.error(("workdir",), f"is {shown(written)}, but {str(path)!r} {state}. {advice}")
+    found = legible(str(path), limits.ECHOED)
+    raise root.error(("workdir",), f"is {shown(written)}, but {found} {state}. {advice}")
 
 
 def _wait_for(root: Entry, settings: SpecSettings, jobs: dict[str, Job]) -> tuple[str, ...]:

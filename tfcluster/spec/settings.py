@@ -9,7 +9,7 @@ from tfcluster.spec import values
 from tfcluster.spec.model import FORMAT, RestartOn
 from tfcluster.spec.pod_settings import KubernetesSettings, PodSettings, ResourceSettings
 from tfcluster.spec.roles import ROLES
-from tfcluster.spec.tree import Entry, Key, did_you_mean, is_env, is_null, pod_key, shown
+from tfcluster.spec.tree import Entry, Key, did_you_mean, is_env, is_null, legible, pod_key, shown
 from tfcluster.spec.values import OrEmpty, OrNull, Settings, expecting
 
 _EXAMPLE = '"jobs: {ps: 1, worker: 2}"'
@@ -137,8 +137,8 @@ def read_settings(root: Entry) -> SpecSettings:
     # Before all else, since a newer format may have keys that are unknown here.
     version = str(data.get("format"))
     if version.isdecimal() and float(version) > FORMAT:
-        problem = f"is {version}, but this tfcluster reads only format {FORMAT}. Upgrade tfcluster."
-        raise root.error(("format",), problem)
+        problem = f"is {legible(version)}, but this tfcluster reads only format {FORMAT}."
+        raise root.error(("format",), f"{problem} Upgrade tfcluster.")
     try:
         return SpecSettings.model_validate(data)
     except ValidationError as failure:

@@ -4,11 +4,12 @@ import os
 import shlex
 from collections.abc import Sequence
 
+from tfcluster.spec import limits
 from tfcluster.spec.commands import has_placeholders, parse_python_command
 from tfcluster.spec.container_env import ContainerEnv
 from tfcluster.spec.manifest import Field
 from tfcluster.spec.roles import TFJOB_ROLES
-from tfcluster.spec.tree import Entry, did_you_mean, shown
+from tfcluster.spec.tree import Entry, did_you_mean, legible, shown
 from tfcluster.spec.values import safe_name
 
 _ENDLESS = 1_000_000
@@ -63,8 +64,9 @@ class TFJob:
             )
         if absent := {name: path for name, job in running.items() if (path := _absent_script(job))}:
             sentences.append(
-                f"This machine has no {_listed([*absent.values()])}. If only the image has it, "
-                'give the command after "--", as in: -- python train.py'
+                f"This machine has no {_listed([*absent.values()])}, so {_listed([*absent])} is "
+                'not restarted. If only the image has it, give the command after "--", as in: '
+                "-- python train.py"
             )
             for name in absent:  # it would fail and be restarted for ever
                 running[name].pop("restarts", None)
@@ -93,8 +95,7 @@ class TFJob:
         if env.entries.pop("TF_CONFIG", None):  # as the operator's own takes its place
             self._ignored.append("TF_CONFIG in env")
         command, self._args[name] = (
-            [env.expand(word.text()) for word in container[part].items()]
-            for part in ("command", "args")
+            [env.expand(word) for word in container[part].items()] for part in ("command", "args")
         )
         replicas, policy = role["replicas"], role["restartPolicy"]
         job = {
@@ -223,4 +224,4 @@ def _absent_script(job: dict[str, Entry]) -> str | None:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(name if name.isprintable() else shown(name) for name in dict.fromkeys(names))
+    return ", ".join(legible(name, limits.ECHOED) for name in dict.fromkeys(names))

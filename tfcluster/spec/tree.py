@@ -48,13 +48,14 @@ class Entry:
 
 def spec_error(origin: str, key: Key, problem: str) -> SpecError:
     """`problem` continues a sentence whose subject is the key."""
-    parts = (f"[{part}]" if isinstance(part, int) else f".{_legible(part)}" for part in key)
+    parts = (f"[{part}]" if isinstance(part, int) else f".{legible(part)}" for part in key)
     message = f"{''.join(parts).removeprefix('.') or 'The spec'} {problem}"
     return SpecError(f"{origin}: {message}" if origin else message)
 
 
-def _legible(name: str) -> str:
-    return name if name.isprintable() and 0 < len(name) <= limits.NAME_BYTES else shown(name)
+def legible(text: str, most: int = limits.NAME_BYTES) -> str:
+    """As it is, if that keeps a message short and on one line."""
+    return text if text.isprintable() and 0 < len(text) <= most else shown(text)
 
 
 def shown(value: object) -> str:

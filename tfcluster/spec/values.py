@@ -61,7 +61,7 @@ def expecting(what: str, *, booleans: bool = False) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def _text(value: object) -> str:
+def checked_text(value: object) -> str:
     if isinstance(value, dict):
         raise ValueError(
             'must be text, but YAML reads it as a mapping. Quote it if it has braces or ": ".'
@@ -75,14 +75,16 @@ def _text(value: object) -> str:
         if b"\0" in os.fsencode(text):
             raise ValueError("contains a NUL character, which no process can be given. Remove it.")
     except UnicodeEncodeError:
-        raise ValueError("contains a character that this system cannot encode.") from None
+        raise ValueError(
+            "contains a character that this locale cannot encode. Set PYTHONUTF8=1, or remove it."
+        ) from None
     return text
 
 
 def _filled_text(value: object) -> str:
     if is_null(value) or value == "":
         raise ValueError("is empty. Give it a value, or leave it out.")
-    return _text(value)
+    return checked_text(value)
 
 
 def safe_name(text: str) -> str:
@@ -149,6 +151,12 @@ def _above_zero(seconds: float) -> float:
     return seconds
 
 
+def _whole_or_a_share(gpus: float) -> float:
+    if gpus > 1 and gpus % 1:
+        raise ValueError(f"is {gpus}. Give a whole number, or a fraction below 1 to share one GPU.")
+    return gpus
+
+
 def _words(value: object) -> object:
     # A `command:` left blank is more likely a slip than a wish for a resident job.
     if is_null(value) and value != "":
@@ -157,7 +165,7 @@ def _words(value: object) -> object:
         raise ValueError(
             "must be a string or a list, but YAML reads it as a mapping. Put it in quotes."
         )
-    words = value if isinstance(value, list) else split_command(_text(value))
+    words = value if isinstance(value, list) else split_command(checked_text(value))
     if not words or words[0] == "":
         raise ValueError("names no program. Give one, or leave the key out for a resident job.")
     return words
@@ -178,7 +186,7 @@ def _hosts(value: object) -> tuple[str, ...] | str:
 def _arguments(value: object) -> object:
     if is_null(value):
         return []
-    return value if isinstance(value, list) else split_command(_text(value))
+    return value if isinstance(value, list) else split_command(checked_text(value))
 
 
 def _address(value: object) -> str | dict[str, str]:
@@ -202,7 +210,7 @@ _PORT = {"type": "integer", "minimum": 1, "maximum": 65535}
 OrNull = BeforeValidator(lambda value: None if is_null(value) else value)
 OrEmpty = BeforeValidator(lambda value: {} if is_null(value) else value)
 
-Text = Annotated[str, PlainValidator(_text), WithJsonSchema(_SCALAR)]
+Text = Annotated[str, PlainValidator(checked_text), WithJsonSchema(_SCALAR)]
 FilledText = Annotated[str, PlainValidator(_filled_text), WithJsonSchema(_STRING)]
 Name = Annotated[str, PlainValidator(_name), WithJsonSchema(_STRING)]
 JobName = Annotated[str, AfterValidator(_job_name)]
@@ -229,7 +237,12 @@ Address = Annotated[
 Flag = Annotated[bool, expecting("true or false", booleans=True)]
 Count = Annotated[int, Field(ge=0), expecting("a whole number, 0 or more")]
 PositiveCount = Annotated[int, Field(ge=1), expecting("a whole number, 1 or more")]
-Gpus = Annotated[float, Field(ge=0, allow_inf_nan=False), expecting("a number, 0 or more")]
+Gpus = Annotated[
+    float,
+    Field(ge=0, le=limits.GPUS, allow_inf_nan=False),
+    expecting(f"a number, 0 or more and up to {limits.GPUS}"),
+    AfterValidator(_whole_or_a_share),
+]
 Threads = Annotated[
     Annotated[int, Field(ge=1, le=limits.THREADS)] | Literal["auto"],
     expecting(f"auto or a whole number from 1 to {limits.THREADS}"),

@@ -1,12 +1,16 @@
 """Which task this process is, according to TF_CONFIG."""
 
 import json
+import re
 from dataclasses import dataclass
 
 from tfcluster.errors import SpecError
 from tfcluster.names import task_name
 
 _SHAPE = '{"cluster": {"worker": ["host:port"]}, "task": {"type": "worker", "index": 0}}'
+# TensorFlow takes no others. For another name of a job, its server aborts the process.
+_JOB = re.compile("[A-Za-z][A-Za-z0-9_]{0,254}")
+_ADDRESS = re.compile(r"[^\s/]*:([0-9]{1,5})")
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,28 @@ def read_tf_config(text: str | None) -> Identity:
 def _parse(text: str) -> Identity:
     config = json.loads(text)
     cluster, task = (_mapping(config, key) for key in ("cluster", "task"))
-    for name, addresses in cluster.items():
-        if not isinstance(addresses, list) or not all(isinstance(a, str) for a in addresses):
-            raise ValueError(f'the job "{name}" is not a list of addresses')
+    jobs = {name: _addresses(name, listed) for name, listed in cluster.items()}
     job, index = task.get("type"), str(task.get("index", 0))
-    if not isinstance(job, str) or not index.isdecimal():
-        raise ValueError('"task" needs a "type" and an "index" from 0')
-    jobs = {job: addresses for job, addresses in cluster.items() if isinstance(addresses, list)}
+    if not isinstance(job, str) or not _JOB.fullmatch(job) or not re.fullmatch("[0-9]{1,6}", index):
+        raise ValueError('"task" needs a "type" that names a job, and an "index" from 0')
     # Kubeflow and Estimator leave the evaluator out of the cluster.
     if int(index) >= len(jobs.get(job, ())) and job != "evaluator":
         raise ValueError(f"its cluster has no {task_name(job, int(index))}")
     return Identity(job, int(index), jobs)
+
+
+def _addresses(job: str, listed: object) -> list[str]:
+    if not _JOB.fullmatch(job):
+        raise ValueError(
+            f'{job[:80]!r} cannot name a job, which takes a letter, then letters, digits and "_"'
+        )
+    if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
+        raise ValueError(f'the job "{job}" is not a list of addresses')
+    for index, address in enumerate(listed):
+        found = _ADDRESS.fullmatch(address)
+        if not found or not address.isprintable() or int(found[1]) > 65535:
+            raise ValueError(f"{task_name(job, index)} has {address[:80]!r}, which is no host:port")
+    return listed
 
 
 def _mapping(config: object, key: str) -> dict[str, object]:
