@@ -50,6 +50,7 @@ class Agent:
         self._plans = self._site.plans
         self._layout = m.Layout({}, {}, 0)
         self._guarding = True
+        self._is_remote = False
         self._clock_offset = 0.0
         self._news: dict[str, m.News] = {}
         self._open_calls: dict[str, int] = {}  # of each resident task that is ready
@@ -63,6 +64,7 @@ class Agent:
             tell = partial(self._launcher.send, m.Interrupted(number))
             signal.signal(number, lambda *_, tell=tell: loop.post(tell))
         loop.on_readable(warden_gone, loop.stop)
+        self._is_remote = owner is None
         if owner is None:
             self._silence.allow(_FIRST_BEAT_PATIENCE)
         else:
@@ -97,7 +99,8 @@ class Agent:
             case m.Beat():
                 self._launcher.send(m.Echo(order.sent, time.time()))
                 self._clock_offset = order.clock_offset
-                self._silence.allow(order.patience)
+                if self._is_remote:  # the owner of a local one may be suspended, and come back
+                    self._silence.allow(order.patience)
             case m.Plan() | m.Open() | m.File() | m.Copied() | m.Dial():
                 self._site.on_order(order, self._launcher.send)
             case m.Layout():

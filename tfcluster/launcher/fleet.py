@@ -39,21 +39,21 @@ class Fleet:
         self,
         loop: Loop,
         placement: dict[str, str],
-        heartbeat: float | None,
+        heartbeat: float,
+        remote: bool,
         on_message: Callable[[str, m.Message], None],
         on_lost: Callable[[str, bool], None],
     ) -> None:
         """`on_lost` gets the host, and whether it fell silent rather than hung up."""
         self.placement = placement
         self.channels: dict[str, Channel] = {}
-        self._loop, self._heartbeat = loop, heartbeat
+        self._loop, self._heartbeat, self._remote = loop, heartbeat, remote
         self._on_message, self._on_lost = on_message, on_lost
         self._requests: dict[int, _Request] = {}
         self._numbers = itertools.count(1)
         self._held_news: list[bytes] = []
         self._clocks: dict[str, deque[tuple[float, float]]] = {}
-        if heartbeat:
-            self._keep_beating(heartbeat / LOOKS)
+        self._keep_beating(heartbeat / LOOKS)
 
     @property
     def has_open_questions(self) -> bool:
@@ -62,8 +62,8 @@ class Fleet:
     def connect(self, host: str, read_fd: int, write_fd: int) -> None:
         hear, lose = partial(self._hear, host), partial(self._lose, host, False)
         channel = self.channels[host] = Channel(self._loop, read_fd, write_fd, hear, lose)
-        if self._heartbeat:
-            Silence(self._loop, channel, partial(self._lose, host, True)).allow(self._heartbeat)
+        Silence(self._loop, channel, partial(self._lose, host, True)).allow(self._heartbeat)
+        if self._remote:
             self._beat(host, self._heartbeat)
 
     def disconnect(self, host: str) -> None:
@@ -107,13 +107,13 @@ class Fleet:
             if not isinstance(part, m.ListStrays):
                 part.tasks = own
             self.send_to(host, part)
-        if self._heartbeat or not awaited:
+        if self._remote or not awaited:
             patience = _ANSWER_PATIENCE if awaited else 0
             request.timer = self._loop.later(patience, partial(self._conclude, number))
 
     def expect_silence(self) -> None:
         """Before the launcher stops itself. The next heartbeat undoes it."""
-        for host in self.channels if self._heartbeat else ():
+        for host in self.channels:
             self._beat(host, _LONGEST_SUSPENSION)
 
     def _split(self, tasks: list[str]) -> dict[str, list[str]]:
@@ -137,14 +137,14 @@ class Fleet:
     def _hear(self, host: str, message: m.Message) -> None:
         if isinstance(message, m.Reply):
             self._settle(message.request, host, message.answers)
-        elif isinstance(message, m.Echo):
+        elif not isinstance(message, m.Echo):
+            self._on_message(host, message)
+        elif self._remote:
             trip = time.time() - message.sent
             samples = self._clocks.setdefault(host, deque(maxlen=_CLOCK_SAMPLES))
             samples.append((abs(trip), message.heard - message.sent - trip / 2))
-            if self._heartbeat and len(samples) < _FIRST_SAMPLES:
+            if len(samples) < _FIRST_SAMPLES:
                 self._beat(host, self._heartbeat)
-        else:
-            self._on_message(host, message)
 
     def _settle(self, number: int, host: str, answers: Answers) -> None:
         request = self._requests.get(number)

@@ -56,8 +56,11 @@ class Run:
         self._agents = agents_for(spec, agents)
         self.loop = Loop()
         placement = orders.with_own_tasks(spec, self._agents.placement)
-        heartbeat = None if spec.backend == "local" else spec.timeouts.heartbeat
-        self.fleet = Fleet(self.loop, placement, heartbeat, self._on_message, self._on_lost)
+        remote = spec.backend != "local"
+        # On one machine only a frozen agent is silent. A spell of swapping must not look so.
+        self._silence = max(spec.timeouts.heartbeat, 0 if remote else spec.timeouts.sync)
+        ears = self._on_message, self._on_lost
+        self.fleet = Fleet(self.loop, placement, self._silence, remote, *ears)
         self.logs = Logs(self.warn)
         self.layout = m.Layout({}, {}, 0)
         self.observers: list[Callable[[e.Event | e.Conclude], None]] = []
@@ -65,7 +68,7 @@ class Run:
         self.news_readers: list[Callable[[m.News | m.Hold], None]] = []
         self.on_result: Callable[[m.Part | m.Result], None] = lambda _: None
         self.supervisor = Supervisor(spec, self.logs.path, self.logs.tail, until_closed)
-        if spec.backend != "local":
+        if remote:
             self.supervisor.roster.place(placement)
         self.has_visitors = has_visitors or until_closed or not spec.wait_for
         self.barriers = Barriers(self.loop, self.fleet.send_to, "")
@@ -266,13 +269,18 @@ class Run:
         if self._closing:
             self._closing.on_lost(host)
             return
-        reason = (
-            f"It has been silent for {self.spec.timeouts.heartbeat:g} s: it is down or cut "
-            "off, and its tasks end themselves. Check on it. If it was only slow, raise "
-            "timeouts.heartbeat."
-            if silent
-            else self._agents.explain_loss(host)
-        )
+        if not silent:
+            reason = self._agents.explain_loss(host)
+        elif self.spec.backend == "local":
+            reason = (
+                f"The agent that ran this host's tasks was frozen for {self._silence:g} s, so it "
+                "was killed with them. If it was only slow, raise timeouts.heartbeat."
+            )
+        else:
+            reason = (
+                f"It has been silent for {self._silence:g} s: it is down or cut off, and its "
+                "tasks end themselves. Check on it. If it was only slow, raise timeouts.heartbeat."
+            )
         if self._opening.over:
             tasks = [task for task, own in self.fleet.placement.items() if own == host]
             self.dispatch(e.AgentLost(reason, tasks))

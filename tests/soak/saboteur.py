@@ -1,0 +1,87 @@
+"""Deals a round's faults to the processes of a run."""
+
+import contextlib
+import signal
+import time
+
+import psutil
+from soak.workload import WORKERS
+from waiting import until
+
+from tfcluster.client.control import Control
+from tfcluster.errors import LaunchError
+from tfcluster.system.processes import describe, is_alive
+
+PATIENCE = 200
+
+
+class Saboteur:
+    def __init__(self, run, name):
+        self.dealt = []
+        self._run, self._name = run, name
+        self._launcher = psutil.Process(run.process.pid)
+        self._tasks = {}
+
+    def deal(self, faults):
+        for fault in faults:
+            self._await(fault.moment)
+            time.sleep(fault.delay)  # the random moment, and no wait for a condition
+            if fault.moment in ("tasks", "work") and ":" in fault.target:
+                self._find_tasks()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if (victim := self._find(fault.target)) and is_alive(victim):
+                    self._hit(victim, fault)
+        self._let_finish()
+
+    def _hit(self, victim, fault):
+        stops = fault.action in ("pause", "freeze")
+        victim.send_signal(signal.SIGSTOP if stops else signal.Signals[fault.action])
+        self.dealt.append(fault)
+        if fault.action == "pause":
+            time.sleep(fault.seconds)
+            victim.resume()
+
+    def _await(self, moment):
+        if moment == "stop":
+            self._await("work")
+            self._find_tasks()
+            self._let_finish()
+        files = {
+            "start": [],
+            "tasks": [],
+            "work": ["straggling", *(f"working-{index}" for index in range(WORKERS))],
+            "stop": ["stopping"],
+        }[moment]
+
+        def has_come():
+            if self._run.process.poll() is not None:
+                return True
+            if moment == "tasks":
+                return self._find_tasks()
+            return all((self._run.folder / file).exists() for file in files)
+
+        until(has_come, PATIENCE, lambda: self._run.screen)
+
+    def _let_finish(self):
+        (self._run.folder / "finish").touch()
+
+    def _find_tasks(self):
+        """Returns whether the workers have processes yet."""
+        with contextlib.suppress(LaunchError), Control(self._name) as control:
+            tasks = control.ask("status")["tasks"]
+            own = {process.pid: process for process in self._run.processes()}
+            self._tasks = {name: own.get(task["pid"]) for name, task in tasks.items()}
+        return bool(self._tasks.get("worker:0"))
+
+    def _find(self, target):
+        if target == "launcher":
+            return self._launcher
+        if ":" in target:
+            return self._tasks.get(target)
+        wardens = self._launcher.children()
+        agents = [p for w in wardens for p in w.children() if "tfcluster.agent" in describe(p)]
+        below = [p for agent in agents for p in agent.children()]
+        servers = [process for process in below if "fork_server" in describe(process)]
+        return next(
+            iter({"warden": wardens, "agent": agents, "fork server": servers}[target]), None
+        )
