@@ -10,7 +10,7 @@ import numpy as np
 import tfcluster
 
 SHADES = 3
-STEPS = 600
+STEPS = 150
 BATCH = 32
 PAIRS = [(a, b) for a in range(64) for b in range(a) if abs(a % 8 - b % 8) + a // 8 - b // 8 <= 2]
 
@@ -33,7 +33,7 @@ for batch in np.random.default_rng(task.rank).integers(len(train_x), size=(STEPS
     rows = rows_of(train_x[batch])
     odds = np.exp(logits_of(rows))
     error = odds / odds.sum(axis=1, keepdims=True) - np.eye(10)[train_y[batch]]
-    table.scatter_add(rows.ravel(), np.repeat(-0.002 * error, len(PAIRS), axis=0))
+    table.scatter_add(rows.ravel(), np.repeat(-0.005 * error, len(PAIRS), axis=0))
 
 task.barrier("trained").wait()
 if task.is_chief:

@@ -2,28 +2,25 @@ import sys
 
 import pytest
 
-from tfcluster.backends.local import AgentPool
 from tfcluster.bench import testbed
 from tfcluster.bench.result import Metric, Result
 from tfcluster.cli import main
 
 
-class KeptPool(AgentPool):
+class BorrowedPool:
+    """Outlives each benchmark, so that all share the other tests' import of TensorFlow."""
+
+    def __init__(self, pool):
+        self.take, self.give_back = pool.take, pool.give_back
+
     def close(self):
-        """Outlives each benchmark, so that a file's tests share one import of TensorFlow."""
-
-
-@pytest.fixture(scope="module")
-def agents():
-    pool = KeptPool(warm=True)
-    yield pool
-    AgentPool.close(pool)
+        pass
 
 
 @pytest.fixture
-def quick(agents, monkeypatch):
+def quick(tf_cluster_factory, monkeypatch):
     """Options for the shortest possible run."""
-    monkeypatch.setattr(testbed, "AgentPool", lambda warm: agents)
+    monkeypatch.setattr(testbed, "AgentPool", lambda warm: BorrowedPool(tf_cluster_factory._agents))
     return {"seconds": 0.01, "repeats": 2, "warmup": 0}
 
 

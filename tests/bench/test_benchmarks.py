@@ -8,6 +8,7 @@ import pytest
 
 import tfcluster.bench as bench
 from tfcluster.bench import testbed
+from tfcluster.bench.suite import startup
 
 
 def contenders(result, **wanted):
@@ -124,7 +125,14 @@ def test_compute(quick):
         assert contenders(result, xla=xla) == ["one-device", "two-devices", "two-tasks"]
 
 
-def test_startup_counts_the_fork_server():
+def test_startup_counts_the_fork_server(monkeypatch, tmp_path):
+    def import_an_empty_one(timed=startup._import_seconds):
+        with monkeypatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(tmp_path))
+            return timed()
+
+    (tmp_path / "tensorflow.py").touch()
+    monkeypatch.setattr(startup, "_import_seconds", import_an_empty_one)
     result = bench.startup(servers=1, repeats=1)
     assert contenders(result, metric="time") == ["forked", "fresh", "import"]
     forked, fresh = (row.median for row in result.select(metric="memory"))

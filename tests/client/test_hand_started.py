@@ -1,14 +1,16 @@
 """Tasks that have nothing but TF_CONFIG."""
 
-import json
-
-import portpicker
 import pytest
 
 import tfcluster
 from tfcluster.task.identity import read_tf_config
 
+# The launcher only holds the ports and spares each task an import. The task forgets it first.
 WORK = """
+    for name in [name for name in os.environ if name.startswith(("TFCLUSTER_", "grpc_"))]:
+        del os.environ[name]
+    os.environ["TF_CONFIG"] = os.environ["TF_CONFIG"].replace("127.0.0.1", "localhost")
+    os.environ.update(http_proxy="http://127.0.0.1:1", no_proxy="")
     import tfcluster
     task = tfcluster.current_task()
     if task.job == "ps":
@@ -23,20 +25,13 @@ WORK = """
 
 
 @pytest.mark.parametrize("jobs", [{"ps": 1, "worker": 2}, {"worker": 2}], ids=["ps", "no ps"])
-def test_shared_state_needs_only_tf_config(run_python, jobs):
-    cluster = {
-        job: [f"localhost:{portpicker.pick_unused_port()}" for _ in range(count)]
-        for job, count in jobs.items()
-    }
-    configs = [
-        {"cluster": cluster, "task": {"type": j, "index": i}} for j in jobs for i in range(jobs[j])
-    ]
-    *_, first, second = [
-        run_python(WORK, env={"TF_CONFIG": json.dumps(config), "http_proxy": "http://127.0.0.1:1"})
-        for config in configs
-    ]
-    assert "result True [3, 3]" in first.finish(seconds=120).screen
-    assert "result False [3, 3]" in second.finish().screen
+def test_shared_state_needs_only_tf_config(tf_cluster_factory, script, tmp_path, jobs):
+    job = {"command": script(WORK), "preload": True}
+    jobs = {name: {**job, "replicas": count} for name, count in jobs.items()}
+    with tf_cluster_factory(**jobs, workdir=tmp_path) as cluster:
+        cluster.wait(120)
+    assert "result True [3, 3]" in cluster["worker:0"].logs()
+    assert "result False [3, 3]" in cluster["worker:1"].logs()
 
 
 @pytest.mark.parametrize(

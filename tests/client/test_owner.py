@@ -17,6 +17,14 @@ QUICK = {"command": "true"}
 LASTING = "{'command': 'sleep 600'}"
 
 
+@pytest.fixture
+def idle_worker(tmp_path):
+    """A resident job that needs no TensorFlow, and whose fork server finds an empty one."""
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty/tensorflow.py").touch()
+    return {"server": False, "env": {"PYTHONPATH": str(tmp_path / "empty")}}
+
+
 def test_importing_the_package_is_light(run_python):
     code = "import tfcluster; tfcluster.launch, tfcluster.current_task"
     assert (
@@ -86,14 +94,14 @@ def test_resident_tasks_outlive_the_commands_until_the_cluster_is_closed(tf_clus
         cluster.run(lambda task: None, on="ps")
 
 
-def test_clusters_work_at_once_from_threads_and_an_event_loop_without_signal_handlers():
+def test_clusters_work_at_once_from_threads_and_an_event_loop_without_signal_handlers(idle_worker):
     def handlers():
         return [signal.getsignal(number) for number in signal.valid_signals()]
 
     both_up = threading.Barrier(2, timeout=120)
 
     async def use():
-        with tfcluster.launch(worker=1) as cluster:
+        with tfcluster.launch(worker=idle_worker) as cluster:
             both_up.wait()
             assert handlers() == before
             (call,) = cluster.submit(lambda task: task.cluster_spec)
@@ -187,11 +195,11 @@ def test_files_kept_in_a_task_are_closed_and_its_term_handler_runs(tf_cluster, t
     assert (tmp_path / "kept").read_text() == "buffered, saved"
 
 
-def test_a_module_may_launch_while_it_is_imported(run_python, tmp_path):
+def test_a_module_may_launch_while_it_is_imported(run_python, tmp_path, idle_worker):
     (tmp_path / "experiment.py").write_text(
         "import os, tfcluster\n"
         "assert 'TFCLUSTER_TASK' not in os.environ\n"
         "def name(task): return task.name\n"
-        "with tfcluster.launch(worker=1) as cluster: print(cluster.run(name))\n"
+        f"with tfcluster.launch(worker={idle_worker}) as cluster: print(cluster.run(name))\n"
     )
     assert run_python("import experiment").finish().screen == "['worker:0']\n"

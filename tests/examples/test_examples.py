@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 
@@ -5,8 +6,33 @@ import pytest
 from programs import ROOT, TFCLUSTER
 from waiting import until
 
-TRAINING = ["digits", "one_script", "multi_worker", "between_graph"]
-TRAINING += ["keras_sync", "keras_async", "embedding"]
+from tfcluster.launcher.lines import readable_lines
+from tfcluster.spec import load_spec
+
+# These two are the README's, and show tasks that import TensorFlow by themselves.
+FROM_THE_COMMAND_LINE = ["digits", "multi_worker"]
+FROM_A_WARM_FORK_SERVER = ["one_script", "between_graph", "keras_sync", "keras_async", "embedding"]
+
+
+@pytest.fixture
+def launch_config(tf_cluster_factory, tmp_path):
+    """Runs a config to its end without a new import of TensorFlow, and returns the cluster."""
+
+    def launch(name):
+        spec = load_spec(ROOT / f"configs/{name}.yaml").to_data()
+        for job in spec["jobs"].values():
+            job["preload"] = bool(job["command"])
+        with tf_cluster_factory(spec, run_dir=tmp_path) as cluster:
+            cluster.wait(200)
+        assert json.loads((tmp_path / "summary.json").read_text())["status"] == "succeeded"
+        return cluster
+
+    return launch
+
+
+def accuracy_in(text):
+    (accuracy,) = re.findall(r"held-out accuracy: (\S+)", text)
+    return float(accuracy)
 
 
 def run_config(program, name, *more):
@@ -26,12 +52,16 @@ def test_every_example_and_config_is_run_here():
     ] == []
 
 
-@pytest.mark.parametrize("name", TRAINING)
+@pytest.mark.parametrize("name", FROM_THE_COMMAND_LINE)
 def test_training_reaches_95_percent(program, name):
     run = run_config(program, name).finish(seconds=200)
-    (accuracy,) = re.findall(r"held-out accuracy: (\S+)", run.screen)
-    assert float(accuracy) >= 0.95
+    assert accuracy_in(run.screen) >= 0.95
     assert run.summary["status"] == "succeeded"
+
+
+@pytest.mark.parametrize("name", FROM_A_WARM_FORK_SERVER)
+def test_preloaded_training_reaches_95_percent(launch_config, name):
+    assert accuracy_in("".join(task.logs() for task in launch_config(name))) >= 0.95
 
 
 def test_custom_loop_survives_sigkill_of_a_ps(program, tmp_path):
@@ -44,13 +74,13 @@ def test_custom_loop_survives_sigkill_of_a_ps(program, tmp_path):
     before, _, after = run.finish(seconds=200).screen.partition("Restarting the cluster (1 of 2)")
     assert "ps:1 was killed by SIGKILL" in before
     assert 8 <= int(re.search(r"epoch (\d+) done", after.partition("Resumed from")[2])[1]) - 1 < 20
-    assert float(re.search(r"held-out accuracy: (\S+)", after)[1]) >= 0.95
+    assert accuracy_in(after) >= 0.95
 
 
-def test_barrier_rounds(program):
-    run = run_config(program, "barrier_rounds").finish()
+def test_barrier_rounds(launch_config):
+    cluster = launch_config("barrier_rounds")
     for index in range(4):
-        assert run.lines_of(f"worker:{index}") == [
+        assert readable_lines(cluster[f"worker:{index}"].logs()) == [
             f"round {r}: local value {4 * r}" for r in range(5)
         ]
 

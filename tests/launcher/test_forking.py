@@ -76,7 +76,7 @@ def test_forked_tasks_share_one_import_and_no_random_numbers(tf_cluster):
     assert len({psutil.Process(task.pid).ppid() for task in tf_cluster}) == 1
 
 
-def test_jobs_get_their_own_values_of_what_is_read_at_import():
+def test_jobs_get_their_own_values_of_what_is_read_at_import(tf_cluster_factory):
     def settings(task):
         import os
 
@@ -89,14 +89,14 @@ def test_jobs_get_their_own_values_of_what_is_read_at_import():
         threads = (
             len(tf.config.list_physical_devices("CPU")) and os.environ["TF_NUM_INTRAOP_THREADS"]
         )
-        return sys.flags.optimize, os.environ.get("BATCH"), blas, threads
+        return sys.flags.no_user_site, os.environ.get("BATCH"), blas, threads
 
     jobs = {
         "worker": {"threads": 1},
         "late": {"env": {"BATCH": 64}, "threads": 2},
-        "early": {"env": {"TF_CPP_MIN_LOG_LEVEL": 3, "PYTHONOPTIMIZE": 1}, "threads": 1},
+        "early": {"env": {"TF_CPP_MIN_LOG_LEVEL": 3, "PYTHONNOUSERSITE": 1}, "threads": 1},
     }
-    with tfcluster.launch(**jobs, echo=False) as cluster:
+    with tf_cluster_factory(**jobs) as cluster:
         assert cluster.run(settings, on=list(jobs)) == [
             (0, None, {1}, "1"),
             (0, "64", {2}, "2"),

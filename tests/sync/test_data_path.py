@@ -2,12 +2,11 @@
 
 import gc
 import os
-import random
-import time
 
 import numpy as np
 import psutil
 import pytest
+from sync.chaos import acknowledgements, kill_and_pause_writers
 from sync.harness import inject_aborts, outcome
 from waiting import until
 
@@ -190,40 +189,18 @@ def test_a_step_that_is_sent_twice_counts_once(start, when, windows):
 def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, windows):
     def write(task):
         variable = task.variable("v", shape=2_000_000, dtype="int32")
-        with open(tmp_path / "acknowledged", "ab", buffering=0) as acknowledged:
+        with acknowledgements(task, tmp_path) as acknowledged:
             while True:
                 variable.assign_add(1)
                 acknowledged.write(b".")
                 assert np.ptp(variable.read()) == 0
-                (tmp_path / task.name).touch()
 
     def read(task):
         (value,) = np.unique(task.variable("v").read())
         return value
 
-    def await_progress(client):
-        (tmp_path / client.name).unlink(missing_ok=True)
-        until((tmp_path / client.name).exists)
-
-    cluster, dice, kills = start(ps=2, worker=4, windows=windows), random.Random(1), 6
-    reader, *writers = cluster.clients
-    cluster.submit(write, on=cluster.names[1:])
-    for _ in range(kills):
-        victim, sleeper, bystander = dice.sample(writers, 3)
-        await_progress(victim)
-        time.sleep(dice.uniform(0, 0.03))
-        victim.kill()
-        sleeper.pause()
-        reader.run(read)
-        await_progress(bystander)
-        sleeper.resume()
-        victim.restart()
-        victim.submit(write)
-    for writer in writers:
-        await_progress(writer)
-        writer.kill()
-    total = (tmp_path / "acknowledged").stat().st_size
-    assert total <= reader.run(read) <= total + kills + len(writers)
+    cluster = start(ps=2, worker=4, windows=windows)
+    kill_and_pause_writers(cluster, write, read, tmp_path, kills=6, seed=1, within=0.03)
 
 
 def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path):

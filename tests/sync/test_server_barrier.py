@@ -8,6 +8,7 @@ from sync.harness import inject_aborts, outcome
 from waiting import until
 
 from tfcluster.errors import BarrierBroken, BarrierTimeout, PeerLost, TFClusterError
+from tfcluster.sync import barrier as barrier_module
 
 
 def count_steps(task):
@@ -151,7 +152,7 @@ def test_a_second_thread_at_the_same_barrier_is_refused(start):
     def twice(task):
         first = threading.Thread(target=meet, args=[task, "server"], daemon=True)
         first.start()
-        until(lambda: task.state.carrier._waiting)
+        until(lambda: barrier_module._waiting)
         return outcome(task, meet, "server")
 
     error = start()["worker:0"].run(twice)

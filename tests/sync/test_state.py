@@ -2,17 +2,14 @@
 
 import os
 import socket
-import subprocess
-import sys
 import threading
-import time
 
 import pytest
 from sync.harness import outcome
 from waiting import until
 
 from tfcluster.errors import PeerLost, TFClusterError
-from tfcluster.sync import SharedState
+from tfcluster.sync import SharedState, barrier
 
 
 def use_everything(task):
@@ -98,7 +95,7 @@ def test_close_ends_waits_and_threads_and_keeps_the_state(start):
         wait = lambda task: task.barrier("never").wait()  # noqa: E731
         waiter = threading.Thread(target=lambda: errors.append(outcome(task, wait)))
         waiter.start()
-        until(lambda: task.state.carrier._waiting)
+        until(lambda: barrier._waiting)
         task.state.close()
         task.state.close()
         waiter.join()
@@ -122,27 +119,25 @@ def test_use_in_a_fork_is_refused(start):
     assert start(worker=1).run(fork) == [7]
 
 
-def test_the_interpreter_exits_while_a_call_hangs_on_a_frozen_server(start):
-    script = """
-import sys, threading
-from tfcluster.sync import SharedState
-variable = SharedState({"ps:0": sys.argv[1]}, "client-1:0").variable("v", 0)
-print(variable.read(), flush=True)
-input()
-threading.Thread(target=variable.read, daemon=True).start()
-"""
+def test_the_interpreter_exits_while_a_call_hangs_on_a_frozen_server(
+    start, tf_cluster_factory, script, tmp_path
+):
+    command = script("""
+        import threading
+        from tfcluster.sync import SharedState
+        variable = SharedState({"ps:0": sys.argv[1]}, "client-1:0").variable("v", 0)
+        print("read", variable.read())
+        while not os.path.exists("frozen"):
+            time.sleep(0.01)
+        threading.Thread(target=variable.read, daemon=True).start()
+    """)
     server = start(worker=0)["ps:0"]
-    command = [sys.executable, "-c", script, server.address]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
-        try:
-            assert client.stdout.readline() == b"0\n"
-            server.pause()
-            begun = time.monotonic()
-            client.communicate(b"\n", timeout=60)
-        finally:
-            client.kill()
-    assert client.returncode == 0
-    assert time.monotonic() - begun < 15
+    job = {"command": f"{command} {server.address}", "preload": True}
+    with tf_cluster_factory(worker=job, workdir=tmp_path) as cluster:
+        until(lambda: "read 0\n" in cluster["worker:0"].logs())
+        server.pause()
+        (tmp_path / "frozen").touch()
+        cluster.wait(15)
 
 
 def test_state_needs_a_server():

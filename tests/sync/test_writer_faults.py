@@ -1,11 +1,10 @@
 """Variables when their writers die or freeze."""
 
-import random
 import threading
-import time
 
 import numpy as np
 import pytest
+from sync.chaos import acknowledgements, kill_and_pause_writers
 from sync.harness import outcome, run_plan, use_session_run
 from waiting import until
 
@@ -180,7 +179,7 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         if task.index > 1:
             use_session_run()
         variable, everywhere = table(task), np.arange(size)
-        with open(tmp_path / task.name, "ab", buffering=0) as acknowledged:
+        with acknowledgements(task, tmp_path) as acknowledged:
             while True:
                 variable.assign_add(1)
                 acknowledged.write(b".")
@@ -192,29 +191,5 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         assert all(len(each) == 1 for each in values), values
         return int(values[-1][0])
 
-    def acknowledged(client):
-        path = tmp_path / client.name
-        return path.stat().st_size if path.exists() else 0
-
-    def await_progress(client):
-        seen = acknowledged(client)
-        until(lambda: acknowledged(client) > seen + 3)
-
-    cluster, dice, kills = start(ps=ps, worker=4, news=False), random.Random(ps), 8
-    reader, *writers = cluster.clients
-    cluster.submit(write, on=cluster.names[1:])
-    for _ in range(kills):
-        victim, sleeper, bystander = dice.sample(writers, 3)
-        await_progress(victim)
-        time.sleep(dice.uniform(0, 0.01))
-        victim.kill()
-        sleeper.pause()
-        reader.run(read)
-        await_progress(bystander)
-        sleeper.resume()
-        victim.restart()
-        victim.submit(write)
-    for writer in writers:
-        writer.kill()
-    total = sum(map(acknowledged, writers))
-    assert total <= reader.run(read) <= total + kills + len(writers)
+    cluster = start(ps=ps, worker=4, news=False)
+    kill_and_pause_writers(cluster, write, read, tmp_path, kills=8, seed=ps, within=0.01)
