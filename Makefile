@@ -1,17 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
+VERSIONS ?= .venv-versions
+# Many tests mostly wait, for a timeout or a service, so even two cores can carry this many.
+WORKERS ?= 4
+PYTEST = pytest -n $(WORKERS) --dist worksteal $(ARGS)
+INSTALL = -m pip install --quiet --editable '.[dev]'
 
 # Without cached bytecode, every process of every test compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench package versions oldest newest clean
 
 demo: $(VENV)/.ready
 	$(BIN)/tfcluster run configs/digits.yaml
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/$(PYTEST)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -23,9 +30,31 @@ lint: $(VENV)/.ready
 bench: $(VENV)/.ready .venv-bench/.ready
 	$(BIN)/python -m benchmarks --peers .venv-bench/bin/python $(ARGS)
 
+# Installs the last commit in new environments, from a wheel and from git, and uses it there.
+package: $(VENV)/.ready
+	$(BIN)/pytest tests/package/installing.py $(ARGS)
+
+versions: oldest newest
+
+oldest newest: %: $(VERSIONS)/%/.ready
+	$(VERSIONS)/$@/bin/python -m pip install --quiet --no-deps --editable .
+	$(VERSIONS)/$@/bin/$(PYTEST)
+
+# Each lower bound in pyproject.toml becomes a pin.
+$(VERSIONS)/oldest/.ready: pyproject.toml
+	$(OLDEST_PYTHON) -m venv $(@D)
+	grep -oE '"[A-Za-z][A-Za-z0-9_-]*>=[0-9.]+' $< | tr -d '"' | tr '>' '=' > $(@D)/pins.txt
+	$(@D)/bin/python $(INSTALL) --constraint $(@D)/pins.txt
+	touch $@
+
+$(VERSIONS)/newest/.ready: pyproject.toml
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --upgrade
+	touch $@
+
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python $(INSTALL)
 	touch $@
 
 .venv-bench/.ready: benchmarks/requirements.txt
@@ -34,4 +63,4 @@ $(VENV)/.ready: pyproject.toml
 	touch $@
 
 clean:
-	rm -rf $(VENV) .venv-bench .tfcluster build *.egg-info
+	rm -rf $(VENV) .venv-bench .venv-versions .tfcluster build *.egg-info
