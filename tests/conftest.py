@@ -2,6 +2,7 @@ import json
 import sys
 import textwrap
 
+import fake_nvml
 import pytest
 from programs import TFCLUSTER, Program
 
@@ -48,3 +49,9 @@ def run_spec(program, tmp_path):
 def run_python(program, script):
     """Starts a user's program."""
     return lambda body, **options: program(sys.executable, script(body).split()[1], **options)
+
+
+@pytest.fixture(scope="session")
+def gpu_host(tmp_path_factory):
+    """Turns made-up GPUs into the variables of a host that has them."""
+    return fake_nvml.build(tmp_path_factory.mktemp("driver"))

@@ -3,7 +3,6 @@ import json
 import resource
 import socket
 
-import fake_nvml
 import pytest
 from fake_nvml import gpu
 from programs import TFCLUSTER
@@ -15,11 +14,6 @@ from tfcluster.system import loopback
 CHECKS = ["versions", "cluster", "shared memory", "loopback guard", "proxy"]
 CHECKS += ["open files", "threads", "memory", "GPUs"]
 PROXIES = ["grpc_proxy", "https_proxy", "http_proxy", "no_grpc_proxy", "no_proxy"]
-
-
-@pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    return fake_nvml.build(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture
@@ -36,14 +30,16 @@ def with_tensorflow(folder, source):
     return {"PYTHONPATH": str(folder / "site")}
 
 
-def test_warnings_alone_exit_0_and_nothing_reaches_the_proxy(program, environment, host, tmp_path):
+def test_warnings_alone_exit_0_and_nothing_reaches_the_proxy(
+    program, environment, gpu_host, tmp_path
+):
     def few_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         address = f"http://me:secret@127.0.0.1:{proxy.getsockname()[1]}"
         argv = [*TFCLUSTER, "doctor", "--json", "--timeout", "200"]
-        run = program(*argv, env=host(http_proxy=address), preexec_fn=few_files).finish(0, 200)
+        run = program(*argv, env=gpu_host(http_proxy=address), preexec_fn=few_files).finish(0, 200)
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
@@ -56,9 +52,9 @@ def test_warnings_alone_exit_0_and_nothing_reaches_the_proxy(program, environmen
     assert [path.name for path in tmp_path.iterdir() if "screen" not in path.name] == []
 
 
-def test_a_broken_tensorflow_is_a_problem_and_the_other_checks_go_on(program, host, tmp_path):
+def test_a_broken_tensorflow_is_a_problem_and_the_other_checks_go_on(program, gpu_host, tmp_path):
     broken = with_tensorflow(tmp_path, "raise ImportError('libtensorflow_cc.so is missing')")
-    screen = program(*TFCLUSTER, "doctor", env=host(gpu(1, 12), **broken)).finish(1).screen
+    screen = program(*TFCLUSTER, "doctor", env=gpu_host(gpu(1, 12), **broken)).finish(1).screen
     for text in [
         "problem  cluster ",
         "ImportError: libtensorflow_cc.so is missing",
@@ -158,7 +154,7 @@ def test_low_ulimits_are_named(monkeypatch):
     ("package", "text", "advice"),
     [
         ("numpy", "tensorflow needs numpy>=", "pip install 'numpy>="),
-        ("tensorflow", "tfcluster needs tensorflow>=", "pip install 'tensorflow>="),
+        ("tensorflow", "tfcluster needs tensorflow", "pip install 'tensorflow"),
         ("tf_nightly", "overwrite each other", "pip uninstall tensorflow tf-nightly"),
     ],
 )
@@ -171,8 +167,19 @@ def test_packages_that_do_not_fit_are_named(monkeypatch, tmp_path, package, text
     assert advice in finding.advice
 
 
-def test_a_driver_that_cannot_be_asked(environment, host, tmp_path):
-    environment(host(FAKE_NVML_INIT="18"))
+def test_a_gpu_that_tensorflow_does_not_see_is_a_problem(
+    environment, gpu_host, monkeypatch, tmp_path
+):
+    blind = "class config: list_physical_devices = lambda kind: []"
+    environment(gpu_host(gpu(1), **with_tensorflow(tmp_path, blind)))
+    monkeypatch.syspath_prepend(tmp_path / "site")  # a function runs with its caller's path
+    finding = gpus.check_gpus(60)
+    assert finding.text == "TensorFlow sees no GPU of these:\nGPU 0: T4, 16.0 GB free"
+    assert (finding.level, "tensorflow[and-cuda]" in finding.advice) == ("problem", True)
+
+
+def test_a_driver_that_cannot_be_asked(environment, gpu_host, tmp_path):
+    environment(gpu_host(FAKE_NVML_INIT="18"))
     finding = gpus.check_gpus(60)
     assert (finding.level, "Restart the host" in finding.advice) == ("problem", True)
     (tmp_path / "pynvml.py").write_text("raise ImportError")

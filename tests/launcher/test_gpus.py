@@ -2,7 +2,6 @@ import ctypes.util
 import math
 from collections import Counter
 
-import fake_nvml
 import psutil
 import pytest
 from fake_nvml import gpu, uuid
@@ -21,13 +20,8 @@ MIG = [gpu(1, trait="mig"), gpu(1, 5, slot=0), gpu(1, 20, slot=2), gpu(2, 10), g
 
 
 @pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    return fake_nvml.build(tmp_path_factory.mktemp("driver"))
-
-
-@pytest.fixture(scope="module")
-def four(host):
-    return read_inventory(host(*FOUR))
+def four(gpu_host):
+    return read_inventory(gpu_host(*FOUR))
 
 
 def workers(*counts):
@@ -43,8 +37,8 @@ def seen(inventory, setting, **environ):
     return " ".join(each.label for each in visible.gpus)
 
 
-def test_the_freest_gpus_are_given_out_once_each_in_bus_order(host):
-    assert assign_gpus(workers(1, 2), host(*FOUR)) == {
+def test_the_freest_gpus_are_given_out_once_each_in_bus_order(gpu_host):
+    assert assign_gpus(workers(1, 2), gpu_host(*FOUR)) == {
         "worker:0": {
             "CUDA_VISIBLE_DEVICES": uuid(0x83),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
@@ -56,9 +50,9 @@ def test_the_freest_gpus_are_given_out_once_each_in_bus_order(host):
             "TFCLUSTER_GPUS": "1,3",
         },
     }
-    assert labels(host(*FOUR), 3) == ["1,2,3"]
-    assert labels(host(gpu(9), gpu(5), gpu(7)), 1, 1) == ["0", "1"]
-    assert labels(host(*FOUR, CUDA_VISIBLE_DEVICES="0,2"), 1, 1) == ["2", "0"]
+    assert labels(gpu_host(*FOUR), 3) == ["1,2,3"]
+    assert labels(gpu_host(gpu(9), gpu(5), gpu(7)), 1, 1) == ["0", "1"]
+    assert labels(gpu_host(*FOUR, CUDA_VISIBLE_DEVICES="0,2"), 1, 1) == ["2", "0"]
 
 
 @pytest.mark.parametrize(
@@ -87,8 +81,8 @@ def test_a_gpu_that_is_named_twice_is_refused(four):
         seen(four, "1,GPU-ab41")
 
 
-def test_numbers_are_refused_where_cuda_sorts_by_speed(host):
-    mixed = read_inventory(host(gpu(1, model="T4"), gpu(2, model="H100")))
+def test_numbers_are_refused_where_cuda_sorts_by_speed(gpu_host):
+    mixed = read_inventory(gpu_host(gpu(1, model="T4"), gpu(2, model="H100")))
     for order in ({}, {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}):
         with pytest.raises(LaunchError, match=r"different models.*CUDA_DEVICE_ORDER=PCI_BUS_ID"):
             seen(mixed, "0", **order)
@@ -97,8 +91,8 @@ def test_numbers_are_refused_where_cuda_sorts_by_speed(host):
     assert seen(mixed, "1,0") == "0 1"
 
 
-def test_fractions_share_with_growth_and_never_with_a_whole_task(host):
-    found = assign_gpus(workers(0.5, 1, 0.5, 0.5), host(*FOUR)).values()
+def test_fractions_share_with_growth_and_never_with_a_whole_task(gpu_host):
+    found = assign_gpus(workers(0.5, 1, 0.5, 0.5), gpu_host(*FOUR)).values()
     assert [env["TFCLUSTER_GPUS"] for env in found] == ["3", "1", "3", "2"]
     assert [env.get("TF_FORCE_GPU_ALLOW_GROWTH") for env in found] == ["true", None, "true", "true"]
 
@@ -120,7 +114,7 @@ def test_fractions_fill_as_few_gpus_as_hold_them(monkeypatch, four, counts, used
     assert len(set(labels({}, *counts))) == used
 
 
-@settings(deadline=None, max_examples=50)
+@settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(st.lists(st.sampled_from([0.1, 0.25, 0.3, 1 / 3, 0.5, 0.75, 0.9, 1, 2]), max_size=8))
 def test_no_gpu_is_ever_overbooked(counts):
     cards = [Gpu(number, f"GPU-{number}", "T4", number % 5) for number in range(16)]
@@ -134,21 +128,21 @@ def test_no_gpu_is_ever_overbooked(counts):
     assert all(total < 1.000001 for total in load.values())
 
 
-def test_a_mig_instance_counts_as_one_gpu(host):
-    assert labels(host(*MIG), 1, 2, 0.5) == ["0:2", "1,2", "0:0"]
-    (env,) = assign_gpus(workers(1), host(*MIG, CUDA_VISIBLE_DEVICES=uuid(1, 0))).values()
+def test_a_mig_instance_counts_as_one_gpu(gpu_host):
+    assert labels(gpu_host(*MIG), 1, 2, 0.5) == ["0:2", "1,2", "0:0"]
+    (env,) = assign_gpus(workers(1), gpu_host(*MIG, CUDA_VISIBLE_DEVICES=uuid(1, 0))).values()
     assert env["CUDA_VISIBLE_DEVICES"] == uuid(1, 0)
     with pytest.raises(LaunchError, match=r"worker:1 asks for 2 GPUs.*MIG instances go one"):
-        labels(host(*MIG), 2, 2)
-    inventory = read_inventory(host(*MIG))
+        labels(gpu_host(*MIG), 2, 2)
+    inventory = read_inventory(gpu_host(*MIG))
     assert seen(inventory, uuid(1)) == "0:0 0:2"
     with pytest.raises(LaunchError, match=r"split by MIG.*nvidia-smi -L"):
         seen(inventory, "1")
 
 
-def test_gpus_that_cannot_be_used_are_passed_over_and_named(host):
+def test_gpus_that_cannot_be_used_are_passed_over_and_named(gpu_host):
     traits = ["forbidden", "prohibited", "mig", "failing", "unified", "lost"]
-    environ = host(*[gpu(bus, trait=trait) for bus, trait in enumerate(traits)])
+    environ = gpu_host(*[gpu(bus, trait=trait) for bus, trait in enumerate(traits)])
     assert labels(environ, 1) == ["3"]
     with pytest.raises(LaunchError) as error:
         labels(environ, 1, 1)
@@ -162,23 +156,23 @@ def test_gpus_that_cannot_be_used_are_passed_over_and_named(host):
         labels({**environ, "CUDA_VISIBLE_DEVICES": "3"}, 1)
 
 
-def test_a_gpu_for_one_process_is_shared_only_under_mps(host):
+def test_a_gpu_for_one_process_is_shared_only_under_mps(gpu_host):
     alone = gpu(1, 8, trait="exclusive")
-    assert labels(host(alone, gpu(2, 16)), 1, 0.5, 0.5) == ["0", "1", "1"]
+    assert labels(gpu_host(alone, gpu(2, 16)), 1, 0.5, 0.5) == ["0", "1", "1"]
     with pytest.raises(LaunchError, match=r"worker:0, worker:1 would share.*-c DEFAULT"):
-        labels(host(alone), 0.5, 0.5)
-    assert labels(host(alone, CUDA_MPS_PIPE_DIRECTORY="pipes"), 0.5, 0.5) == ["0", "0"]
+        labels(gpu_host(alone), 0.5, 0.5)
+    assert labels(gpu_host(alone, CUDA_MPS_PIPE_DIRECTORY="pipes"), 0.5, 0.5) == ["0", "0"]
 
 
-def test_too_few_gpus_says_how_many_and_why(host):
+def test_too_few_gpus_says_how_many_and_why(gpu_host):
     with pytest.raises(LaunchError) as error:
-        labels(host(*FOUR, CUDA_VISIBLE_DEVICES="0,3,x,1"), 1, 1, 0.5)
+        labels(gpu_host(*FOUR, CUDA_VISIBLE_DEVICES="0,3,x,1"), 1, 1, 0.5)
     assert str(error.value).startswith(
         "Too few GPUs for worker:0, worker:1, worker:2: it takes 3, and this host offers only 2 "
         '(GPU 0, 3). CUDA_VISIBLE_DEVICES is "0,3,x,1", which CUDA reads only up to "x". Lower'
     )
     with pytest.raises(LaunchError, match=r"offers none.*`gpus: 0`"):
-        labels(host(), 1)
+        labels(gpu_host(), 1)
 
 
 @pytest.mark.parametrize("count", [1.5, 0, -1, math.nan, math.inf])
@@ -191,15 +185,15 @@ def test_a_count_that_is_neither_whole_nor_a_fraction_is_refused(count):
     ("fault", "cure"),
     [("9", "Driver Not Loaded.*nvidia-smi"), ("18", "Restart the host"), ("crash", "NVML crashed")],
 )
-def test_a_broken_driver_is_an_error_with_a_cure(host, fault, cure):
+def test_a_broken_driver_is_an_error_with_a_cure(gpu_host, fault, cure):
     with pytest.raises(LaunchError, match=f"chosen for worker:0.*{cure}"):
-        labels(host(FAKE_NVML_INIT=fault), 1)
+        labels(gpu_host(FAKE_NVML_INIT=fault), 1)
 
 
-def test_a_driver_that_hangs_meets_a_deadline(host):
+def test_a_driver_that_hangs_meets_a_deadline(gpu_host):
     before = psutil.Process().children()
     with pytest.raises(LaunchError, match="did not answer in 1 s"):
-        read_inventory(host(FAKE_NVML_INIT="hang"), patience=1)
+        read_inventory(gpu_host(FAKE_NVML_INIT="hang"), patience=1)
     assert set(psutil.Process().children()) <= set(before)
 
 
@@ -210,9 +204,9 @@ def test_a_host_without_a_driver_is_told_so():
         labels({}, 1)
 
 
-def test_nvidia_ml_py_is_needed_only_when_a_gpu_is_asked_for(host, tmp_path):
+def test_nvidia_ml_py_is_needed_only_when_a_gpu_is_asked_for(gpu_host, tmp_path):
     (tmp_path / "pynvml.py").write_text("raise ImportError")
-    environ = host(gpu(1), PYTHONPATH=str(tmp_path))
+    environ = gpu_host(gpu(1), PYTHONPATH=str(tmp_path))
     assert assign_gpus({}, environ) == {}
     with pytest.raises(LaunchError, match="pip install nvidia-ml-py"):
         labels(environ, 1)

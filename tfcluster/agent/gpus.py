@@ -1,6 +1,7 @@
 """Chooses the GPUs of each task on this host."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -8,6 +9,9 @@ from tfcluster.agent.nvml import Gpu, read_inventory
 from tfcluster.agent.visible_gpus import Visible, visible_gpus
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import list_tasks
+from tfcluster.protocol.messages import Plan
+
+_POOL = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
 class _Claim(NamedTuple):
@@ -15,6 +19,31 @@ class _Claim(NamedTuple):
 
     tasks: list[str]
     size: int
+
+
+def with_gpus(plans: dict[str, Plan], inherited: Mapping[str, str]) -> dict[str, Plan]:
+    """The plans that ask for GPUs, with the variables that give them.
+
+    In a plan's `env`, as in the launcher's, CUDA_VISIBLE_DEVICES names the GPUs to choose from.
+    Passed on as it is, it would give all of them to every task.
+    """
+    plans = {task: plan for task, plan in plans.items() if plan.gpus}
+    pools = {
+        tuple((name, env[name]) for name in _POOL if name in env): task
+        for task, env in ((task, {**inherited, **plan.env}) for task, plan in plans.items())
+    }
+    if len(pools) > 1:
+        raise SpecError(
+            f"{list_tasks([*pools.values()])} ask for `gpus`, but differ in "
+            f"{' or '.join(_POOL)}, which say where GPUs are chosen from. Set those in the "
+            "spec's top `env`, or remove `gpus` and place the jobs yourself."
+        )
+    environ = {**inherited, **dict(next(iter(pools), ()))}
+    chosen = assign_gpus({task: plan.gpus for task, plan in plans.items()}, environ)
+    for task, plan in plans.items():
+        own = {name: value for name, value in plan.env.items() if name not in _POOL}
+        plans[task] = replace(plan, env={**chosen[task], **own})
+    return plans
 
 
 def assign_gpus(wanted: dict[str, float], environ: Mapping[str, str]) -> dict[str, dict[str, str]]:

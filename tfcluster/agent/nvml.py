@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import importlib
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfcluster.errors import LaunchError
+from tfcluster.system.linux import die_with
 
-_PATIENCE = 20.0  # without persistence mode, each GPU takes a second or two to wake
+# Without persistence mode, each GPU takes a second or so to wake. A longer wait would outlast the
+# heartbeat, and a remote host would be reported as lost.
+_PATIENCE = 15.0
 
 
 class NoDriver(LaunchError):
@@ -52,7 +56,7 @@ class Inventory(NamedTuple):
 def read_inventory(environ: Mapping[str, str], patience: float = _PATIENCE) -> Inventory:
     """Raises LaunchError, with the cure, if NVML cannot be asked."""
     process = subprocess.Popen(
-        [sys.executable, "-m", __name__],
+        [sys.executable, "-m", __name__, str(os.getpid())],
         cwd=Path(__file__).resolve().parents[2],
         env=environ,
         stdin=subprocess.DEVNULL,
@@ -166,6 +170,7 @@ def _if_supported(nvml: Any, query: Any, handle: Any) -> Any:
 
 
 if __name__ == "__main__":
+    die_with(int(sys.argv[1]))  # an agent that waits for a wedged driver is stopped by SIGKILL
     try:
         print(f"\n{json.dumps(_ask_driver())}")
     except LaunchError as failure:

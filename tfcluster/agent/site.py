@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 
 from tfcluster.agent.address import own_address
 from tfcluster.agent.environment import task_environment, usable_cores
-from tfcluster.agent.gpus import assign_gpus
+from tfcluster.agent.gpus import with_gpus
 from tfcluster.agent.malloc import malloc_variables
 from tfcluster.agent.ports import Ports
 from tfcluster.agent.reach import AT_ONCE, Dialer, Listeners
@@ -86,7 +85,7 @@ class Site:
                     env = {**self._inherited, **plan.env}
                     check_program(task, plan.program, self.workdir.path, env)
             self._inherited.update(malloc_variables(order.malloc, self._inherited))
-            self._assign_gpus()
+            self.plans.update(with_gpus(self.plans, self._inherited))
             address = own_address(order.address) if order.password else order.address
             self.ports.hold({task: plan.port for task, plan in self.plans.items()})
             if order.password:
@@ -94,8 +93,3 @@ class Site:
         except TFClusterError as error:
             return m.Refused(str(error), bad_spec=isinstance(error, SpecError))
         return m.Opened(self.ports.of, address, network_identity())
-
-    def _assign_gpus(self) -> None:
-        wanted = {task: plan.gpus for task, plan in self.plans.items() if plan.gpus}
-        for task, variables in assign_gpus(wanted, self._inherited).items():
-            self.plans[task] = replace(self.plans[task], env={**variables, **self.plans[task].env})
