@@ -20,6 +20,7 @@ from tfcluster.sync.failures import Abandoned
 from tfcluster.sync.graph import feed, raw
 from tfcluster.sync.lines import Line
 from tfcluster.sync.link import Array, Link, strings
+from tfcluster.sync.reclaiming import keep_reclaiming
 from tfcluster.sync.session import RELAY_TASK, Plan, Session, Step, device_of
 from tfcluster.sync.transport import BULK_BYTES, Cargo, GrpcTransport, batches
 from tfcluster.system.loopback import confine, is_loopback
@@ -131,6 +132,7 @@ def _own_server(ps: str) -> str:
             if is_loopback(here):
                 confine(os.getpid(), int(server.target.rpartition(":")[2]))
             server.start()
+            keep_reclaiming()
             _servers[key] = server
         if _servers[key] is None:
             raise OSError("its server could not be started safely")

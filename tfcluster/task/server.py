@@ -14,6 +14,8 @@ from tfcluster.task.identity import Identity
 def start_server(identity: Identity, warn: Callable[[str], object]) -> Any:
     import tensorflow as tf
 
+    from tfcluster.sync.reclaiming import keep_reclaiming
+
     name = task_name(identity.job, identity.index)
     if identity.index >= len(identity.cluster.get(identity.job, ())):
         raise LaunchError(f"{name} has no address in TF_CONFIG, so it cannot have a server.")
@@ -35,4 +37,5 @@ def start_server(identity: Identity, warn: Callable[[str], object]) -> Any:
         except OSError as error:
             warn(refusal_warning(error))
     server.start()
+    keep_reclaiming()
     return server

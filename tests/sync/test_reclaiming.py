@@ -1,0 +1,78 @@
+"""A server that tfcluster starts does not grow with the steps that it has run."""
+
+import ctypes
+import platform
+
+import pytest
+from sync.harness import Cluster
+from waiting import until
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's malloc")
+
+STEPS = 200
+
+
+def heap():
+    class Info(ctypes.Structure):
+        _fields_ = (("words", ctypes.c_size_t * 10),)
+
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = Info
+    return ask().words[7]  # the bytes in use
+
+
+def serve(task, address):
+    """Returns a function that runs steps and tells the growth for each."""
+    import tensorflow as tf
+
+    from tfcluster.task.identity import Identity
+    from tfcluster.task.server import start_server
+
+    server = start_server(Identity(job="ps", index=0, cluster={"ps": [address]}), print)
+    session = tf.compat.v1.Session(server.target, tf.Graph())
+    with session.graph.as_default():
+        # What a sound step leaves now and then, a failed one always does.
+        queue = tf.queue.FIFOQueue(1, tf.bool)
+        failing = queue.dequeue()
+        session.run(queue.close())
+
+    def run(steps):
+        before = heap()
+        for _ in range(steps):
+            with pytest.raises((tf.errors.OutOfRangeError, tf.errors.AbortedError)):
+                session.run(failing)
+        return lambda: (heap() - before) / steps
+
+    run(20)
+    return run
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    cluster = Cluster(ps=2, start_servers=False)
+    yield cluster
+    cluster.close()
+
+
+def test_what_tensorflow_keeps_of_finished_steps_is_freed(cluster):
+    def measure(task, address):
+        from tfcluster.sync import reclaiming
+
+        reclaiming._PERIOD = 0.01  # so that it runs in the midst of steps
+        growth = serve(task, address)(STEPS)
+        assert reclaiming.keep_reclaiming(), "check this TensorFlow, and add it to VERSIONS"
+        return until(lambda: growth() < 300, explain=growth)
+
+    assert cluster["worker:0"].run(measure, cluster["ps:0"].address)
+
+
+def test_an_unknown_tensorflow_is_left_alone_and_grows(cluster):
+    def measure(task, address):
+        from tfcluster.sync import reclaiming
+
+        reclaiming.VERSIONS = (1, 0), (1, 15)
+        return reclaiming.keep_reclaiming(), serve(task, address)(STEPS)()
+
+    reclaims, growth = cluster["worker:1"].run(measure, cluster["ps:1"].address)
+    assert not reclaims
+    assert growth > 600, "TensorFlow no longer leaks, and reclaiming.py can go"
