@@ -5,17 +5,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from itertools import product
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from tfcluster.backends.local import AgentPool
-from tfcluster.bench import arguments, defaults, machine
+from tfcluster.bench import arguments, defaults, machine, memory
 from tfcluster.bench.result import Case, Metric, Result, Row
 from tfcluster.bench.timing import Pace, Timing
 from tfcluster.bench.units import describe
 from tfcluster.client.cluster import Cluster
-from tfcluster.client.launching import SpecSource, launch_from
+from tfcluster.client.launching import SpecSource
 from tfcluster.errors import TFClusterError
+from tfcluster.launcher.console import Console
+from tfcluster.launcher.run import Run
+from tfcluster.launcher.timelines import collect
 from tfcluster.spec import load_spec, spec_from_dict
+from tfcluster.tracing import spans
+from tfcluster.tracing.timeline import Timeline
+
+if TYPE_CHECKING:
+    from tfcluster.task.handle import Task
 
 Progress = Callable[[int, int, str], object]
 """Gets the number of measurements that are done, the number of all, and what comes next."""
@@ -36,6 +44,7 @@ class Options(TypedDict, total=False):
     warmup: float
     spec: SpecSource
     progress: Progress | None
+    timeline: Timeline | None
 
 
 class Testbed:
@@ -50,6 +59,7 @@ class Testbed:
         warmup: float = defaults.WARMUP,
         spec: SpecSource = None,
         progress: Progress | None = None,
+        timeline: Timeline | None = None,
     ) -> None:
         self.pace = Pace(
             arguments.number("seconds", seconds, 0.001, 300),
@@ -57,7 +67,9 @@ class Testbed:
             arguments.number("warmup", warmup, 0, 3600),
         )
         self._benchmark, self._progress = benchmark, progress
+        self._timeline = timeline
         self._spec = _read(spec)
+        self.backend: str = self._spec.get("backend", "local")
         self._origin = os.fspath(spec) if isinstance(spec, (str, os.PathLike)) else None
         self._hardware = machine.hardware()  # now, while the load is not yet our own
         self._agents = AgentPool(warm=True)
@@ -83,6 +95,11 @@ class Testbed:
             given = self._spec.get("jobs", {}).get(job, {}).get("replicas", default)
         return arguments.counts(option, given, least)
 
+    def require_memory(self, what: str, data: int, tasks: int) -> None:
+        """What other hosts have is not known before they run."""
+        if self.backend == "local":
+            memory.require(what, data, tasks)
+
     def layout(self, jobs: Mapping[str, int], **settings: str) -> dict[str, Any]:
         """The user's spec with these resident jobs in place of its own."""
         data = {key: value for key, value in self._spec.items() if key not in _OF_THE_PROGRAM}
@@ -95,7 +112,13 @@ class Testbed:
 
     def launch(self, jobs: Mapping[str, int], **settings: str) -> Cluster:
         """New processes each time, for the price of one import of TensorFlow."""
-        return launch_from(self._agents, self.layout(jobs, **settings), echo=False)
+        spec = spec_from_dict(self.layout(jobs, **settings))
+        if self._timeline:
+            spec = replace(spec, env={**spec.env, "TFCLUSTER_TRACE": "1"})
+        run = Run(spec, Console(spec.tasks), None, self._agents, until_closed=True)
+        if self._timeline:
+            collect(run, self._timeline)
+        return Cluster(run)
 
     def expect(self, measurements: int) -> None:
         self._total = measurements
@@ -116,7 +139,8 @@ class Testbed:
     ) -> Timing:
         """Runs `function(task, pace, *args)`, and raises WrongValue if any task finds a fault."""
         self.begin(case, contender)
-        timings = cluster.run(function, self.pace, *args, on=on)
+        label = describe({**case, "contender": contender})
+        timings = cluster.run(_labelled, label, function, self.pace, *args, on=on)
         for timing in timings:
             self.verify(case, contender, timing.fault)
         return timings[0]
@@ -137,6 +161,7 @@ class Testbed:
         self._tell("done")
         # Not the whole spec, whose env may hold secrets while results get passed around.
         cluster = {key: self._spec.get(key, "auto") for key in ("malloc", "transport")}
+        cluster |= {"backend": self.backend, "traced": self._timeline is not None}
         return Result(
             benchmark=self._benchmark,
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -154,6 +179,11 @@ class Testbed:
 def sweep(**axes: Sequence[int | str]) -> Iterator[dict[str, Any]]:
     """Every combination, with the last axis changing fastest."""
     return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def _labelled(task: "Task", label: str, function: Callable[..., Timing], *args: object) -> Timing:
+    with spans.span("measuring", label):
+        return function(task, *args)
 
 
 def _read(source: SpecSource) -> dict[str, Any]:

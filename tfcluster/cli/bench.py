@@ -40,11 +40,13 @@ def _path(*names: str, text: str, metavar: str = "FILE") -> Decorator:
     return click.option(*names, type=click.Path(path_type=Path), metavar=metavar, help=text)
 
 
-def _pace(seconds: float = defaults.SECONDS) -> list[Decorator]:
+def _timed(seconds: float = defaults.SECONDS) -> list[Decorator]:
+    """The options of a benchmark that times steps."""
     return [
         _number("--seconds", "The least length of a round.", seconds),
         _number("--repeats", "Timed rounds.", defaults.REPEATS),
         _number("--warmup", "The least length of the warm-up.", defaults.WARMUP),
+        _path("--trace", text="Write a Chrome/Perfetto timeline. Recording slows the steps."),
     ]
 
 
@@ -78,20 +80,32 @@ def _add_benchmark(name: str, text: str, *options: Decorator) -> None:
 
 
 def _run(
-    name: str, json_path: Path | None, plot: Path | None, logdir: Path | None, **arguments: Any
+    name: str,
+    json_path: Path | None,
+    plot: Path | None,
+    logdir: Path | None,
+    trace: Path | None = None,
+    **arguments: Any,
 ) -> None:
     from tfcluster.bench.destinations import check_file, check_folder
     from tfcluster.bench.plotting import check_plot
     from tfcluster.bench.tables import progress_bar
+    from tfcluster.tracing.timeline import Timeline, check_destination
 
-    paths = [path.resolve() for path in (arguments["spec"], json_path, plot, logdir) if path]
+    paths = [path.resolve() for path in (arguments["spec"], json_path, plot, logdir, trace) if path]
     if len(set(paths)) < len(paths):
-        raise SpecError("--spec, --json, --plot and --logdir each need a path of their own.")
-    outputs = [
+        raise SpecError(
+            "--spec, --json, --plot, --logdir and --trace each need a path of their own."
+        )
+    timeline = Timeline()
+    outputs: list[tuple[Path | None, Callable[..., object], Callable[..., object]]] = [
         (json_path, check_file, benchmarks.save),
         (plot, check_plot, benchmarks.plot),
         (logdir, check_folder, benchmarks.write_scalars),
+        (trace, check_destination, lambda _, path: timeline.write(path)),
     ]
+    if trace:
+        arguments["timeline"] = timeline
     for path, check, _ in outputs:
         if path:
             check(path)
@@ -99,6 +113,8 @@ def _run(
         result = getattr(benchmarks, name)(progress=progress, **arguments)
     try:
         benchmarks.show(result)
+        if trace:
+            click.echo(f"\nRecording has slowed the figures above.\n\n{timeline.summary()}")
     finally:  # a reader that has gone, as after `| head`, must not cost the files
         for path, _, write in outputs:
             if path:
@@ -124,21 +140,21 @@ _add_benchmark(
     _listed("--op", "What a step does.", defaults.PS_OPS),
     _listed("--contenders", "Whom to measure.", defaults.PS_CONTENDERS),
     click.option("--tcmalloc", is_flag=True, help="Also run the stock contenders with tcmalloc."),
-    *_pace(),
+    *_timed(),
 )
 _add_benchmark(
     "transfer",
     "Add, feed and fetch a vector, beside a memory copy and TCP.",
     _sizes(defaults.TRANSFER_SIZES),
-    *_pace(),
+    *_timed(),
 )
-_add_benchmark("latency", "The cost of one session.run, eager op or tf.function.", *_pace())
+_add_benchmark("latency", "The cost of one session.run, eager op or tf.function.", *_timed())
 _add_benchmark(
     "barrier",
     "Barriers through the agent, through a server, and by polling.",
     _workers(defaults.BARRIER_WORKERS),
     _listed("--contenders", "Whom to measure.", defaults.BARRIER_CONTENDERS),
-    *_pace(),
+    *_timed(),
 )
 _add_benchmark(
     "consistency",
@@ -146,13 +162,13 @@ _add_benchmark(
     _workers(defaults.CONSISTENCY_WORKERS),
     _shards(defaults.CONSISTENCY_SHARDS),
     _sizes(defaults.CONSISTENCY_SIZES),
-    *_pace(defaults.CONSISTENCY_SECONDS),
+    *_timed(defaults.CONSISTENCY_SECONDS),
 )
 _add_benchmark(
     "compute",
     "Matrix products on devices and tasks, with XLA off and on.",
     _listed("--side", "Rows and columns of the matrices.", defaults.COMPUTE_SIDES),
-    *_pace(),
+    *_timed(),
 )
 _add_benchmark(
     "startup",

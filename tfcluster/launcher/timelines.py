@@ -10,6 +10,20 @@ from tfcluster.protocol.messages import Exited, Traced
 from tfcluster.tracing.timeline import Timeline, check_destination
 
 
+def collect(run: Run, timeline: Timeline) -> None:
+    """Adds what the tasks send, which they do if TFCLUSTER_TRACE is set for them."""
+
+    def observe(event: e.Event | e.Conclude) -> None:
+        match event:
+            case Traced():
+                offset = run.fleet.clock_offset(run.fleet.placement[event.task])
+                timeline.add(event.task, event.data, offset)
+            case Exited() if event.code < 0:
+                timeline.note(event.task, "its last seconds are missing: a signal ended it")
+
+    run.observers.append(observe)
+
+
 class Tracer:
     def __init__(self, path: Path) -> None:
         """Raises SpecError now, rather than after the run, if the file cannot be written."""
@@ -18,17 +32,12 @@ class Tracer:
         self._path, self._timeline = path, Timeline()
 
     def follow(self, run: Run) -> None:
+        collect(run, self._timeline)
         run.observers.append(partial(self._on_event, run))
 
     def _on_event(self, run: Run, event: e.Event | e.Conclude) -> None:
-        match event:
-            case e.Begin():
-                run.cleanup.callback(self._write, run)
-            case Traced():
-                offset = run.fleet.clock_offset(run.fleet.placement[event.task])
-                self._timeline.add(event.task, event.data, offset)
-            case Exited() if event.code < 0:
-                self._timeline.note(event.task, "its last seconds are missing: a signal ended it")
+        if isinstance(event, e.Begin):
+            run.cleanup.callback(self._write, run)
 
     def _write(self, run: Run) -> None:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tfcluster.bench import arguments, defaults, memory, stock
+from tfcluster.bench import arguments, defaults, stock
 from tfcluster.bench.arguments import Values
 from tfcluster.bench.result import Case, Metric, Result
 from tfcluster.bench.testbed import Options, Testbed
@@ -30,7 +30,7 @@ def barrier(
     bed = Testbed("barrier", **options)
     counts = bed.counts("workers", workers, "worker", defaults.BARRIER_WORKERS)
     names = arguments.choices("contenders", contenders, defaults.BARRIER_CONTENDERS)
-    memory.require(f"A barrier of {counts[-1]:,} workers", 0, tasks=counts[-1] + 1)
+    bed.require_memory(f"A barrier of {counts[-1]:,} workers", 0, tasks=counts[-1] + 1)
     bed.expect(len(counts) * len(names))
     with bed:
         for count in counts:

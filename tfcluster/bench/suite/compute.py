@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfcluster.bench import arguments, defaults, memory, stock
+from tfcluster.bench import arguments, defaults, stock
 from tfcluster.bench.arguments import Values
 from tfcluster.bench.payload import EXACT_COUNT, difference
 from tfcluster.bench.result import Metric, Result
@@ -32,7 +32,7 @@ def compute(*, side: Values = defaults.COMPUTE_SIDES, **options: Unpack[Options]
     """Floating-point operations per second for square float32 matrices, with XLA off and on."""
     bed = Testbed("compute", **options)
     sides = arguments.counts("side", side)
-    memory.require(f"A side of {sides[-1]:,}", _MATRICES * 4 * sides[-1] ** 2, tasks=2)
+    bed.require_memory(f"A side of {sides[-1]:,}", _MATRICES * 4 * sides[-1] ** 2, tasks=2)
     stock.check_tensor(4 * sides[-1] ** 2, "Choose a smaller side.")
     cases = list(sweep(side=sides, xla=["off", "on"]))
     bed.expect(len(cases) * len(_DEVICES))

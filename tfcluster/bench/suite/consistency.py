@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfcluster.bench import arguments, defaults, memory, stock
+from tfcluster.bench import arguments, defaults, stock
 from tfcluster.bench.arguments import Values
 from tfcluster.bench.payload import Array, difference
 from tfcluster.bench.result import Metric, Result
@@ -56,7 +56,7 @@ def consistency(
     cases = list(sweep(**axes))
     largest = cases[-1]
     data = largest["size"] * largest["workers"] * _COPIES_PER_WORKER
-    memory.require(f"The case ({describe(largest)})", data, largest["workers"] + largest["ps"])
+    bed.require_memory(f"The case ({describe(largest)})", data, largest["workers"] + largest["ps"])
     if largest["size"] > _LARGEST:
         raise SpecError(f"size: This benchmark goes up to {describe({'size': _LARGEST})}.")
     bed.expect(len(cases) * 4)

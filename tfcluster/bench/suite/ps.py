@@ -69,7 +69,7 @@ def ps(
     names = _chosen(contenders, tcmalloc)
     cases = list(sweep(**axes))
     for name in names:
-        _check_room(axes, ops, name)
+        _check_room(bed, axes, ops, name)
     with bed:
         bed.expect(len(cases) * len(names) * len(ops))
         if any(name.endswith("tcmalloc") for name in names):
@@ -91,13 +91,13 @@ def _chosen(contenders: Values, tcmalloc: bool) -> list[str]:
     return arguments.choices("contenders", names + twins, defaults.PS_ALL_CONTENDERS)
 
 
-def _check_room(axes: dict[str, list[int]], ops: list[str], name: str) -> None:
+def _check_room(bed: Testbed, axes: dict[str, list[int]], ops: list[str], name: str) -> None:
     contender, largest = _CONTENDERS[name], {key: max(values) for key, values in axes.items()}
     per_worker = 1 + (ops != ["push"]) + contender.in_flight
     # The variable, an older version that is being read, and the value that is checked.
     copies = 3 + largest["workers"] * per_worker
     tasks = largest["workers"] + largest["ps"]
-    memory.require(f"{name} ({describe(largest)})", copies * largest["size"], tasks)
+    bed.require_memory(f"{name} ({describe(largest)})", copies * largest["size"], tasks)
     if contender.client is not SharedClient:
         advice = "Use more ps tasks, or only tfcluster's contenders."
         stock.check_tensor(largest["size"] // min(axes["ps"]), advice)

@@ -18,7 +18,7 @@ from tfcluster.bench.result import Case, Metric, Result
 from tfcluster.bench.testbed import Progress, Testbed
 from tfcluster.client.cluster import Cluster
 from tfcluster.client.launching import SpecSource, launch
-from tfcluster.errors import ClusterTimeout, LaunchError
+from tfcluster.errors import ClusterTimeout, LaunchError, SpecError
 
 if TYPE_CHECKING:
     from tfcluster.task.handle import Task
@@ -41,6 +41,11 @@ def startup(
 ) -> Result:
     """Seconds until all servers answer and their summed PSS, beside one `import tensorflow`."""
     bed = Testbed("startup", repeats=repeats, spec=spec, progress=progress)
+    if bed.backend != "local":
+        raise SpecError(
+            f"startup measures processes on this host, and the spec has backend: {bed.backend}. "
+            "Run it on one of those hosts, with a local spec or none."
+        )
     counts, repeats = arguments.counts("servers", servers), bed.pace.repeats
     data = (counts[-1] - 1) * memory.INTERPRETER_BYTES
     memory.require(f"A start of {counts[-1]:,} fresh servers", data, tasks=0)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfcluster.bench import arguments, defaults, memory, stock
+from tfcluster.bench import arguments, defaults, stock
 from tfcluster.bench.arguments import Values
 from tfcluster.bench.payload import Array, fault_in, vector
 from tfcluster.bench.result import Case, Metric, Result
@@ -32,7 +32,7 @@ def transfer(*, size: Values = defaults.TRANSFER_SIZES, **options: Unpack[Option
     """Rates of additions, feeds and fetches, and of a copy in memory and a TCP stream."""
     bed = Testbed("transfer", **options)
     sizes = arguments.sizes("size", size)
-    memory.require(f"A vector of {parameter('size', sizes[-1])}", _COPIES * sizes[-1], tasks=2)
+    bed.require_memory(f"A vector of {parameter('size', sizes[-1])}", _COPIES * sizes[-1], tasks=2)
     stock.check_tensor(sizes[-1], "Choose a smaller size.")
     ways = [
         ("add", "one-process", partial(_add_here, device="/device:CPU:0")),
