@@ -8,6 +8,7 @@ import click
 
 import tfcluster.bench as benchmarks
 from tfcluster.bench import defaults
+from tfcluster.cli import completion
 from tfcluster.errors import SpecError
 
 Command = Callable[..., None]
@@ -179,8 +180,8 @@ _add_benchmark(
 
 
 @bench.command()
-@click.argument("old")
-@click.argument("new")
+@click.argument("old", shell_complete=completion.files)
+@click.argument("new", shell_complete=completion.files)
 @click.option(
     "--fail-over",
     type=float,

@@ -5,14 +5,14 @@ import os
 
 import click
 
-from tfcluster.cli import options
+from tfcluster.cli import completion, options
 from tfcluster.errors import SpecError
 from tfcluster.names import list_tasks
 from tfcluster.system.programs import check_program
 
 
 @click.command()
-@click.argument("path", required=False, metavar="SPEC")
+@click.argument("path", required=False, metavar="SPEC", shell_complete=completion.files)
 @options.overrides
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of YAML.")
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of specs instead.")

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import click
 
-from tfcluster.cli import options
+from tfcluster.cli import completion, options
 
 _EXIT_PATIENCE = 5.0
 _KILL_MARGIN = 20.0  # what each wave of stopping may take besides its grace
 
 
 @click.command(cls=options.EndsInCommand)
-@click.argument("path", metavar="SPEC [-- ARGS]")
+@click.argument("path", metavar="SPEC [-- ARGS]", shell_complete=completion.files)
 @options.overrides
 @options.run_dir
 @options.as_json
@@ -57,7 +57,7 @@ def ls(as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.clusters)
 def down(name: str) -> int:
     """Stop a cluster, and wait until nothing of it is left."""
     import psutil

@@ -2,6 +2,7 @@
 
 import click
 
+from tfcluster.cli import completion
 from tfcluster.cli.inspecting import write_out
 from tfcluster.errors import ClusterTimeout, LaunchError, TFClusterError
 
@@ -10,8 +11,8 @@ _LOG_INTERVAL = 0.1
 
 
 @click.command()
-@click.argument("name")
-@click.argument("task")
+@click.argument("name", shell_complete=completion.clusters)
+@click.argument("task", shell_complete=completion.tasks)
 @click.option(
     "--wait", is_flag=True, help="Do not break in: show the task's output, and take its prompts."
 )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tfcluster.cli import options
+from tfcluster.cli import completion, options
 from tfcluster.errors import SpecError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _FOLLOW_PAUSE_MS = 100
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.clusters)
 @options.as_json
 @click.option("--watch", is_flag=True, help="Keep it up to date. With --json, a line a second.")
 def status(name: str, as_json: bool, watch: bool) -> None:
@@ -43,8 +43,8 @@ def status(name: str, as_json: bool, watch: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
-@click.argument("task", default="")
+@click.argument("name", shell_complete=completion.clusters)
+@click.argument("task", default="", shell_complete=completion.tasks)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the cluster ends.")
 def logs(name: str, task: str, follow: bool) -> None:
     """Print the output of a task, a job or all. After a run, that of its last one here."""
@@ -67,8 +67,8 @@ def logs(name: str, task: str, follow: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
-@click.argument("task", default="")
+@click.argument("name", shell_complete=completion.clusters)
+@click.argument("task", default="", shell_complete=completion.tasks)
 def stacks(name: str, task: str) -> None:
     """Print the Python stacks of a task, a job or all, with identical ones folded."""
     from tfcluster.client.control import Control

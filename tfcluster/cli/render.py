@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from tfcluster.cli import options
+from tfcluster.cli import completion, options
 
 
 class _EndsInSbatchOptions(options.EndsInCommand):
@@ -18,7 +18,7 @@ def _image(context: click.Context, option: click.Parameter, image: str | None) -
 
 
 @click.command(cls=_EndsInSbatchOptions)
-@click.argument("path", metavar="SPEC [-- SBATCH OPTIONS]")
+@click.argument("path", metavar="SPEC [-- SBATCH OPTIONS]", shell_complete=completion.files)
 @click.option(
     "--to",
     "target",

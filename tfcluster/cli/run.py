@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from tfcluster.cli import options
+from tfcluster.cli import completion, options
 
 
 @click.command(cls=options.EndsInCommand)
-@click.argument("paths", nargs=-1, metavar="[SPEC] [-- ARGS]")
+@click.argument("paths", nargs=-1, metavar="[SPEC] [-- ARGS]", shell_complete=completion.files)
 @options.overrides
 @options.run_dir
 @click.option("--ps", type=click.IntRange(0), metavar="N", help="Parameter servers.  [default: 0]")

@@ -6,7 +6,7 @@ import subprocess
 
 import click
 
-from tfcluster.cli import options
+from tfcluster.cli import completion, options
 from tfcluster.errors import LaunchError
 
 
@@ -15,7 +15,7 @@ class _EndsInOptions(options.EndsInCommand):
 
 
 @click.command(cls=_EndsInOptions)
-@click.argument("path", metavar="SPEC [-- SBATCH OPTIONS]")
+@click.argument("path", metavar="SPEC [-- SBATCH OPTIONS]", shell_complete=completion.files)
 @options.overrides
 @click.pass_context
 def submit(context: click.Context, path: str, overrides: tuple[str, ...]) -> int:
