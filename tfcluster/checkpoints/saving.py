@@ -77,4 +77,6 @@ def _gist(error: Exception) -> str:
         line for line in str(getattr(error, "message", error)).splitlines() if line[:1].strip()
     ]
     chatter = ("Graph execution error", "Detected at", "Node:", "Original stack")
-    return next((line for line in lines if not line.startswith(chatter)), repr(error))[:300]
+    gist = next((line for line in lines if not line.startswith(chatter)), repr(error))
+    # A file's error is "PATH; reason", where a long path would crowd the reason out.
+    return (gist.rpartition("; ")[2] if gist.startswith("/") else gist)[:300]
