@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import socket
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,7 +30,10 @@ def launched(request):
             patch.setenv(name, value)
         patch.setenv("PATH", str(site.folder), prepend=os.pathsep)
         jobs = {"ps": 1, "worker": {"replicas": 4, "server": False}}
-        with tfcluster.launch(jobs=jobs, echo=False, **site.settings()) as cluster:
+        settings = site.settings()
+        if "hosts" in settings:
+            settings["hosts"] = ["a", "b"]  # each host costs an import of TensorFlow
+        with tfcluster.launch(jobs=jobs, echo=False, **settings) as cluster:
             yield site, cluster
         site.assert_idle()
 
@@ -43,7 +47,7 @@ def test_functions_run_on_every_host_and_large_values_travel_both_ways(launched)
     site, cluster = launched
     noise = np.random.default_rng(0).bytes(3_000_000)
     results = cluster.run(lambda task, data: (socket.gethostname(), data[::-1]), noise)
-    assert {host for host, _ in results} == set(site.HOSTS or [socket.gethostname()])
+    assert {host for host, _ in results} == set(site.HOSTS[:2] or [socket.gethostname()])
     assert [data == noise[::-1] for _, data in results] == [True] * 4
 
 
@@ -83,6 +87,17 @@ def test_no_update_of_a_variable_is_lost_or_read_half_applied(cluster):
     drawn, totals = zip(*cluster.run(update, timeout=120), strict=True)
     assert sorted(np.concatenate(drawn)) == list(range(100))
     assert totals == ((12, 4),) * 4
+
+
+def test_a_barrier_does_not_wait_for_a_delayed_acknowledgement(cluster):
+    def meet(task):
+        barrier, passed = task.barrier("quick"), []
+        for _ in range(50):
+            barrier.wait()
+            passed.append(time.monotonic())
+        return np.median(np.diff(passed))
+
+    assert max(cluster.run(meet)) < 0.035  # TCP delays one by 40 ms
 
 
 def test_replicas_train_in_step(cluster):
@@ -128,10 +143,11 @@ def restart(cluster, tasks):
 class FirstWorkers:
     """Makes the shared cluster look like a new one with fewer workers."""
 
-    def __init__(self, cluster, count):
-        self._cluster, self._group = cluster, names(count)
+    def __init__(self, cluster, count, touched):
+        self._cluster, self._group, self._touched = cluster, names(count), touched
 
     def __getitem__(self, name):
+        self._touched.add(name)
         return self._cluster[name]
 
     def submit(self, function, *args, on=None):
@@ -163,11 +179,6 @@ class TestBarriers(BarrierContract):
 
     @pytest.fixture
     def workers(self, cluster):
-        used = []
-
-        def workers(count):
-            used.extend(names(count))
-            return FirstWorkers(cluster, count)
-
-        yield workers
-        restart(cluster, used)
+        touched = set()
+        yield lambda count: FirstWorkers(cluster, count, touched)
+        restart(cluster, touched)

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import math
+import socket
 from dataclasses import fields
 
 import numpy as np
@@ -9,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfcluster.protocol import messages as m
+from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.framing import Decoder, ProtocolError, encode
+from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.pieces import unpack
 from tfcluster.protocol.shipping import pack_call
 
@@ -73,6 +76,21 @@ def test_a_damaged_stream_gives_messages_or_our_error(at, lost, added, step):
         for start in range(0, len(stream), step):
             for message in decoder.feed(stream[start : start + step]):
                 assert Decoder().feed(b"".join(encode(message))) == [message]
+
+
+def test_held_messages_go_ahead_of_the_next_in_one_write_or_later_by_themselves():
+    loop, (ours, theirs) = Loop(), socket.socketpair(type=socket.SOCK_SEQPACKET)
+    first, second, third = (m.Ready(f"worker:{index}") for index in range(3))
+    with ours, theirs:
+        channel = Channel(loop, ours.fileno(), ours.fileno(), print, loop.stop)
+        channel.hold(first, 1000)
+        channel.send(second)
+        assert Decoder().feed(theirs.recv(1000)) == [first, second]
+        channel.hold(third, 0.001)
+        loop.on_readable(theirs.fileno(), loop.stop)
+        loop.run()
+        assert Decoder().feed(theirs.recv(1000)) == [third]
+    loop.close()
 
 
 def test_arguments_are_sent_as_they_were_at_the_call():

@@ -2,12 +2,15 @@
 launcher, the only process that is connected to every host."""
 
 from collections.abc import Iterable
+from operator import countOf
 
 from tfcluster.agent.switchboard import Line
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Answer, Arrive, Enter, Group, Leave
 from tfcluster.protocol.rounds import Rounds
+
+_LONGEST_HOLD = 0.04
 
 
 class Barriers:
@@ -17,6 +20,8 @@ class Barriers:
         # A number spares each arrival the list of members. None marks a group of this host.
         self._groups: dict[tuple[str, ...], int | None] = {}
         self._passed_on: dict[int, Line] = {}
+        self._own_members: dict[int, int] = {}
+        self._waiting: dict[int, tuple[str, int]] = {}
 
     def on_arrival(self, line: Line, arrival: Arrive) -> None:
         members = tuple(arrival.members)
@@ -25,22 +30,31 @@ class Barriers:
             group = None if self._own.issuperset(members) else len(self._groups)
             self._groups[members] = group
             if group is not None:
+                self._own_members[group] = len(self._own.intersection(members))
                 self._launcher.send(Group(group, arrival.members))
         if group is None:
             self.rounds.arrive((arrival.barrier, members), arrival.members, line, arrival)
             return
         self._passed_on[line.number] = line
         times = arrival.timeout, arrival.remind_after
-        self._launcher.send(
-            Enter(arrival.task, line.number, arrival.barrier, group, *times, arrival.data)
-        )
+        entry = Enter(arrival.task, line.number, arrival.barrier, group, *times, arrival.data)
+        self._waiting[line.number] = key = arrival.barrier, group
+        # The round needs this host's other members anyway, and one write for all is much faster:
+        # srun's connections keep a second one back for 40 ms, until the first is acknowledged.
+        if countOf(self._waiting.values(), key) < self._own_members[group] and min(times) > 1:
+            self._launcher.hold(entry, _LONGEST_HOLD)
+        else:
+            self._launcher.send(entry)
 
     def on_answer(self, answer: Answer) -> None:
+        for seat in answer.seats:
+            self._waiting.pop(seat, None)
         lines = [self._passed_on[seat] for seat in answer.seats if seat in self._passed_on]
         _answer(lines, [answer.data] if answer.data else [])
 
     def on_hangup(self, line: Line) -> None:
         self.rounds.withdraw(line.task, line)
+        self._waiting.pop(line.number, None)
         if self._passed_on.pop(line.number, None):
             self._launcher.send(Leave(line.task, line.number))
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tfcluster.protocol.framing import Decoder, ProtocolError, encode
-from tfcluster.protocol.loop import Callback, Loop
+from tfcluster.protocol.loop import Callback, Loop, Timer
 from tfcluster.protocol.messages import Message
 
 _READ_SIZE = 120_000  # under the size from which malloc maps fresh pages for every read
@@ -31,6 +31,8 @@ class Channel:
         self._on_close = on_close
         self._decoder = Decoder()
         self._unsent: deque[memoryview] = deque()
+        self._held: list[bytes] = []
+        self._release: Timer | None = None
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
         loop.on_readable(read_fd, self.read)
@@ -38,9 +40,19 @@ class Channel:
     def send(self, message: Message) -> None:
         self.send_encoded(encode(message))
 
+    def hold(self, message: Message, seconds: float) -> None:
+        """Sends it in one write with the next message, or by itself after `seconds`."""
+        self._held += encode(message)
+        if not self._release:
+            self._release = self._loop.later(seconds, lambda: self.send_encoded([]))
+
     def send_encoded(self, buffers: list[bytes]) -> None:
         if self.closed:
             return
+        if self._release:
+            self._release.cancel()
+            buffers = [b"".join([*self._held, *buffers[:1]]), *buffers[1:]]
+            self._held, self._release = [], None
         waiting = bool(self._unsent)
         if not waiting and len(buffers) == 1:  # the usual case, which needs no queue
             try:
