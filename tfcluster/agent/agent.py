@@ -187,7 +187,8 @@ class Agent:
             self._open_calls[task] += change
 
     def _start(self, start: m.Start) -> None:
-        env, output = self._site.environment(start, self._board.name), self._output.open(start.task)
+        env = self._site.environment(start, self._layout.addresses, self._board.name)
+        output = self._output.open(start.task)
         self._tasks.start(self._plans[start.task], start, env, self._site.workdir.path, output)
 
     def _signal(self, order: m.Signal) -> None:

@@ -14,6 +14,7 @@ from tfcluster.errors import LaunchError, SpecError, TFClusterError
 from tfcluster.names import KEEPER_TASK, STATE_TASK
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.loop import Loop
+from tfcluster.spec import tf_config
 from tfcluster.system.limits import allow_open_files
 from tfcluster.system.linux import network_identity
 from tfcluster.system.programs import check_program
@@ -50,12 +51,13 @@ class Site:
             case m.Dial():
                 Dialer(self._loop, order, lambda failures: answer(m.Dialed(failures)))
 
-    def environment(self, start: m.Start, agent: str) -> dict[str, str]:
+    def environment(self, start: m.Start, cluster: m.Addresses, agent: str) -> dict[str, str]:
+        given = start.tf_config
         return task_environment(
             self.plans[start.task],
             self._inherited,
             share=max(1, usable_cores() // len(self.plans.keys() - {STATE_TASK, KEEPER_TASK})),
-            tf_config=start.tf_config,
+            tf_config=tf_config(start.task, cluster) if given is None else given,
             attempt=start.attempt,
             agent=agent,
         )

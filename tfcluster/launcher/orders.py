@@ -77,4 +77,4 @@ def start(spec: Spec, cluster: Layout, task: str, attempt: int) -> Start:
     job = spec.jobs[job_of(task)]
     argv = fill_command(job.command, task, cluster.addresses) if job.command else None
     preload = asdict(parse_python_command(argv)) if argv and job.preload else None
-    return Start(task, attempt, tf_config(task, cluster.addresses), argv, preload)
+    return Start(task, attempt, None, argv, preload)

@@ -1,6 +1,7 @@
 """Keeps the record of each task up to date, and tells the other tasks who has come and gone."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -30,6 +31,7 @@ class Roster:
             self._tasks[KEEPER_TASK] = TaskRecord(KEEPER_TASK, True, False, 0)
         if "ps" not in spec.jobs:
             self._tasks[STATE_TASK] = TaskRecord(STATE_TASK, True, False, 0)
+        self._ring = deque(self._tasks.values())
 
     def __getitem__(self, name: str) -> TaskRecord:
         return self._tasks[name]
@@ -43,6 +45,14 @@ class Roster:
 
     def get(self, name: str) -> TaskRecord | None:
         return self._tasks.get(name)
+
+    def any(self, holds: Callable[[TaskRecord], bool]) -> bool:
+        """Goes on from the last find, or a question after each exit would take quadratic time."""
+        for _ in range(len(self._ring)):
+            if self._ring[0].starts and holds(self._ring[0]):
+                return True
+            self._ring.rotate(-1)
+        return False
 
     def place(self, hosts: dict[str, str]) -> None:
         for name, host in hosts.items():

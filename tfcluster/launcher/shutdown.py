@@ -33,7 +33,7 @@ class Shutdown:
 
     def advance(self) -> None:
         """To be called at the start, and whenever a task has no process left."""
-        while not self._over and all(task.now.cleared for task in self._wave):
+        while not self._over and self._wave_is_over():
             if not self._waves:
                 self._finish()
                 return
@@ -46,6 +46,11 @@ class Shutdown:
         self._waves.clear()
         self._kill()
         self.advance()
+
+    def _wave_is_over(self) -> bool:
+        while self._wave and self._wave[-1].now.cleared:  # so that none is looked at again
+            self._wave.pop()
+        return not self._wave
 
     def _out_of_grace(self) -> None:
         names = list_tasks([task.name for task in self._wave if not task.now.cleared])

@@ -57,7 +57,8 @@ class Supervisor:
 
     @property
     def work_is_done(self) -> bool:
-        return bool(self._spec.wait_for) and all(t.done for t in self.roster if t.waited_for)
+        wanted = bool(self._spec.wait_for)
+        return wanted and not self.roster.any(lambda task: task.waited_for and not task.done)
 
     @property
     def all_ready(self) -> bool:
@@ -172,9 +173,9 @@ class Supervisor:
         if self._live or self._shutdown:
             return
         if self.outcome and self.outcome.status == "succeeded":
-            if not any(task.now.running and not task.resident for task in self.roster):
+            if not self.roster.any(lambda task: task.now.running and not task.resident):
                 self._stop()
-        elif not any(task.now.running for task in self.roster):
+        elif not self.roster.any(lambda task: task.now.running):
             self._stop()
 
     def _on_failure(self, task: TaskRecord) -> None:

@@ -89,7 +89,8 @@ class Layout(Message):
 class Start(Message):
     task: str
     attempt: int
-    tf_config: str
+    tf_config: str | None
+    """None for the usual one. The agent makes that from the `Layout`, since it lists every task."""
     argv: list[str] | None
     preload: dict[str, Any] | None
     """The parts of a `python ...` command, if it is to be forked."""
