@@ -54,14 +54,15 @@ def _interfaces() -> dict[str, list[str]]:
 def _guesses(own: list[str]) -> Iterator[str | None]:
     """The way that the launcher came is known to work for at least one other machine."""
     if launcher := os.environ.get("SLURM_LAUNCH_NODE_IPADDR"):
-        yield _source_towards(launcher)  # SSH_CONNECTION would be the login node's
+        yield source_towards(launcher)  # SSH_CONNECTION would be the login node's
     elif len(words := os.environ.get("SSH_CONNECTION", "").split()) == 4 and words[2] in own:
         yield words[2]
-    yield _source_towards(_ANYWHERE)
+    yield source_towards(_ANYWHERE)
     yield from own
 
 
-def _source_towards(address: str) -> str | None:
+def source_towards(address: str) -> str | None:
+    """The address of ours that a connection to that one would have."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))  # sends nothing, and only looks up the route

@@ -1,10 +1,15 @@
 """Lets the launching process act as the coordinator of a ParameterServerStrategy."""
 
+import functools
 import os
+import socket
 from typing import Any
 
+import portpicker
+
+from tfcluster.agent.address import source_towards
 from tfcluster.launcher.run import Run
-from tfcluster.system.loopback import confine, is_exposed, refusal_warning
+from tfcluster.system.loopback import all_on_loopback, confine, is_exposed, refusal_warning
 from tfcluster.system.proxy import bypass_proxy
 
 _GUARD_INTERVAL = 0.05
@@ -15,10 +20,22 @@ def make_resolver(addresses: dict[str, list[str]]) -> Any:
 
     # The strategy would wait for ever on a listed evaluator that runs no server.
     cluster = {job: hosts for job, hosts in addresses.items() if job != "evaluator"}
+    if not all_on_loopback(cluster):
+        # The strategy takes the chief's place. Unlisted, it would tell the workers that it is on
+        # their own localhost, and they would try for ever to fetch its tensors there.
+        there = (cluster.get("worker") or next(iter(cluster.values())))[0].rpartition(":")[0]
+        here = source_towards(there.strip("[]")) or socket.gethostname()
+        cluster["chief"] = [f"[{here}]:{_own_port()}" if ":" in here else f"{here}:{_own_port()}"]
     bypass_proxy(address for hosts in cluster.values() for address in hosts)
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(cluster), rpc_layer="grpc"
     )
+
+
+@functools.cache
+def _own_port() -> int:
+    """One for the process, whose server never stops."""
+    return int(portpicker.pick_unused_port())
 
 
 def guard_own_server(run: Run) -> None:
