@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 from hosts.hostile import HOSTILE
+from programs import TFCLUSTER
 from waiting import until
 
 from tfcluster.system.processes import describe
@@ -75,11 +76,12 @@ def test_a_killed_launcher_leaves_nothing(site, run_there, script):
     until(lambda: not site.processes(), explain=site.strays)
 
 
-@pytest.mark.parametrize("victims", [[0], [1], [0, 1]], ids=["warden", "agent", "both"])
+@pytest.mark.parametrize("victims", [[0], [1], [1, 0]], ids=["warden", "agent", "both"])
 def test_a_killed_agent_fails_the_run_and_leaves_nothing(site, run_there, script, victims):
     run = run_there(workers(script(LINGERING)))
     run.expect(r"\| up", 3)
     host = site.hosts[1] if site.hosts else site.network.launcher
+    # The agent goes first, since the kernel wakes it with HUP and CONT once the warden is gone.
     agents = [each for each in host.processes() if "tfcluster.agent" in describe(each)]
     agents = sorted(agents, key=lambda each: each.parent() in agents)
     for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -113,6 +115,35 @@ def test_text_stays_text_and_secrets_are_on_no_command_line(site, run_there, scr
         assert noise == bytes(range(256)) * 1000
     assert not list(tmp_path.rglob("pwned"))
     assert "s3cr3t" not in run.screen + site.logs()
+
+
+def test_status_stacks_and_debug_reach_a_task_on_its_host(site, run_there, script, program):
+    command = script("""
+        import tfcluster
+        going = me == "worker:1"
+        print("up")
+        while going:
+            time.sleep(0.01)
+        tfcluster.current_task().barrier("meeting").wait()
+    """)
+    run = run_there(workers(command, 2), name="looked-at")
+    run.expect(r"\| up", 2)
+
+    def ask(*argv, **options):
+        return program(*site.prefix, *TFCLUSTER, *argv, **options).finish().screen
+
+    def status():
+        return json.loads(ask("status", "looked-at", "--json"))["tasks"]
+
+    tasks = until(lambda: "meeting" in str((found := status())["worker:0"]) and found)
+    host = site.hosts[1] if site.hosts else site.network.launcher
+    assert tasks["worker:1"]["pid"] in [process.pid for process in host.processes()]
+    assert "time.sleep(0.01)" in ask("stacks", "looked-at", "worker:1")
+    (run.folder / "typed").write_text("p socket.gethostname()\ngoing = False\nc\n")
+    with (run.folder / "typed").open() as typed:
+        assert repr(host.name) in ask("debug", "looked-at", "worker:1", stdin=typed)
+    run.finish()
+    site.assert_idle()
 
 
 def command_line(process):

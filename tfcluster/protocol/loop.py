@@ -106,7 +106,11 @@ class Loop:
         if before == after:
             return
         if not before:
-            self._poller.register(fd, after)
+            try:
+                self._poller.register(fd, after)
+            except OSError:  # epoll refuses a plain file
+                del table[fd]
+                raise
         elif after:
             self._poller.modify(fd, after)
         else:
