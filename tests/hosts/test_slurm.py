@@ -1,6 +1,7 @@
 """Jobs on a real Slurm with two nodes of 4 CPUs and 2 GPUs."""
 
 import json
+import os
 import re
 
 import pytest
@@ -102,6 +103,13 @@ def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
     assert slurm.job(job.number)["ExitCode"] == "143:0"
 
 
+def test_term_to_the_batch_step_alone_lets_the_launcher_stop_the_tasks(slurm, submit):
+    job = submit(WAITING, "--", "-N2")
+    job.wait_until_up()
+    slurm.ask("scancel", "--batch", "--signal=TERM", job.number)
+    assert "Had to be stopped: worker:0, worker:1" in job.finish("FAILED", "interrupted").screen
+
+
 def test_the_time_limit_is_an_interruption_and_leaves_nothing(slurm, submit):
     job = submit(WAITING, "--", "-N2", "--time=10")
     job.wait_until_up()
@@ -162,6 +170,14 @@ def test_hosts_and_options_apply_and_wrong_ones_name_the_cure(slurm, run_inside)
         screen = run_inside(entry, jobs, **settings).finish(code).screen
         assert re.search(message, screen), screen
     slurm.assert_idle()
+
+
+def test_the_end_of_a_job_is_seen_though_its_term_hits_the_question(tmp_path, monkeypatch):
+    first = f"[ -e {tmp_path}/asked ] || {{ touch {tmp_path}/asked; kill $$; }}"
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{first}\necho ' JobState=TIMEOUT Reason=None'")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert Allocation("7", {}).ending(PATIENCE) == "Slurm job 7 reached its time limit."
 
 
 def test_outside_an_allocation_it_says_how_to_get_one(run_inside):

@@ -1,5 +1,6 @@
 """The Slurm job that this process runs in: its nodes, which task goes where, and its end."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -14,7 +15,6 @@ _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*)(.*)$", re.MULTILINE)
 _GPUS = re.compile(r"\bgpu(?::[^:(,\s]+)?:(\d+)")
 _STATE = re.compile(r"^ +JobState=(\S+) Reason=(\S+)", re.MULTILINE)
 _ALIVE = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
-_END_PATIENCE = 2.0
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,12 @@ class Allocation:
             free[placed[task]] -= wanted[task]
         return {task: placed[task] for task in spec.tasks}
 
-    def ending(self) -> str | None:
+    def ending(self, patience: float) -> str | None:
         """Why Slurm is ending the job, if it is."""
-        try:
-            return _ending(self.job, _scontrol(_END_PATIENCE, "job", self.job))
-        except LaunchError:
-            return None
+        for _ in range(2):  # the TERM that ends the job may hit scontrol too
+            with contextlib.suppress(LaunchError):
+                return _ending(self.job, _scontrol(patience / 2, "job", self.job))
+        return None
 
 
 def _ending(job: str, record: str) -> str | None:

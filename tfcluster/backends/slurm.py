@@ -18,6 +18,7 @@ _NOT_FOR_AGENTS = re.compile(
     r"|LABELIO|STD(IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR)"
 )
 _TAKES_STDIO = re.compile(r"-[lioe]|--(label|pty|input|output|error)(=|$)")
+_LONGEST_QUESTION = 10.0
 _REQUIRED = (
     "--nodes=1",
     "--ntasks=1",
@@ -37,6 +38,8 @@ class Srun:
                 "a node. Remove it. Each task's output is in the run's logs."
             )
         self._allocation = Allocation.current(spec.timeouts.start)
+        # No heartbeat goes out while a busy controller is asked.
+        self._end_patience = min(_LONGEST_QUESTION, spec.timeouts.heartbeat / 2)
         self.placement = self._allocation.place(spec)
         self.python = os.path.expanduser(spec.slurm.python or sys.executable)
         self.environ = {
@@ -61,7 +64,7 @@ class Srun:
         return False
 
     def interruption(self) -> str | None:
-        return self._allocation.ending()
+        return self._allocation.ending(self._end_patience)
 
     def _defaults(self, host: str) -> list[str]:
         # After `sbatch --export=NONE` a task would not even have a PATH.

@@ -1,14 +1,19 @@
 """The last resort, for when an agent and its warden were both killed."""
 
+import time
 from functools import partial
 
 import psutil
 
 from tfcluster.system.processes import kill_all, variable_of
 
+_EXEC_TIME = 0.05  # a process shows no environment while it starts another program
+
 
 def kill_orphans(token: str) -> None:
     """What that agent started still has its token in the environment."""
+    kill_all(partial(_marked, token))
+    time.sleep(_EXEC_TIME)
     kill_all(partial(_marked, token))
 
 
