@@ -10,7 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 from hosts.hostile import HOSTILE
+from programs import ROOT
 from waiting import until
+
+from tfcluster.spec import load_spec, place_tasks
 
 WHERE = ["sh", "-c", "echo $(hostname) {address}"]
 
@@ -44,6 +47,15 @@ def test_a_hostfile_fills_its_slots_and_a_job_may_have_hosts_of_its_own(sshd, ru
     run = run_ssh(jobs, hosts="hostfile")
     assert [host for host, _ in places(run) + places(run, "chief")] == ["b", "b", "a", "c"]
     sshd.assert_idle()
+
+
+def test_the_manuals_spec_and_hostfile_place_tasks_as_it_says(tmp_path):
+    blocks = re.findall(r"(?ms)^```\w*\n(.*?)^```", (ROOT / "docs/hosts.md").read_text())
+    for name, text in zip(("spec.yaml", "hostfile"), blocks, strict=False):
+        (tmp_path / name).write_text(text)
+    for overrides, expected in [([], "abc"), (["hosts=hostfile", "jobs.worker=7"], "aabbbbcc")]:
+        spec = load_spec(tmp_path / "spec.yaml", overrides=overrides)
+        assert "".join(place_tasks(spec).values()) == expected
 
 
 def test_hosts_are_contacted_in_parallel(sshd, run_ssh, tmp_path):
