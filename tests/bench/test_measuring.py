@@ -83,7 +83,7 @@ def test_the_check_sees_parts_that_are_swapped_short_or_off_in_one_place():
 
 def test_the_check_allows_for_where_float32_stops_counting():
     update = payload.vector(7)
-    total = update * (payload.EXACT_COUNT - 1) + update + update + update
+    total = update * np.float32(payload.EXACT_COUNT - 1) + update + update + update
     assert payload.fault_in([total], 7, payload.EXACT_COUNT + 2) is None
 
 
