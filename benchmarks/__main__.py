@@ -18,7 +18,9 @@ GROUPS = {
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("--peers", required=True, help="a Python that has Ray and torch")
+parser.add_argument(
+    "--peers", default=".venv-bench/bin/python", help="a Python that has Ray and torch"
+)
 parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; default: all")
 options = parser.parse_args()
 if unknown := set(options.groups) - set(GROUPS):

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,6 +27,7 @@ _SUBNET = "192.0.2"  # reserved for documentation
 _NETWORK = f'ip link set lo up && ip address add {_SUBNET}.0/24 dev lo && exec "$@"'
 _ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", _NETWORK, "sh"]
 _SSH = """#!/bin/sh
+: > called
 for command; do :; done
 exec unshare --pid --mount-proc --kill-child sh -c "$command"
 """
@@ -46,7 +48,7 @@ if task.is_chief:
 
 
 def hosts(peers: Peers) -> Iterator[Figure]:
-    found = {count: in_turns(3, lambda count=count: measure(count)) for count in _COUNTS}
+    found = {count: in_turns(3, partial(_measure, count)) for count in _COUNTS}
     for count, own in found.items():
         detail = (
             f"barrier {own['barrier'] * 1e3:.2f} ms; launcher {own['start cpu']:.2f} s of CPU to "
@@ -67,7 +69,7 @@ def hosts(peers: Peers) -> Iterator[Figure]:
         yield Figure(f"launcher's {label}, for each further host", slope * scale, unit)
 
 
-def measure(count: int) -> dict[str, float]:
+def _measure(count: int) -> dict[str, float]:
     """Start-up lasts from the command until every task has passed a first barrier."""
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -84,18 +86,21 @@ def measure(count: int) -> dict[str, float]:
             stderr=subprocess.PIPE,
             text=True,
         ) as launcher:
+            while not (folder / "called").exists() and launcher.poll() is None:
+                time.sleep(0.002)
+            imports_cpu = _cpu(launcher)  # which vary by more than many hosts cost
             launcher.stdout.readline()
-            start, start_cpu = time.perf_counter() - began, _cpu(launcher)
+            start, up_cpu = time.perf_counter() - began, _cpu(launcher)
             memory = launcher.memory_info().rss
             median = launcher.stdout.readline()
-            barrier_cpu = (_cpu(launcher) - start_cpu) / _ROUNDS
+            barrier_cpu = (_cpu(launcher) - up_cpu) / _ROUNDS
             _, errors = launcher.communicate()
             if launcher.wait():
                 raise RuntimeError(f"The run on {count} hosts failed:\n{errors}")
     return {
         "start": start,
         "barrier": float(median.split()[-1]),
-        "start cpu": start_cpu,
+        "start cpu": up_cpu - imports_cpu,
         "barrier cpu": barrier_cpu,
         "memory": memory,
     }
