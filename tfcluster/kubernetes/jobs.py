@@ -35,7 +35,8 @@ _OF_JOB = (
     "placeholders",
 )
 _LAUNCHER = Pod(
-    resources={"requests": {"cpu": "250m", "memory": "512Mi"}},
+    # Room for two processes with TensorFlow. A pod above its request is the first to be evicted.
+    resources={"requests": {"cpu": "250m", "memory": "1Gi"}},
     # The run does not outlive this pod.
     annotations={"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"},
 )

@@ -59,7 +59,7 @@ class Board:
 
 
 class Pace:
-    """Looks often while things happen. Otherwise seldom, as a server grows with each step."""
+    """Looks often while things happen. Otherwise seldom, as one server answers every pod."""
 
     def __init__(self, heartbeat: float, brisk: float = _BRISK) -> None:
         self._calm = min(_CALM, heartbeat / 8)
