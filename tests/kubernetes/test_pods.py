@@ -78,22 +78,22 @@ def test_a_pod_as_typed_keeps_text_as_text_and_secrets_off_command_lines(cluster
     assert re.fullmatch(r"(d-mo-\w{6})-my-job-0\.\1:2222", seen[-1])
 
 
-def test_tasks_share_state_on_a_ps_that_then_exits_by_itself(cluster, tmp_path):
+def test_a_resident_ps_serves_and_then_exits_by_itself(cluster, tmp_path):
     script = """
-        import numpy as np, tfcluster
-        task = tfcluster.current_task()
-        weight = task.variable("weight", np.zeros(2))
-        for step in range(20):
-            with task.lock("step"):
-                weight.assign_sub(0.25 * (weight.read() - [3, -1]))
-        task.barrier("trained").wait()
-        print("result", weight.read().round(3).tolist(), task.gather("ranks", task.rank))
+        import contextlib, json, os, socket, time
+        host, port = json.loads(os.environ["TF_CONFIG"])["cluster"]["ps"][0].split(":")
+        frame = b""
+        while not frame:
+            time.sleep(0.2)
+            with contextlib.suppress(OSError), socket.create_connection((host, port)) as ps:
+                frame = ps.recv(4)
+        print("frame of type", frame[3])
     """
-    (tmp_path / "train.py").write_text(textwrap.dedent(script))
-    pods = cluster({"ps": 1, "worker": {"replicas": 2, "command": "python train.py"}})
+    (tmp_path / "knock.py").write_text(textwrap.dedent(script))
+    pods = cluster({"ps": 1, "worker": {"command": "python knock.py"}})
     log = pods.start().finish()
     assert log.count("unauthenticated") == 1
-    assert all("result [3.0, -1.0] [0, 1]" in pods[f"worker-{i}"].log for i in range(2))
+    assert "frame of type 4" in pods["worker-0"].log  # the SETTINGS that a gRPC server opens with
     assert pods["ps-0"].log.endswith("tfcluster: demo succeeded.\n")
 
 
@@ -111,12 +111,12 @@ def test_a_strategy_has_its_port_to_itself_while_state_lives_with_the_launcher(c
         for _ in range(20):
             step()
         print("result", round(float(weight.numpy()), 3), task.variable("hits").read())
-        task.barrier("done").wait()
+        print("ranks", task.gather("ranks", task.rank))
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
     pods = cluster({"worker": {"replicas": 2, "command": "python train.py"}})
     pods.start().finish()
-    assert all("result 3.0 2" in pods[f"worker-{i}"].log for i in range(2))
+    assert all("result 3.0 2\nranks [0, 1]" in pods[f"worker-{i}"].log for i in range(2))
 
 
 def test_pods_start_in_any_order_and_no_task_before_every_name_resolves(cluster):
@@ -220,8 +220,7 @@ def test_the_run_timeout_names_who_was_not_done(cluster):
 
 def test_nobody_waits_for_ever_for_a_pod_that_never_comes(cluster):
     pods = cluster({"worker": forever()}, kubernetes={"pending": 1})
-    assert "did not reach the launcher at demo-0.demo" in pods.start("worker-0")["worker-0"].finish(
-        1
-    )
+    log = pods.start("worker-0")["worker-0"].finish(1)
+    assert "did not reach the launcher at demo-0.demo" in log
     log = pods.start("launcher")["launcher"].finish(124)
     assert "Waited 1 s in vain for the pods of worker:0" in log

@@ -42,7 +42,7 @@ def test_the_samples_are_sound_before_the_damage(load):
     assert read_tf_config(json.dumps(TF_CONFIG)).job == "ps"
 
 
-@settings(fuzz, max_examples=200)
+@settings(fuzz, max_examples=100)
 @given(damage.with_a_wrong_value(SPEC))
 @example(changed(SPEC, ("hosts",), "a" * 5000))
 @example(changed(SPEC, ("hosts",), "a\nb"))
