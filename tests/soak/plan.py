@@ -27,6 +27,8 @@ class Plan:
     """What comes back after a failure: "nothing", a "task" or the "cluster"."""
     faults: list[Fault]
     spec: dict
+    over_ssh: bool
+    """On three hosts. Then the agent, warden, ssh and network that are hit are worker:1's."""
 
     @property
     def freezes(self):
@@ -40,12 +42,22 @@ def draw(seed):
     ps = 0 if kind == "agent" else chance.choice([0, 1, 2, 2])
     saves = kind == "ledger" and restarts == "cluster"
     tasks = [f"worker:{i}" for i in range(WORKERS)] + [f"ps:{i}" for i in range(ps)]
+    over_ssh = kind == "agent" and seed % 2 == 1
+    own = ["launcher", "agent", "warden"]
+    own += ["ssh", "network"] if over_ssh else ["fork server"] * (kind != "agent")
     if chance.random() < 0.06:
         restarts, saves = "nothing", False
-        faults = [Fault("work", chance.random(), chance.choice([*tasks, "agent"]), "freeze")]
+        faults = [
+            Fault(
+                "work",
+                chance.random(),
+                chance.choice([*tasks, "agent", *["network"] * 3 * over_ssh]),
+                "freeze",
+            )
+        ]
     else:
         tasks += ["tfcluster_checkpoint:0"] * saves
-        faults = [_fault(chance, tasks, kind) for _ in range(chance.randint(1, 3))]
+        faults = [_fault(chance, tasks, own) for _ in range(chance.randint(1, 3))]
         faults.sort(key=lambda fault: _MOMENTS.index(fault.moment))
 
     worker = {
@@ -69,15 +81,15 @@ def draw(seed):
     }
     if saves:
         spec["checkpoint"] = {"dir": "saved", "every": 0.2}
-    return Plan(kind, restarts, faults, spec)
+    return Plan(kind, restarts, faults, spec, over_ssh)
 
 
-def _fault(chance, tasks, kind):
+def _fault(chance, tasks, own):
     moment = chance.choices(_MOMENTS, [1, 2, 6, 2])[0]
     delay = chance.uniform(0, {"start": 1, "tasks": 0.5, "work": 0.7, "stop": 0.4}[moment])
-    own = ["launcher", "agent", "warden"] + ["fork server"] * (kind != "agent")
     target = chance.choice(own if moment == "start" or chance.random() < 0.3 else tasks)
     action = chance.choice(["SIGKILL", "SIGKILL", "SIGTERM", "pause", "pause"])
     if target == "launcher" and action == "SIGTERM":
         action = chance.choice(["SIGTERM", "SIGINT", "SIGHUP"])
+    action = "pause" if target == "network" else action
     return Fault(moment, delay, target, action, chance.uniform(0.05, 1.5))

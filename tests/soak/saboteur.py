@@ -16,9 +16,10 @@ PATIENCE = 200
 
 
 class Saboteur:
-    def __init__(self, run, name):
+    def __init__(self, run, name, sshd):
+        """`sshd` is None for a run on this machine."""
         self.dealt = []
-        self._run, self._name = run, name
+        self._run, self._name, self._sshd = run, name, sshd
         self._launcher = psutil.Process(run.process.pid)
         self._tasks = {}
 
@@ -29,7 +30,9 @@ class Saboteur:
             if fault.moment in ("tasks", "work") and ":" in fault.target:
                 self._find_tasks()
             with contextlib.suppress(psutil.NoSuchProcess):
-                if (victim := self._find(fault.target)) and is_alive(victim):
+                if fault.target == "network":
+                    self._partition(fault)
+                elif (victim := self._find(fault.target)) and is_alive(victim):
                     self._hit(victim, fault)
         self._let_finish()
 
@@ -40,6 +43,13 @@ class Saboteur:
         if fault.action == "pause":
             time.sleep(fault.seconds)
             victim.resume()
+
+    def _partition(self, fault):
+        self._sshd.network.cut_off(self._sshd.network["b"])
+        self.dealt.append(fault)
+        if fault.action == "pause":
+            time.sleep(fault.seconds)
+            self._sshd.network.heal()
 
     def _await(self, moment):
         if moment == "stop":
@@ -69,7 +79,7 @@ class Saboteur:
         """Returns whether the workers have processes yet."""
         with contextlib.suppress(LaunchError), Control(self._name) as control:
             tasks = control.ask("status")["tasks"]
-            own = {process.pid: process for process in self._run.processes()}
+            own = {process.pid: process for process in (self._sshd or self._run).processes()}
             self._tasks = {name: own.get(task["pid"]) for name, task in tasks.items()}
         return bool(self._tasks.get("worker:0"))
 
@@ -78,6 +88,13 @@ class Saboteur:
             return self._launcher
         if ":" in target:
             return self._tasks.get(target)
+        if target == "ssh":
+            return next((p for p in self._launcher.children() if "b" in p.cmdline()), None)
+        if self._sshd:
+            there = [p for p in self._sshd.network["b"].processes() if "sshd" not in p.name()]
+            wardens = [process for process in there if process.parent() not in there][:1]
+            agents = [child for warden in wardens for child in warden.children()]
+            return next(iter(wardens if target == "warden" else agents), None)
         wardens = self._launcher.children()
         agents = [p for w in wardens for p in w.children() if "tfcluster.agent" in describe(p)]
         below = [p for agent in agents for p in agent.children()]

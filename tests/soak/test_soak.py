@@ -15,6 +15,8 @@ from waiting import until
 from tfcluster.protocol import directory
 
 QUICK = [1, 2, 3]
+CUT_OFF = "network", "freeze"
+HOST = {"agent", "warden", "ssh", "network"}
 
 
 def seeds():
@@ -24,25 +26,36 @@ def seeds():
 
 @pytest.mark.timeout(3 * PATIENCE)
 @pytest.mark.parametrize("seed", seeds())
-def test_round(seed, run_spec, tmp_path):
+def test_round(seed, run_spec, tmp_path, request):
     plan, name, scratch = draw(seed), f"soak-{uuid.uuid4().hex[:12]}", tmp_path / "scratch"
     scratch.mkdir()
-    run = run_spec(**plan.spec, name=name, environ={"TMPDIR": str(scratch)})
-    saboteur = Saboteur(run, name)
+    sshd = request.getfixturevalue("sshd") if plan.over_ssh else None
+    run = run_spec(
+        **plan.spec,
+        **(sshd.settings() if sshd else {}),
+        name=name,
+        environ={"TMPDIR": str(scratch)},
+        prefix=sshd.prefix if sshd else (),
+    )
+    saboteur = Saboteur(run, name, sshd)
     try:
         saboteur.deal(plan.faults)
         until(lambda: run.process.poll() is not None, PATIENCE)
-        check_nothing_is_left(run, name, scratch)
+        check_nothing_is_left(run, name, scratch, sshd, saboteur.dealt)
         check_the_updates(run, plan, saboteur.dealt)
         check_the_blame(run, plan, saboteur.dealt)
     finally:  # shown if the round fails
         print(plan, *saboteur.dealt, f"exit {run.process.poll()}", run.screen[-6000:], sep="\n")
 
 
-def check_nothing_is_left(run, name, scratch):
-    if run.process.returncode < 0:  # it could not wait for the agent
-        until(lambda: not run.processes(), 30, run.processes)
-    assert run.processes() == []  # and so no port is held either
+def check_nothing_is_left(run, name, scratch, sshd, dealt):
+    def left():
+        return run.processes() + (sshd.strays() if sshd else [])
+
+    out_of_touch = any(f.target == "ssh" or (f.target, f.action) == CUT_OFF for f in dealt)
+    if run.process.returncode < 0 or out_of_touch:  # the launcher could not wait for an agent
+        until(lambda: not left(), 30, left)
+    assert left() == []  # and so no port is held either
     assert name not in directory.names()
     assert list(scratch.iterdir()) == []
 
@@ -71,7 +84,7 @@ def check_the_blame(run, plan, dealt):
     harm = [f for f in harm if (f.target, f.action) != ("fork server", "SIGTERM")]
     hit = {fault.target for fault in harm}
     if ("Starting" not in screen and hit) or code < 0:  # before there was a run to report on
-        assert hit & ({"launcher"} if code < 0 else {"launcher", "agent", "warden", "fork server"})
+        assert hit & ({"launcher"} if code < 0 else {"launcher", "fork server", *HOST})
         return
     assert "/tfcluster/launcher/" not in screen
     assert "/tfcluster/agent/" not in screen
@@ -80,6 +93,10 @@ def check_the_blame(run, plan, dealt):
     if summary["status"] == "succeeded":
         assert not plan.freezes or not dealt
         assert summary["tasks"]["worker:0"]["exit_code"] == 0
+    elif plan.over_ssh and "Lost the host" in report:
+        assert hit & HOST
+        assert report.startswith("Lost the host b")
+        assert summary["cause"] in ("worker:1", None)
     elif plan.freezes:
         (frozen,) = hit
         assert frozen == summary["cause"] or frozen in report.partition("\n")[0]

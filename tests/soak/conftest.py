@@ -1,0 +1,1 @@
+from hosts.conftest import sshd, sshd_service  # noqa: F401
