@@ -12,7 +12,7 @@ INSTALL = -m pip install --quiet --editable '.[dev]'
 # Without cached bytecode, every process of every test compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench package versions oldest newest clean
+.PHONY: demo test lint soak bench package versions oldest newest clean
 
 demo: $(VENV)/.ready
 	$(BIN)/tfcluster run configs/digits.yaml
@@ -25,6 +25,10 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+SEEDS ?= 0-499
+soak: $(VENV)/.ready
+	SOAK_SEEDS=$(SEEDS) $(BIN)/$(PYTEST) tests/soak
 
 # The peers are large, and no dependency of the package, so they get an environment of their own.
 bench: $(VENV)/.ready .venv-bench/.ready

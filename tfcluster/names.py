@@ -9,6 +9,9 @@ STATE_TASK = "tfcluster_state:0"
 # The task that the launcher adds to save and restore checkpoints.
 KEEPER_TASK = "tfcluster_checkpoint:0"
 
+# How the job of a process that came by `tfcluster.connect` begins.
+VISITOR = "tfcluster_client_"
+
 # Variables whose names start with this are our own bookkeeping, and are in no checkpoint.
 INTERNAL = "tfcluster/"
 RESUMED = INTERNAL + "resumed"

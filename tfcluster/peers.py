@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass
 
 from tfcluster.clock import Clock
-from tfcluster.names import log_name
+from tfcluster.names import VISITOR, log_name
 
 # A task whose function raised is back once it is sent its next one. A caller that sends functions
 # task by task needs a moment for that, so a barrier that finds it already gone waits this long.
@@ -49,7 +49,8 @@ class Peers:
     def __getitem__(self, task: str) -> PeerState:
         if state := self._states.get(task):
             return state
-        log = self._logs and os.path.join(self._logs, log_name(task))
+        has_log = self._logs and not task.startswith(VISITOR)
+        log = os.path.join(self._logs, log_name(task)) if has_log else ""
         return self._states.setdefault(task, PeerState(log=log))
 
     def update(self, task: str, state: PeerState) -> None:

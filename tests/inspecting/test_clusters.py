@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import socket
 import sys
@@ -50,6 +51,24 @@ def test_up_reports_a_cluster_that_cannot_start(shell):
     spec = shell.spec({"worker": {"command": "no-such-program"}})
     assert "no-such-program" in shell("up", spec, code=2)
     assert shell.processes() == []
+
+
+def test_up_reports_a_command_that_fails_at_once(shell):
+    spec = shell.spec({"worker": {"command": ["sh", "-c", "echo oh no; exit 7"]}})
+    assert "Root cause: worker:0 exited with code 7" in shell("up", spec, code=7)
+    assert shell.processes() == []
+
+
+def test_up_waits_for_the_server_of_a_ps_with_a_command(shell, script):
+    command = script("""
+        time.sleep(2)  # as an import would
+        server = socket.create_server(("", int(sys.argv[1].split(":")[1])))
+        signal.pause()
+    """)
+    printed = shell("up", shell.spec({"ps": {"command": command + " {address}"}}))
+    socket.create_connection(("127.0.0.1", int(printed.rpartition(":")[2]))).close()
+    narrow = shell.finish(shell.terminal("ls", columns=50))
+    assert re.search(rf"{shell.name} +running .* {listed(shell)[0]['pid']}", narrow)
 
 
 def test_a_foreground_run_is_reached_too_and_a_namesake_gets_a_number(shell, script):

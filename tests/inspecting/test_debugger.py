@@ -107,6 +107,22 @@ def test_pdb_stops_where_the_exception_was_raised_and_the_run_then_fails(shell, 
     assert shell.processes() == []
 
 
+def test_one_bug_in_every_task_gives_one_prompt(shell, script):
+    spec = shell.spec({"worker": {"replicas": 3, "command": script("1 / 0")}})
+    terminal = shell.terminal("run", spec, "--pdb")
+    terminal.expect_exact("(Pdb) ")
+    shell.status(lambda tasks: {task["state"] for task in tasks.values()} == {"debugging"})
+    terminal.sendline("q")
+    assert "(Pdb)" not in shell.finish(terminal, 1)
+
+
+def test_debug_says_when_its_task_has_ended(shell, script):
+    shell("up", shell.spec({"worker": {"replicas": 2, "command": script(COUNTS)}}))
+    shell.await_log("worker:0", "here")
+    typed = "break 4\ngoing = False\nc\n"
+    assert "worker:0 has ended" in shell("debug", shell.name, "worker:0", input=typed)
+
+
 @pytest.mark.parametrize(("ending", "code"), [("interrupt", 130), ("kill", 137), ("quit", 1)])
 def test_a_prompt_does_not_keep_a_run_from_ending(shell, script, ending, code):
     spec = shell.spec({"worker": {"command": script("breakpoint()\nsignal.pause()")}})
@@ -134,6 +150,8 @@ def test_debug_breaks_into_a_running_task_and_leaving_lets_it_go_on(shell, scrip
     shell.status(lambda tasks: tasks["worker:0"]["state"] == "running")
 
     terminal = shell.terminal("debug", shell.name, "worker")
+    type_at(terminal, "worker:0", "run")
+    terminal.expect_exact("no such command")
     type_at(terminal, "worker:0", "tbreak 8")
     type_at(terminal, "worker:0", "going = False")
     type_at(terminal, "worker:0", "c")
@@ -184,7 +202,6 @@ def test_tmux_gives_each_task_a_window_with_its_output_and_prompt(shell, script,
     """)
     spec = shell.spec({"worker": {"replicas": 2, "command": command}})
     terminal = shell.terminal("run", spec, "--tmux")
-    terminal.expect_exact("I am worker:0")
     session = f"tfcluster-{shell.name}"
 
     def window(index):
@@ -192,8 +209,11 @@ def test_tmux_gives_each_task_a_window_with_its_output_and_prompt(shell, script,
 
     until(lambda: "worker:1 (Pdb)" in window(1), explain=lambda: window(1))
     assert tmux("list-windows", "-t", session, "-F", "#W").split() == ["worker:0", "worker:1"]
-    assert window(0).strip() == "I am worker:0"
+    until(lambda: window(0).strip() == "I am worker:0")
     assert window(1).startswith("I am worker:1\n")
+    terminal.expect_exact("(Pdb)")  # that window has come to the front
     tmux("send-keys", "-t", f"{session}:1", "c", "Enter")
-    assert "succeeded" in shell.finish(terminal)
+    screen = shell.finish(terminal)
+    assert "succeeded" in screen
+    assert "no terminal" not in screen
     until(lambda: not shell.processes())

@@ -57,7 +57,11 @@ def test_status_gives_each_tasks_state_and_use(shell, script):
 
 def test_stacks_are_folded_and_disturb_nobody(shell, script):
     command = script("""
-        import ctypes
+        import ctypes, threading
+        if me == "worker:2":
+            subprocess.Popen(["sleep", "1000"])
+            for _ in range(120):
+                threading.Thread(target=time.sleep, args=[1000], daemon=True).start()
         def sleeps():
             print("here")
             time.sleep(1000)
@@ -83,7 +87,11 @@ def test_stacks_are_folded_and_disturb_nobody(shell, script):
     functions = ["in sleeps\n    time.sleep(1000)", "in spins", "in holds_the_interpreter"]
     assert all(map(str.__contains__, sections, functions))
     assert "Another thread" not in "".join(sections)
-    assert shell("stacks", shell.name, "worker:1").startswith("Stack of worker:1:\n")
+    assert "Without a stack: 1 x sleep 1000" in sections[1]
+    script("edited()")
+    again = shell("stacks", shell.name, "worker:1")
+    assert again.startswith("Stack of worker:1:\n")
+    assert "in sleeps\n    (this file has changed since)" in again
     assert {task["state"] for task in shell.status().values()} == {"running"}
 
 
@@ -112,6 +120,12 @@ def test_a_launched_cluster_is_seen_and_connected_to(shell):
         with tfcluster.connect(cluster.cluster_spec) as outside:
             outside.restore(shell.folder / "saved")
         assert cluster.run(lambda task: task.variable("w").read().sum()) == [4000, 4000]
+
+        vanished = tfcluster.connect(cluster.name)
+        vanished.lock("gate").__enter__()
+        vanished.close()
+        with tfcluster.connect(cluster.name) as outside, outside.lock("gate", timeout=30):
+            pass
 
         cluster.submit(hold_up)
         tasks = shell.status(

@@ -19,6 +19,10 @@ class Fault:
     """A signal, "pause" for a while, or "freeze" for good."""
     seconds: float = 0
 
+    @property
+    def does_harm(self):
+        return self.action != "pause" and (self.target, self.action) != ("fork server", "SIGTERM")
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -1,15 +1,16 @@
 """Deals a round's faults to the processes of a run."""
 
 import contextlib
+import json
 import signal
+import subprocess
 import time
 
 import psutil
+from programs import TFCLUSTER
 from soak.workload import WORKERS
 from waiting import until
 
-from tfcluster.client.control import Control
-from tfcluster.errors import LaunchError
 from tfcluster.system.processes import describe, is_alive
 
 PATIENCE = 200
@@ -77,8 +78,9 @@ class Saboteur:
 
     def _find_tasks(self):
         """Returns whether the workers have processes yet."""
-        with contextlib.suppress(LaunchError), Control(self._name) as control:
-            tasks = control.ask("status")["tasks"]
+        command = [*(self._sshd.prefix if self._sshd else ()), *TFCLUSTER, "status", "--json"]
+        if status := subprocess.run([*command, self._name], capture_output=True).stdout:
+            tasks = json.loads(status)["tasks"]
             own = {process.pid: process for process in (self._sshd or self._run).processes()}
             self._tasks = {name: own.get(task["pid"]) for name, task in tasks.items()}
         return bool(self._tasks.get("worker:0"))

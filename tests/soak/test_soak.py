@@ -4,17 +4,18 @@ A seed fixes the work and the faults, but not where the scheduler has got to whe
 """
 
 import os
+import re
 import uuid
 
 import pytest
 from soak.plan import draw
 from soak.saboteur import PATIENCE, Saboteur
-from soak.workload import ledger_faults, notes
+from soak.workload import WORKERS, ledger_faults, notes, saved_table
 from waiting import until
 
 from tfcluster.protocol import directory
 
-QUICK = [1, 2, 3]
+QUICK = [3, 4, 8, 19, 20]  # over ssh, the launcher, the warden, the ledger, and a ps
 CUT_OFF = "network", "freeze"
 HOST = {"agent", "warden", "ssh", "network"}
 
@@ -26,7 +27,7 @@ def seeds():
 
 @pytest.mark.timeout(3 * PATIENCE)
 @pytest.mark.parametrize("seed", seeds())
-def test_round(seed, run_spec, tmp_path, request):
+def test_round(seed, run_spec, tmp_path, request, record_property):
     plan, name, scratch = draw(seed), f"soak-{uuid.uuid4().hex[:12]}", tmp_path / "scratch"
     scratch.mkdir()
     sshd = request.getfixturevalue("sshd") if plan.over_ssh else None
@@ -41,18 +42,20 @@ def test_round(seed, run_spec, tmp_path, request):
     try:
         saboteur.deal(plan.faults)
         until(lambda: run.process.poll() is not None, PATIENCE)
-        check_nothing_is_left(run, name, scratch, sshd, saboteur.dealt)
-        check_the_updates(run, plan, saboteur.dealt)
-        check_the_blame(run, plan, saboteur.dealt)
+        harm = [fault for fault in saboteur.dealt if fault.does_harm]
+        check_nothing_is_left(run, name, scratch, sshd, harm)
+        check_the_updates(run, plan, harm)
+        check_the_blame(run, plan, harm)
+        record_property("faults", f"{len(saboteur.dealt)} of {len(plan.faults)}")
     finally:  # shown if the round fails
         print(plan, *saboteur.dealt, f"exit {run.process.poll()}", run.screen[-6000:], sep="\n")
 
 
-def check_nothing_is_left(run, name, scratch, sshd, dealt):
+def check_nothing_is_left(run, name, scratch, sshd, harm):
     def left():
         return run.processes() + (sshd.strays() if sshd else [])
 
-    out_of_touch = any(f.target == "ssh" or (f.target, f.action) == CUT_OFF for f in dealt)
+    out_of_touch = any(f.target == "ssh" or (f.target, f.action) == CUT_OFF for f in harm)
     if run.process.returncode < 0 or out_of_touch:  # the launcher could not wait for an agent
         until(lambda: not left(), 30, left)
     assert left() == []  # and so no port is held either
@@ -60,39 +63,42 @@ def check_nothing_is_left(run, name, scratch, sshd, dealt):
     assert list(scratch.iterdir()) == []
 
 
-def check_the_updates(run, plan, dealt):
+def check_the_updates(run, plan, harm):
     violations = run.folder / "violations"
     assert not violations.exists(), violations.read_text()
     for path in [*run.folder.glob("tickets-*"), *run.folder.glob("guarded-*")]:
-        assert len(set(notes(path))) == len(notes(path)), f"{path.name} has a number twice"
-    if "checkpoint" in plan.spec and (run.folder / "saved/checkpoint").exists():
-        import tensorflow as tf
-
-        saved = tf.train.load_checkpoint(str(run.folder / "saved"))
-        acknowledged = []
+        numbers = notes(path)
+        assert len(set(numbers)) == len(numbers), f"{path.name} has a number twice"
+        # Only a worker that is ended between taking a number and noting it leaves a gap.
+        gaps = max(numbers) - min(numbers) + 1 - len(numbers) if numbers else 0
+        assert gaps <= WORKERS * len(harm), f"{path.name} skips numbers"
+    if "checkpoint" in plan.spec:
+        table, acknowledged = saved_table(run.folder / "saved"), []
         if run.process.returncode == 0:
-            acknowledged = notes(
-                run.folder / f"acknowledged-{run.summary['tasks']['worker:0']['restarts']}"
-            )
-        if acknowledged or saved.has_tensor("table"):
-            assert list(ledger_faults(saved.get_tensor("table"), acknowledged)) == []
+            attempt = run.summary["tasks"]["worker:0"]["restarts"]
+            acknowledged = notes(run.folder / f"acknowledged-{attempt}")
+        if acknowledged or table is not None:
+            assert list(ledger_faults(table, acknowledged)) == []
 
 
-def check_the_blame(run, plan, dealt):
+def check_the_blame(run, plan, harm):
     code, screen = run.process.returncode, run.screen
-    harm = [fault for fault in dealt if fault.action != "pause"]
-    harm = [f for f in harm if (f.target, f.action) != ("fork server", "SIGTERM")]
     hit = {fault.target for fault in harm}
-    if ("Starting" not in screen and hit) or code < 0:  # before there was a run to report on
-        assert hit & ({"launcher"} if code < 0 else {"launcher", "fork server", *HOST})
+    if code < 0 or "Starting" not in screen:  # there was no run yet, or nobody to report on it
+        assert hit & ({"launcher"} if code < 0 else {"launcher", *HOST})
         return
     assert "/tfcluster/launcher/" not in screen
     assert "/tfcluster/agent/" not in screen
     summary, report = run.summary, screen.rpartition("Root cause: ")[2]
     assert summary["exit_code"] == code
+    restarts = re.findall(r"tfcluster: (\S+) .* Restarting (it|the cluster)", screen)
+    if "fork server" in hit:  # which takes all its tasks along
+        hit |= summary["tasks"].keys() - {"straggler:0"}
+    elif not hit & HOST:
+        assert len(restarts) <= len(harm), "a restart hides a failure that no fault explains"
     if summary["status"] == "succeeded":
-        assert not plan.freezes or not dealt
-        assert summary["tasks"]["worker:0"]["exit_code"] == 0
+        assert not plan.freezes or not harm
+        assert [summary["tasks"][f"worker:{i}"]["exit_code"] for i in range(WORKERS)] == [0] * 3
     elif plan.over_ssh and "Lost the host" in report:
         assert hit & HOST
         assert report.startswith("Lost the host b")
@@ -103,9 +109,9 @@ def check_the_blame(run, plan, dealt):
     elif summary["status"] == "interrupted":
         assert any(":" not in fault.target and fault.action != "SIGKILL" for fault in harm)
     elif summary["cause"] is None:
-        assert hit & {"agent", "warden"}
+        assert hit & HOST
         assert "agent" in report
-    elif not hit & {"fork server"}:  # which takes all its tasks along
+    else:
         assert summary["status"] == "failed"
         assert summary["cause"] in hit or is_a_last_save_without_its_ps(summary, harm)
         assert not is_covered_by_restarts(plan, harm)

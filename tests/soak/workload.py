@@ -3,6 +3,7 @@
 Arguments: the kind of work, and the number of rows of its large variable.
 """
 
+import contextlib
 import fcntl
 import itertools
 import os
@@ -43,12 +44,21 @@ def ledger_faults(table, acknowledged):
         yield "an acknowledged update was lost"
 
 
+def saved_table(folder="saved"):
+    import tensorflow as tf
+
+    with contextlib.suppress(tf.errors.OpError, ValueError):  # there is none, or it was pruned
+        return tf.train.load_variable(str(folder), "table")
+
+
 def ledger(task, rows):
     import numpy as np
 
     # A restart of the whole cluster goes back to a checkpoint, and so starts a new account.
     account = task.attempt if os.environ["RESTARTS"] == "cluster" else 0
+    saved = saved_table()
     table = task.variable("table", shape=(rows, CELLS), dtype="int32")
+    require(saved is None or (table.read() >= saved).all(), "the checkpoint was not restored")
     tickets, guarded = task.variable("tickets", 0), task.variable("guarded", 0)
     first = (task.index * ATTEMPTS + task.attempt) * STEPS
     for step in itertools.count():
@@ -91,9 +101,9 @@ def training(task, rows):
     weights = tf.Variable(tf.zeros((rows, CELLS)))
     shared = task.share([weights])
     for step in meetings(task, "auto"):
-        weights.assign_add(tf.fill(weights.shape, 3.0 * task.rank))
+        weights.assign_add(tf.fill(weights.shape, task.rank + 1.0))
         shared.sync()
-        error = abs(weights.numpy() / (3 * (step + 1)) - 1).max()
+        error = abs(weights.numpy() / (2 * (step + 1)) - 1).max()
         require(error < 1e-4, f"the weights of step {step} are off by {error}")
 
 

@@ -23,4 +23,4 @@ class Prompts:
 
     def on_hangup(self, line: Line) -> None:
         for stop in [stop for stop, own in self._lines.items() if own is line]:
-            self.on_message(line, Resumed(line.task, stop, "free"))
+            self.on_message(line, Resumed(line.task, stop, "died"))

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +13,7 @@ import psutil
 
 from tfcluster.agent.tasks import Tasks
 from tfcluster.protocol.loop import Loop
-from tfcluster.system.processes import cpu_seconds, is_paused, send_signal
+from tfcluster.system.processes import cpu_seconds, describe, is_paused, send_signal
 
 _STEP = 0.1
 _GIL_PATIENCE = 1.5
@@ -114,7 +115,9 @@ class Stacks:
 
     def _text(self, group: list[psutil.Process]) -> str:
         dumps = [self._dumps.get(process.pid) for process in group]
-        return b"\n".join(filter(None, dumps)).decode(errors="replace")
+        text = b"\n".join(filter(None, dumps)).decode(errors="replace")
+        unseen = Counter(" ".join(describe(p).split()) for p in group if not self._dumps.get(p.pid))
+        return text and text + "".join(f"\nProcess {n} x {name}" for name, n in unseen.items())
 
     def _read(self, pid: int) -> None:
         try:

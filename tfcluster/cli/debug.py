@@ -51,6 +51,9 @@ def debug(name: str, task: str, wait: bool) -> None:
                 fail(LaunchError(message.reason))
             case m.Resumed(how="armed") if not wait:
                 click.echo(f"tfcluster: {task} runs until its next breakpoint. Ctrl-C leaves.")
+            case m.Resumed(how="died") | m.Exited() if not wait:
+                click.echo(f"tfcluster: {task} has ended.")
+                loop.stop()
             case m.Resumed(how="free") if not wait:
                 loop.stop()
 

@@ -35,7 +35,9 @@ def status(name: str, as_json: bool, watch: bool) -> None:
         update = None if as_json else stack.enter_context(live())
         with contextlib.suppress(NotRunning):
             while True:
-                update(status_view(found)) if update else click.echo(json.dumps(found))
+                update(status_view(found, fit_height=True)) if update else click.echo(
+                    json.dumps(found)
+                )
                 if control.connection.wait(_WATCH_PAUSE_MS):
                     break
                 found = control.ask("status")

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 _LABELS = {KEEPER_TASK: "(saver)", STATE_TASK: "(state)"}
 _TROUBLE = ("failed", "lost", "unreachable", "paused", "not answering")
 _NUMBERS = ("RESTARTS", "CPU", "MEMORY", "HOLDS", "UP", "PID")
+_EXPENDABLE = ("FOLDER", "BY", "TASKS", "ADDRESS", "RESTARTS", "HOLDS", "GPUS", "HOST", "MEMORY")
+_LINES_AROUND = 4
 _PIPE_WIDTH = 10_000  # so that a script that reads a line gets all of it
 
 
@@ -51,7 +53,7 @@ def clusters_table(clusters: list[dict[str, Any]]) -> "Table":
     )
 
 
-def status_view(status: dict[str, Any]) -> "RenderableType":
+def status_view(status: dict[str, Any], fit_height: bool = False) -> "RenderableType":
     from rich.console import Group
     from rich.text import Text
 
@@ -72,12 +74,20 @@ def status_view(status: dict[str, Any]) -> "RenderableType":
     ]
     age = _duration(status["seconds"])
     title = f"{status['name']} ({_jobs(status)}) is {status['state']}, up {age}"
-    table = _table(rows)
-    if _console().measure(table).minimum < _console().width - 30 or not rows:
-        return Group(Text(title, "bold"), table)
-    # On a narrow terminal the waits go below, where they do not squeeze the rest.
-    waits = [f"{r['TASK']} waits for {w}" for r in rows for w in r.pop("WAITS FOR").splitlines()]
-    return Group(Text(title, "bold"), _table(rows), *map(Text, waits))
+    console, below = _console(), []
+    narrow = _width(rows) > console.width
+    room = max(1, (console.height - _LINES_AROUND) // (1 + narrow))
+    if fit_height and console.is_terminal and len(rows) > room:
+        # A task that waits is rarely the one at fault.
+        rows.sort(key=lambda row: (not row["STATE"].startswith(_TROUBLE), bool(row["WAITS FOR"])))
+        rows, below = rows[:room], [f"{len(rows) - room} more tasks do not fit on this screen."]
+    if narrow:  # the waits go below, where they do not squeeze the rest
+        below[:0] = [
+            f"{row['TASK']} waits for {wait}"
+            for row in rows
+            for wait in row.pop("WAITS FOR").splitlines()
+        ]
+    return Group(Text(title, "bold"), _table(rows), *map(Text, below))
 
 
 def _console() -> "Console":
@@ -90,20 +100,31 @@ def _console() -> "Console":
 
 
 def _table(rows: list[dict[str, str]]) -> "Table":
-    """Leaves out the columns that have nothing to say."""
+    """Leaves out the columns that have nothing to say, and whole ones rather than cut values."""
     from rich.table import Table
     from rich.text import Text
 
+    for name in _EXPENDABLE:
+        if _width(rows) > _console().width:
+            rows = [{**row, name: ""} for row in rows]
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
-    columns = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    columns = _columns(rows)
     for name in columns:
-        last = name in ("WAITS FOR", "FOLDER")
         side: Any = "right" if name in _NUMBERS else "left"
-        table.add_column(name, justify=side, no_wrap=not last, overflow="fold")
+        table.add_column(name, justify=side, overflow="fold")
     for row in rows:
         style = "red" if row["STATE"].startswith(_TROUBLE) else None
         table.add_row(*(Text(row[name]) for name in columns), style=style)
     return table
+
+
+def _columns(rows: list[dict[str, str]]) -> list[str]:
+    return [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+
+
+def _width(rows: list[dict[str, str]]) -> int:
+    cells = ("\n".join([name, *(row[name] for row in rows)]) for name in _columns(rows))
+    return sum(max(map(len, column.splitlines())) + 2 for column in cells) - 2
 
 
 def _jobs(cluster: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfcluster.client.control import Control, running_clusters
 from tfcluster.errors import LaunchError, SpecError
+from tfcluster.names import VISITOR
 from tfcluster.protocol import directory
 from tfcluster.task.handle import Task
 from tfcluster.task.identity import Identity, read_tf_config
@@ -62,7 +63,7 @@ def connect(cluster: str | Mapping[str, Sequence[str]]) -> Connection:
     for a cluster that something else started. Raises LaunchError if no cluster has that name.
     """
     # Snapshots, locks and unfinished updates are kept under a task's name, so each has its own.
-    job = f"tfcluster_client_{os.getpid()}_{secrets.token_hex(3)}"
+    job = f"{VISITOR}{os.getpid()}_{secrets.token_hex(3)}"
     if not isinstance(cluster, str):
         addresses = _checked(cluster)
         # Its launcher knows of deaths, and of the server that stands in for a ps.

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import time
+from collections import deque
 from dataclasses import asdict
 from typing import Any
 
@@ -23,6 +24,7 @@ from tfcluster.system.linux import is_own_user
 from tfcluster.system.loopback import all_on_loopback
 
 STATUS_FORMAT = 1
+_REMEMBERED_VISITORS = 1000
 
 
 class _Visit:
@@ -40,7 +42,8 @@ class Control:
         """`kind` says what launched it: "run", "up" or "launch"."""
         self._run, self._prompts, self._kind = run, prompts, kind
         self._visits: set[_Visit] = set()
-        self._began = time.monotonic()
+        self._departed: deque[m.News] = deque(maxlen=_REMEMBERED_VISITORS)
+        self._began, self._launched_at = time.monotonic(), time.time()
         try:
             run.name, self._listener = directory.listen(run.spec.name)
         except OSError as error:
@@ -110,7 +113,8 @@ class Control:
             case "stacks":
                 idle = dict.fromkeys(chosen, "(not running)")
                 question = m.DumpStacks([task for task in running if task in idle])
-                run.ask(question, lambda got: answer(stacks=format_stacks({**idle, **got})))
+                since = self._launched_at
+                run.ask(question, lambda got: answer(stacks=format_stacks(idle | got, since)))
             case "down":
                 answer()
                 run.console.say("Stopping the tasks, as `tfcluster down` asks.")
@@ -147,7 +151,8 @@ class Control:
         if self._run.layout.addresses:
             for task in self._run.supervisor.roster:
                 visit.channel.send(m.News(task.name, asdict(task.peer)))
-            visit.channel.send(m.Hold(self._run.clock.held))
+            for message in (*self._departed, m.Hold(self._run.clock.held)):
+                visit.channel.send(message)
             visit.channel.send(self._run.layout)
 
     def _on_event(self, event: e.Event | e.Conclude) -> None:
@@ -167,7 +172,8 @@ class Control:
             self._prompts.remove_seat(visit.seat)
         if visit.name:  # so that a lock or a half-made update of its own does not hold up the tasks
             gone = PeerState(alive=False, gone=True, departures=1, reason="disconnected")
-            self._run.send(m.News(visit.name, asdict(gone)))
+            self._departed.append(m.News(visit.name, asdict(gone)))
+            self._run.send(self._departed[-1])
 
     def _close(self) -> None:
         directory.stop_listening(self._run.name, self._listener)

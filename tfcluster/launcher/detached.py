@@ -5,9 +5,10 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tfcluster.backends.local import AgentPool
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
@@ -19,10 +20,14 @@ from tfcluster.launcher.foreground import narrate_and_execute
 from tfcluster.launcher.outlet import Outlet
 from tfcluster.launcher.prompts import Prompts
 from tfcluster.launcher.run import Run
+from tfcluster.names import list_tasks, task_name
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.connection import Connection
 from tfcluster.spec import Spec
+
+_SETTLING_TIME = 1.0  # a command counts as ready once it runs, though it may be about to fail
+_LOOK_MS = 50
 
 
 def start_detached(spec: Spec, run_dir: Path | None) -> tuple[int, str, m.Addresses]:
@@ -40,14 +45,49 @@ def start_detached(spec: Spec, run_dir: Path | None) -> tuple[int, str, m.Addres
     theirs.close()
     for number in (signal.SIGINT, signal.SIGTERM):  # it is our child, so the pid stays its own
         signal.signal(number, lambda number, _: os.kill(launcher, number))
-    with contextlib.suppress(EOFError), ours:
+    with contextlib.suppress(EOFError, ConnectionError), ours:
         connection = Connection(ours)
-        while isinstance(message := connection.receive(), m.Notice):
-            print(message.text, end="", file=sys.stderr, flush=True)
-        assert isinstance(message, m.Response)
-        return 0, message.values["name"], message.values["cluster"]
+        up = _await_servers(spec, connection)
+        connection.send(m.Release())
+        return 0, up["name"], up["cluster"]
     code = os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
     return (128 - code if code < 0 else code), "", {}
+
+
+def _await_servers(spec: Spec, launcher: Connection) -> dict[str, Any]:
+    """Prints what the launcher says until the cluster is up. Raises EOFError if it ends first."""
+    up, since = None, 0.0
+    commands = [name for name, job in spec.jobs.items() if job.command]
+    while True:
+        if up is None or launcher.wait(_LOOK_MS if commands else 0):
+            match message := launcher.receive():
+                case m.Notice():
+                    print(message.text, end="", file=sys.stderr, flush=True)
+                case m.Response():
+                    up, since = message.values, time.monotonic()
+                case m.Ended():
+                    up = None
+            continue
+        waited = time.monotonic() - since
+        if commands and waited < _SETTLING_TIME:
+            continue
+        # Any other command may never start a server.
+        own = up["cluster"]["ps"] if "ps" in commands else []
+        silent = [task_name("ps", i) for i, address in enumerate(own) if not _listens(address)]
+        if silent and waited > spec.timeouts.start:
+            print(f"tfcluster: Warning: {list_tasks(silent)} has no server yet.", file=sys.stderr)
+        elif silent:
+            continue
+        return up
+
+
+def _listens(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=1).close()
+    except OSError:
+        return False
+    return True
 
 
 def _refuse_taken(name: str) -> None:
@@ -63,6 +103,7 @@ class _Detached:
     def __init__(self, starter: socket.socket) -> None:
         self._starter: Connection | None = Connection(starter)
         self._fd = starter.fileno()
+        self._announced = False
 
     def run(self, spec: Spec, run_dir: Path | None) -> NoReturn:
         code = 1
@@ -93,7 +134,7 @@ class _Detached:
         if run.name != spec.name:
             _refuse_taken(spec.name)  # by another `up` in the same instant
         run.observers.append(self._on_event)
-        run.loop.on_readable(self._fd, self._on_starter_gone)
+        run.loop.on_readable(self._fd, self._on_starters_word)
         return narrate_and_execute(run, folder)
 
     def _on_event(self, event: e.Event | e.Conclude) -> None:
@@ -101,20 +142,28 @@ class _Detached:
         if isinstance(event, e.Begin) and run.folder:
             with contextlib.suppress(OSError), open(run.folder.launcher_log, "wb") as log:
                 os.dup2(log.fileno(), 2)
-        elif self._starter and run.supervisor.all_ready and not run.supervisor.outcome:
-            run.console.flush(1)
-            starter, self._starter = self._starter, None
-            run.loop.on_readable(self._fd, None)
-            with contextlib.suppress(OSError), starter.socket:
-                starter.send(m.Response({"name": run.name, "cluster": run.layout.addresses}))
+        elif isinstance(event, e.Conclude):
+            self._tell(m.Ended(event.outcome.status))
+        elif not self._announced and not run.supervisor.outcome and run.supervisor.all_ready:
+            self._announced = True
+            self._tell(m.Response({"name": run.name, "cluster": run.layout.addresses}))
 
-    def _on_starter_gone(self) -> None:
+    def _on_starters_word(self) -> None:
+        """It lets the cluster go, or has ended without."""
         self._run.loop.on_readable(self._fd, None)
-        self._run.dispatch(m.Interrupted(signal.SIGHUP))
+        starter, self._starter = self._starter, None
+        assert starter is not None
+        try:
+            starter.receive()
+        except EOFError:
+            self._run.dispatch(m.Interrupted(signal.SIGHUP))
 
     def _write(self, text: str) -> None:
         with contextlib.suppress(OSError):
             os.write(2, text.encode(errors="replace"))
+        self._tell(m.Notice(text))
+
+    def _tell(self, message: m.Message) -> None:
         with contextlib.suppress(OSError):
             if starter := self._starter:
-                starter.send(m.Notice(text))
+                starter.send(message)

@@ -34,6 +34,10 @@ _HINTS = {
     r"takes 0 positional arguments but 1 was given": (
         "A function that is run on a cluster gets the task as its first argument."
     ),
+    r"\bBdbQuit\b": (
+        "The debugger was quit, or had no input. Only breakpoint() gets a prompt, and only in the "
+        "task's own process or a fork of it: not pdb.set_trace(), nor a spawned child."
+    ),
     r"No module named 'tensorflow'": (
         "TensorFlow is missing from the Python that ran. A command that starts with `python` "
         "runs the one that tfcluster is installed in."
@@ -55,6 +59,13 @@ def is_consequence_traceback(traceback: str) -> bool:
     if re.fullmatch(_PEER_ERRORS, kind.rpartition(".")[2]):
         return True
     return kind.startswith("tensorflow.") and bool(_NOTICED.search(message))
+
+
+def timed_out_on(life: Attempt, tasks: list[str]) -> bool:
+    """Whether the task failed of waiting for one of these."""
+    kind, message = last_exception(life.traceback)
+    named = set(re.findall(r"\w+:\d+", message))
+    return kind.endswith(("BarrierTimeout", "ClusterTimeout")) and not named.isdisjoint(tasks)
 
 
 def hints_for_text(text: str) -> list[str]:

@@ -41,11 +41,12 @@ def run_in_foreground(
     spec = replace(spec, env={**spec.env, **{name: "1" for name, on in switches.items() if on}})
     folder = RunFolder(spec.name, run_dir)
     run = Run(spec, Console.for_command_line(spec.tasks), folder, AgentPool())
-    Control(run, Prompts(run, any_input=pdb), "run")
+    prompts = Prompts(run, any_input=pdb)
+    Control(run, prompts, "run")
     if tracer:
         tracer.follow(run)
     if tmux:
-        Windows(run)
+        Windows(run, prompts)
     code = narrate_and_execute(run, folder)
     return code or int(bool(tracer and tracer.failed))
 

@@ -15,6 +15,7 @@ from tfcluster.protocol.loop import Timer
 
 # A step that takes longer may be waiting for a task that is next in line for the terminal.
 _STEP_PATIENCE = 2.0
+_WINDOW_PATIENCE = 20.0
 _VISIT_PATIENCE = 30.0  # a forgotten breakpoint() must not hang a run that nobody watches
 
 
@@ -52,11 +53,22 @@ class Prompts:
         self._visitors: list[Seat] = []
         self._own = Seat(Terminal(run.loop, run.console.write, self._on_own_typing).show)
         self._given_up = False
+        self._expected: set[str | None] = set()
         run.observers.append(self._on_event)
 
     @property
     def tasks(self) -> set[str]:
         return {stop.task for stop in self._stops.values()}
+
+    def expect_seats(self, tasks: list[str]) -> None:
+        """The prompts of these tasks wait for terminals that are about to connect."""
+
+        def give_up() -> None:
+            self._expected.clear()
+            self._arrange()
+
+        self._expected.update(tasks)
+        self._run.loop.later(_WINDOW_PATIENCE, give_up)
 
     def add_seat(self, seat: Seat, break_in: bool) -> None:
         def check(problems: dict[str, str]) -> None:
@@ -69,6 +81,7 @@ class Prompts:
             check({task: "(it is at a prompt on another terminal)"})
             return
         self._visitors.insert(0, seat)
+        self._expected.discard(task)
         self._arrange()
         if break_in and not stops:
             self._run.ask(m.Break([task]), check)
@@ -91,8 +104,6 @@ class Prompts:
         match event:
             case m.Stopped():
                 self._stops[event.stop] = _Stop(event.task, event.reason, [event])
-                if event.reason == "exception" and self._run.supervisor.outcome:
-                    self._dismiss(event.stop)  # only a consequence
             case m.Said() if stop := self._stops.get(event.stop):
                 if stop.seat:
                     stop.seat.show(event)
@@ -101,19 +112,25 @@ class Prompts:
                 return
             case m.Resumed() if event.stop in self._stops:
                 self._forget(event)
+            case m.Exited():
+                for seat in [seat for seat in self._visitors if seat.task == event.task]:
+                    seat.show(event)
             case e.AgentLost():
                 for name in [n for n, stop in self._stops.items() if stop.task in event.tasks]:
                     self._dismiss(name)
             case _ if not self._stops:
                 return
-        if self._run.supervisor.stopping:
-            for name in list(self._stops):
+        supervisor = self._run.supervisor
+        for name, stop in list(self._stops.items()):
+            # Once the run has failed, another exception is a consequence or the same bug again.
+            stale = supervisor.outcome and stop.reason == "exception" and not stop.seat
+            if stale or supervisor.stopping:
                 self._dismiss(name)
         self._arrange()
 
     def _arrange(self) -> None:
         for name, stop in list(self._stops.items()):
-            if stop.seat:
+            if stop.seat or stop.task in self._expected:
                 continue
             seats = [seat for seat in self._visitors if seat.task == stop.task]
             if not seats and stop.reason != "attached" and self._has_terminal():
@@ -167,7 +184,7 @@ class Prompts:
         if seat := stop.seat:
             seat.stop = None
             seat.show(resumed)
-            if resumed.how == "step":
+            if resumed.how == "step" or stop.reason == "exception":  # its failure is on the way
                 seat.kept_for = stop.task
                 seat.timer = self._run.loop.later(_STEP_PATIENCE, partial(self._free, seat))
 

@@ -1,6 +1,8 @@
 """Turns faulthandler's dumps into stacks that read like tracebacks."""
 
 import linecache
+import math
+import os
 import re
 from collections import defaultdict
 
@@ -12,17 +14,14 @@ _PLUMBING = re.compile(
     r"|/tfcluster/task/(fork_server|preloaded|(boot/)?resident|link|probe|debugger)\.py$"
     r"|/tfcluster/protocol/connection\.py$"
 )
-_OWN_THREAD = re.compile(
-    r"/tfcluster/(sync/(lines|windows/service)|task/inquiries|tracing/recorder)\.py$"
-)
 _LIBRARY = re.compile(r"/tfcluster/(sync|task|training|checkpoints|tracing)/[\w/]+\.py$")
 
 
-def format_stacks(dumps: dict[str, str]) -> str:
-    """Tasks with the same stacks share a section."""
+def format_stacks(dumps: dict[str, str], since: float = math.inf) -> str:
+    """Tasks with the same stacks share a section. A file changed `since` then is not quoted."""
     sections = defaultdict(list)
     for task, dump in dumps.items():
-        sections[_format_dump(dump)].append(task)
+        sections[_format_dump(dump, since)].append(task)
     return "\n".join(
         f"{list_tasks(tasks)} {text}"
         if text.startswith("(")
@@ -31,27 +30,34 @@ def format_stacks(dumps: dict[str, str]) -> str:
     )
 
 
-def _format_dump(dump: str) -> str:
+def _format_dump(dump: str, since: float) -> str:
     if dump.startswith("("):  # the reason why there is none
         return dump
     # faulthandler lists the main thread last, and the most recent call first.
-    threads = [_format_thread(text) for text in reversed(re.split(r"(?m)^.*hread 0x.*$", dump))]
-    distinct = list(dict.fromkeys(filter(None, threads)))
+    texts = reversed(re.split(r"(?m)^.*hread 0x.*$", dump))
+    distinct = dict.fromkeys(filter(None, (_format_thread(text, since) for text in texts)))
+    unseen = [f"\n  Without a stack: {line}" for line in re.findall(r"(?m)^Process (.*)$", dump)]
     if distinct:
-        return "\n  Another thread:\n".join(distinct)
+        return "\n  Another thread:\n".join(distinct) + "".join(unseen)
     return "(idle)" if "resident.py" in dump else "(waiting for TensorFlow to be imported)"
 
 
-def _format_thread(text: str) -> str:
+def _format_thread(text: str, since: float) -> str:
     frames = [frame for frame in reversed(_FRAME.findall(text)) if not _PLUMBING.search(frame[0])]
-    if frames and _OWN_THREAD.search(frames[0][0]):
-        return ""
     lines, inside = [], False
     for file, number, function in frames:
         # Where a wait of ours is in its own loop says nothing, and would keep equal stacks apart.
         was_inside, inside = inside, bool(_LIBRARY.search(file))
         if not (was_inside and inside):
             lines.append(f'  File "{file}", line {number}, in {function}')
-            if source := linecache.getline(file, int(number)).strip():
+            if source := _source(file, int(number), since):
                 lines.append(f"    {source}")
     return "\n".join(lines)
+
+
+def _source(file: str, number: int, since: float) -> str:
+    try:
+        changed = os.path.getmtime(file) > since
+    except (OSError, ValueError):
+        return ""
+    return "(this file has changed since)" if changed else linecache.getline(file, number).strip()

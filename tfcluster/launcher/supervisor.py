@@ -7,7 +7,7 @@ from functools import partial
 from tfcluster.launcher import events as e
 from tfcluster.launcher.alarms import Alarms
 from tfcluster.launcher.deadlines import Deadlines
-from tfcluster.launcher.diagnosis import is_consequence
+from tfcluster.launcher.diagnosis import is_consequence, timed_out_on
 from tfcluster.launcher.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.roster import Roster
 from tfcluster.launcher.shutdown import Shutdown
@@ -252,7 +252,8 @@ class Supervisor:
             reason = f"Lost the host {tasks[0].host}{along}. {reason}"
         outcome = Outcome("failed", 1, own[0] if on_a_host and own else None, reason)
         blamed = self.outcome and not self.outcome.headline and self.outcome.cause
-        if blamed and own and self._only_noticed(self.roster[blamed]):
+        witness = self.roster[blamed] if blamed and own else None
+        if witness and (self._only_noticed(witness) or timed_out_on(witness.now, own)):
             self.outcome = outcome  # a peer missed the host before its heartbeats did
         elif self.outcome:
             self._decide(e.Say(reason))

@@ -14,12 +14,17 @@ from pathlib import Path
 
 from tfcluster.errors import SpecError
 from tfcluster.launcher import events as e
+from tfcluster.launcher.prompts import Prompts
 from tfcluster.launcher.run import Run
 from tfcluster.launcher.terminal import owns_keyboard
+from tfcluster.protocol.messages import Resumed, Stopped
 
 _PATIENCE = 10.0
 _LOOK_INTERVAL = 0.2
 _MOST_WINDOWS = 128
+# This very tfcluster, whatever the window's folder holds.
+_BOOT = "import sys; sys.path[0] = sys.argv.pop(1); import tfcluster.cli as cli; cli.main()"
+_VIEWER = [sys.executable, "-c", _BOOT, str(Path(__file__).resolve().parents[2]), "debug", "--wait"]
 
 
 def check_tmux(tasks: int) -> None:
@@ -34,9 +39,10 @@ def check_tmux(tasks: int) -> None:
 class Windows:
     """Inside tmux they join the current session. Elsewhere a new one takes over the terminal."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._windows: list[str] = []
+    def __init__(self, run: Run, prompts: Prompts) -> None:
+        self._run, self._prompts = run, prompts
+        self._windows: dict[str, str] = {}
+        self._shown: str | None = None
         self._client: subprocess.Popen[bytes] | None = None
         run.observers.append(self._on_event)
         run.cleanup.callback(self._close)
@@ -48,6 +54,16 @@ class Windows:
             except (OSError, subprocess.SubprocessError) as error:
                 reason = str(getattr(error, "stderr", None) or error).strip()
                 self._run.warn(f"tmux failed ({reason}), so the run goes on without it.")
+        elif isinstance(event, Stopped) or (isinstance(event, Resumed) and event.how != "step"):
+            self._show_a_prompt()
+
+    def _show_a_prompt(self) -> None:
+        """In another window it would look like a hang. One that is in use is not left."""
+        stopped = [task for task in self._windows if task in self._prompts.tasks]
+        if self._shown not in stopped:
+            self._shown = next(iter(stopped), None)
+            with contextlib.suppress(KeyError, OSError, subprocess.SubprocessError):
+                _tmux("select-window", "-t", self._windows[self._shown or ""])
 
     def _open(self) -> None:
         run, inside = self._run, bool(os.environ.get("TMUX"))
@@ -59,9 +75,9 @@ class Windows:
                 where = ["new-window", "-t", f"={session}:"]
             else:
                 where = ["new-session", "-s", session]
-            viewer = [sys.executable, "-m", "tfcluster", "debug", "--wait", run.name, task]
             named = ["-d", "-P", "-F", "#{window_id}", "-n", task]
-            self._windows.append(_tmux(*where, *named, "--", *viewer).strip())
+            self._windows[task] = _tmux(*where, *named, "--", *_VIEWER, run.name, task).strip()
+        self._prompts.expect_seats([*self._windows])
         if inside:
             run.console.say("Each task has a window in this tmux session.")
         elif not owns_keyboard() or not os.isatty(1):
@@ -79,7 +95,7 @@ class Windows:
             self._run.console.say(f"To see the windows again: tmux attach -t {session}")
 
     def _close(self) -> None:
-        for window in self._windows:
+        for window in self._windows.values():
             with contextlib.suppress(OSError, subprocess.SubprocessError):
                 _tmux("kill-window", "-t", window)
         if self._client:
@@ -93,7 +109,6 @@ class Windows:
 def _tmux(*args: str) -> str:
     return subprocess.run(
         ["tmux", *args],
-        cwd=Path(__file__).resolve().parents[2],  # where a window finds this very tfcluster
         stdin=subprocess.DEVNULL,
         capture_output=True,
         errors="replace",

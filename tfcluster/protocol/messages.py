@@ -444,7 +444,7 @@ class Typed(Message):
 
 @dataclass
 class Resumed(Message):
-    """`how` is "step", "armed" if it has breakpoints ahead, or "free"."""
+    """`how` is "step", "armed" if it has breakpoints ahead, "free" or "died"."""
 
     task: str
     stop: str

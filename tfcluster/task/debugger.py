@@ -117,7 +117,12 @@ class _Debugger(pdb.Pdb):
         self.set_quit()
         return True
 
+    def do_run(self, arg: str) -> None:
+        """Not available in a task."""
+        self.error("A task has no such command. For a variable of that name, use `p`.")
+
     do_q = do_exit = do_quit
+    do_restart = do_interact = do_run  # one would end the task, and the other read its empty stdin
 
 
 def at_breakpoint(probe: Any, frame: FrameType) -> None:

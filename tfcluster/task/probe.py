@@ -23,6 +23,7 @@ from typing import Any
 
 _BREAK = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
 _BREAK_PATIENCE = 2.0
+_MOST_FRAMES = 200
 
 _connections: list[socket.socket] = []  # faulthandler keeps only the descriptor's number
 _breaks: set[None] = set()  # whichever thread takes the one item shows the prompt
@@ -119,10 +120,27 @@ def _start_deaf_thread(function: Any, *args: object) -> None:
 def _serve(connection: socket.socket, main: int) -> None:
     with contextlib.suppress(Exception):
         while order := connection.recv(1):
-            if order == b"s":  # with the GIL held, no frame can change while it is read
-                faulthandler.dump_traceback(connection.fileno(), all_threads=True)
+            if order == b"s":
+                connection.sendall(_stacks(main).encode(errors="replace"))
             else:
                 _start_deaf_thread(_break_into, main)
+
+
+def _stacks(main: int) -> str:
+    """In the form of faulthandler, which itself gives up after 100 threads."""
+    dumps: dict[str, None] = {}
+    threads = sys.modules["threading"].enumerate() if "threading" in sys.modules else []
+    ours = {thread.ident for thread in threads if thread.name.startswith("tfcluster")}
+    tops = sys._current_frames()
+    for ident in sorted(tops.keys() - ours, key=lambda ident: ident == main):
+        lines = ["Thread 0x\n"]
+        frame: FrameType | None = tops[ident]
+        while frame and len(lines) < _MOST_FRAMES:
+            code = frame.f_code
+            lines.append(f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}\n')
+            frame = frame.f_back
+        dumps["".join(lines)] = None
+    return "".join(dumps)
 
 
 def _break_into(main: int) -> None:
