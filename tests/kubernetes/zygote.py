@@ -41,8 +41,10 @@ def be_pod(request):
 
 
 if __name__ == "__main__":
-    for module in ("tensorflow", "tfcluster.kubernetes.runtime.launcher", "tfcluster.spec.loading"):
-        importlib.import_module(module)
+    importlib.import_module("tensorflow")
+    for module in ("kubernetes.runtime.launcher", "kubernetes.runtime.pod", "sync.link"):
+        importlib.import_module(f"tfcluster.{module}")
+    importlib.import_module("tfcluster.spec").spec_from_dict({"jobs": {"ps": 1}})  # builds a schema
     gc.freeze()
     print("ready", flush=True)
     for line in sys.stdin:
