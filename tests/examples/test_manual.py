@@ -1,0 +1,111 @@
+"""Runs the manual's snippets, and holds its names, flags and links to the product."""
+
+import json
+import re
+
+import click
+import pytest
+import yaml
+from programs import ROOT
+
+import tfcluster
+from tfcluster.cli import program
+from tfcluster.spec import load_spec
+
+PAGES = {p.name: p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TEXT = "".join(page.read_text() for page in PAGES.values())
+
+# What the fragments leave to the reader.
+GIVEN = """
+import keras, numpy as np, tfcluster
+x, y, loss = np.ones((8, 2), "float32"), np.ones((8, 1), "float32"), 0.5
+model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+load_weights, gradient, append_to_report = lambda: np.ones(3), np.negative, lambda: None
+train_step = lambda *_: model(x)
+task.variable("something to save", 0)
+"""
+
+
+def blocks(language):
+    return [
+        pytest.param(text, id=f"{name}-{number}")
+        for name, page in PAGES.items()
+        for number, text in enumerate(re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text()))
+    ]
+
+
+def run_fragment(task, text):
+    exec(GIVEN + text, {"task": task})
+
+
+@pytest.mark.parametrize("text", blocks("python"))
+def test_python_snippets_run(text, tf_cluster_factory, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tfcluster, "launch", tf_cluster_factory)  # which spares each an import
+    if not text.startswith(("import ", "from ")):
+        with tf_cluster_factory(ps=1, worker=2) as cluster:
+            cluster.run(run_fragment, text, timeout=200)
+    elif "connect(" in text:
+        with tf_cluster_factory(ps=1) as cluster:
+            exec(text.replace('"demo"', repr(cluster.name)), {})
+    else:
+        names = {"__name__": "__main__"}
+        exec(text.replace("128MB", "1MB"), names)
+        for test in [value for name, value in names.items() if name.startswith("test_")]:
+            with tf_cluster_factory(**test.pytestmark[0].kwargs) as cluster:
+                test(cluster)
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_specs_are_valid(text, tmp_path):
+    for folder in ("src", "configs"):
+        (tmp_path / folder).mkdir()
+    path = tmp_path / "configs/cluster.yaml"
+    path.write_text(json.dumps({"jobs": {"worker": 1}, **yaml.safe_load(text)}))
+    assert load_spec(path).tasks
+
+
+def flags_of(command):
+    options = [option for option in command.params if isinstance(option, click.Option)]
+    return {flag for option in options for flag in option.opts}
+
+
+def test_command_lines_have_only_real_commands_and_flags():
+    lines = re.findall(r"(?m)(?:^|^\$ |`)tfcluster ([a-z][^`\n]*)", "".join(code_of(TEXT)))
+    assert len(lines) > 40
+    for line in lines:
+        words, command = line.partition(" -- ")[0].split(), program
+        while words and words[0] in getattr(command, "commands", ()):
+            command = command.commands[words.pop(0)]
+        assert command is not program, line
+        typed = set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(words).partition("[--]")[0]))
+        assert isinstance(command, click.Group) or typed <= {"--help", *flags_of(command)}, line
+
+
+def code_of(text):
+    return [f"{piece}\n" for piece in re.findall(r"(?s)```(?!text).*?```|```.*?```|`[^`]*`", text)]
+
+
+def test_every_command_and_flag_is_described():
+    commands = [*program.commands.values(), *program.commands["bench"].commands.values()]
+    assert [c.name for c in commands if not re.search(rf"[` ]{c.name}\b", TEXT)] == []
+    flags = {flag for command in commands for flag in flags_of(command)} - {"--follow"}
+    assert sorted(flag for flag in flags if flag not in TEXT) == []
+
+
+def test_the_public_names_are_exactly_those_described():
+    named = set(re.findall(r"(?<![\w./])tfcluster\.(?!json|mark)(\w+)", TEXT))
+    assert named <= {*tfcluster.__all__, "keras", "bench"}
+    assert [name for name in tfcluster.__all__ if not re.search(rf"[`.]{name}\b", TEXT)] == []
+    assert all(getattr(tfcluster, name).__doc__ for name in tfcluster.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], path
