@@ -1,17 +1,14 @@
 """The Tab key, in real shells on a terminal."""
 
-import contextlib
-import fcntl
 import os
-import pty
 import shutil
 import sys
-import termios
 import uuid
 from pathlib import Path
 
+import pexpect
 import pytest
-from waiting import until
+from waiting import PATIENCE
 
 import tfcluster
 
@@ -32,38 +29,25 @@ def name():
 
 
 @pytest.fixture(params=SHELLS)
-def complete(request, program, tmp_path):
+def complete(request, tmp_path):
     """Types these words and a Tab, and returns the words that are then on the line."""
     shell, (options, setup) = request.param, SHELLS[request.param]
     if not shutil.which(shell) and not os.environ.get("CI"):
         pytest.skip(f"needs {shell}")
-    ours, theirs = pty.openpty()
-    os.set_blocking(ours, False)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = {"PATH": path, "HOME": str(tmp_path), "TERM": "xterm", "EDITOR": "", "VISUAL": ""}
-    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    program(shell, *options, env=env, preexec_fn=take_terminal, **streams)
-    seen, answer = bytearray(), tmp_path / "answer"
+    env = {**os.environ, "PATH": path, "HOME": str(tmp_path), "TERM": "xterm"}
+    terminal = pexpect.spawn(shell, options, cwd=tmp_path, env=env, timeout=PATIENCE)
 
     def enter(keys):
-        def answered():
-            with contextlib.suppress(BlockingIOError):
-                seen.extend(os.read(ours, 65536))
-            return answer.exists() and answer.read_text().endswith("\n")
+        # The sum shows in the output, and not where the terminal repeats what is typed.
+        terminal.send(f"{keys}\x01echo \x05 > line; expr 123400 + 56\r")
+        terminal.expect_exact("123456\r\n")
+        return (tmp_path / "line").read_text().strip().removeprefix("tfcluster ")
 
-        answer.unlink(missing_ok=True)
-        os.write(ours, f"{keys} > answer\r".encode())
-        until(answered, explain=lambda: seen.decode(errors="replace"))
-        return answer.read_text().strip()
-
-    enter(f"{setup}; echo")
-    yield lambda words: enter(f"tfcluster {words}\t\x01echo \x05").removeprefix("tfcluster ")
-    os.close(ours)
-    os.close(theirs)
-
-
-def take_terminal():
-    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    terminal.sendline(setup)
+    enter("ready")
+    yield lambda words: enter(f"tfcluster {words}\t")
+    terminal.close(force=True)
 
 
 def test_commands_options_files_clusters_and_tasks_are_completed(complete, name, tmp_path):

@@ -20,7 +20,7 @@ _INDENT = " " * 25
     help="How long the tiny cluster may take to start, and for each step.",
 )
 def doctor(as_json: bool, timeout: int) -> int:
-    """Try a tiny cluster on this host, and say what to do about each problem.
+    """Try out this host, and say what to do about each problem.
 
     The exit status is 1 if there is a problem, and 0 if there are at most warnings.
     """
