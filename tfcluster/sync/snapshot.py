@@ -5,7 +5,6 @@ block's buffer a second name. That copies nothing until a block is next written.
 """
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +17,7 @@ from tfcluster.errors import ClusterTimeout
 from tfcluster.names import INTERNAL
 from tfcluster.sync import graph, split_steps, transport
 from tfcluster.sync.client import Client
-from tfcluster.sync.graph import after, feed, raw
+from tfcluster.sync.graph import Tensor, after, feed, raw
 from tfcluster.sync.layout import Block, Layout
 from tfcluster.sync.lines import Line
 from tfcluster.sync.link import Array, ints, strings
@@ -26,8 +25,7 @@ from tfcluster.sync.servers import Deadline
 from tfcluster.sync.session import Plan
 from tfcluster.sync.split_store import SplitStore
 
-Counts = tuple[tuple[np.dtype[Any], int], ...]
-"""How many blocks of each dtype one server has."""
+Dtypes = tuple[np.dtype[Any], ...]
 
 
 class Snapshot:
@@ -80,21 +78,20 @@ class Snapshot:
         return "saved/" + hashlib.blake2b(text, digest_size=13).hexdigest()
 
     def _try(self, deadline: Deadline) -> bool:
-        span, layouts = (
-            self._servers.span,
-            sorted(self.layouts.values(), key=lambda x: x.dtype.name),
-        )
+        span, layouts = self._servers.span, self.layouts.values()
+        dtypes = tuple(sorted({each.dtype for each in layouts}, key=str))
         stores = [s for s in map(self._client.catalog.store, layouts) if isinstance(s, SplitStore)]
-        counts, feeds = [], []
+        feeds = []
         for index, link in enumerate(self._servers.links):
-            blocks = [(each.dtype, block) for each in layouts for block in each.blocks_on(index)]
-            counts.append(tuple(Counter(dtype for dtype, _ in blocks).items()))
-            for dtype, _ in counts[-1]:
-                group = [block for kind, block in blocks if kind == dtype]
-                copies = [self._copy_of(block) for block in group]
-                self._kept.update((index, name) for name in copies)
-                feeds.append(strings([*map(link.handle, [b.name for b in group] + copies)]))
-        program, gates = (_freeze, span.tasks, tuple(counts)), ints(*(s.gate for s in stores))
+            for dtype in dtypes:
+                group = [
+                    b for each in layouts if each.dtype == dtype for b in each.blocks_on(index)
+                ]
+                pairs = [(block.name, self._copy_of(block)) for block in group]
+                self._kept.update((index, copy) for _, copy in pairs)
+                handles = strings([link.handle(name) for pair in pairs for name in pair])
+                feeds.append(handles.reshape(len(pairs), 2))
+        program, gates = (_freeze, span.tasks, dtypes), ints(*(s.gate for s in stores))
         before, later, *intruders = self._servers.call(
             span, lambda line: span.run(line, program, gates, *feeds), deadline
         )
@@ -114,12 +111,12 @@ def snapshot(client: Client) -> Iterator[Snapshot]:
     taken.drop(client.servers.deadline())
 
 
-def _freeze(tasks: tuple[str, ...], counts: tuple[Counts, ...]) -> Plan:
+def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> Plan:
     """Fetches the gates before and after, and how many steps got in past a faulty mutex."""
     sections = graph.BRIEF, graph.BULK
     with split_steps.on(tasks, 0):
         gates = feed(tf.int64)
-        parts = [[feed(tf.string) for _ in kinds] for kinds in counts]
+        parts = [[feed(tf.string, [None, 2]) for _ in dtypes] for _ in tasks]
         feeds = [gates, *(each for part in parts for each in part)]
         with after(*feeds):
             turn = graph.mutex(split_steps.QUEUE)
@@ -131,11 +128,10 @@ def _freeze(tasks: tuple[str, ...], counts: tuple[Counts, ...]) -> Plan:
             locks.append([graph.mutex(section) for section in sections])
             with after(*locks[-1]):
                 held.append(tf.add_n([graph.occupants(section).size() for section in sections]))
-    for index, (kinds, part) in enumerate(zip(counts, parts, strict=True)):
+    for index, part in enumerate(parts):
         with split_steps.on(tasks, index):
             with after(*held):
-                pairs = zip(kinds, part, strict=True)
-                copies = [op for (dtype, n), at in pairs for op in split_steps.alias(at, n, dtype)]
+                copies = list(map(_alias_each, part, dtypes))
             with after(*held, *copies):
                 inside = [graph.occupants(section).size() for section in sections]
             intruders.append(tf.add_n([held[index], *inside]))
@@ -146,3 +142,15 @@ def _freeze(tasks: tuple[str, ...], counts: tuple[Counts, ...]) -> Plan:
             later = graph.texts().get(gates)
         with after(later):
             return feeds, [before, later, *intruders, raw.ConsumeMutexLock(mutex_lock=turn)]
+
+
+def _alias_each(pairs: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """A loop, since a server keeps every graph, and ops of its own would cost a block 40 KB."""
+    pairs = raw.Identity(input=pairs)  # on this server, and after all that it must follow
+    count = tf.shape(pairs)[0]
+
+    def alias(index: Tensor) -> list[Tensor]:
+        with after(*split_steps.alias(tf.gather(pairs, index), 1, dtype)):
+            return [index + 1]
+
+    return tf.while_loop(lambda index: index < count, alias, [tf.constant(0)])[0]
