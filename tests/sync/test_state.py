@@ -22,7 +22,7 @@ def test_a_server_that_starts_late_is_waited_for(start):
     def connecting(task):
         task.call = threading.Thread(target=task.variable, args=["v", 5])
         task.call.start()
-        until(lambda: task.state._client and task.state._client.servers.home._session)
+        until(lambda: task.state._client and task.state._client.servers.home._sessions)
 
     cluster = start(ps=2, worker=1, start_servers=False)
     cluster.run(connecting)

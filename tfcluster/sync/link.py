@@ -25,6 +25,7 @@ Program = tuple[Any, ...]
 RESTART_ADVICE = "Restart the whole cluster, from a checkpoint if there is one."
 
 _BLANK = b"?" * 32
+_OUT_OF_STEP = "but caller expected"
 
 
 def ints(*values: int) -> Array:
@@ -42,7 +43,7 @@ def strings(values: Sequence[bytes]) -> Array:
 class Link:
     """A session on the first of `tasks`, whose steps may span all of them.
 
-    It connects once. A session does not outlive its server, so a restart cannot go unnoticed.
+    A session does not outlive its server, so a restart cannot go unnoticed.
     """
 
     def __init__(self, tasks: Sequence[str], address: str, peers: Peers, timeout: float) -> None:
@@ -54,7 +55,8 @@ class Link:
         self._timeout = timeout
         self._attempt = 0
         self._lost = ""
-        self._session: Session | None = None
+        self._sessions: list[Session] = []  # the last is in use, and the others' steps may linger
+        self._spoiled = False
         self._steps: dict[Hashable, Step] = {}
         self._compiling = threading.Lock()
         self._model_handle = b""
@@ -65,13 +67,15 @@ class Link:
         while not line.job.abandoned:
             try:
                 step = self._steps.get(program)
-                if step is not None:
+                if step is not None and not self._spoiled:
                     return step(*feeds)
                 self._compile(program)
             except tf.errors.OpError as error:
                 if line.job.abandoned and isinstance(error, tf.errors.CancelledError):
                     break
-                if not self._is_transient(error):
+                if _OUT_OF_STEP in _text(error):
+                    self._spoiled = True
+                elif not self._is_transient(error):
                     raise self._explain(line, program, error) from None
                 line.repeats += 1
                 time.sleep(random.uniform(0, pause))
@@ -112,25 +116,41 @@ class Link:
 
     def close(self) -> None:
         with self._compiling:
-            session, self._session = self._session, None
-            if session is not None:
+            sessions, self._sessions = self._sessions, []
+            for session in reversed(sessions):
                 session.close()
 
     def _compile(self, program: Program) -> None:
         with self._compiling:
-            if self._session is None:
+            if not self._sessions:
                 if self.connected:
                     raise Abandoned
-                self._session = Session(self.address, self.tasks, self._timeout)
+                self._sessions.append(Session(self.address, self.tasks, self._timeout))
+            if self._spoiled:
+                self._renew()
+            session = self._sessions[-1]
             if not self.connected:
                 if (_model_handle,) not in self._steps:
-                    self._steps[(_model_handle,)] = self._session.compile(_model_handle)
+                    self._steps[(_model_handle,)] = session.compile(_model_handle)
                 self._model_handle = self._steps[(_model_handle,)]()[0]
                 self._attempt = self._peers[self.name].attempt
                 self.connected = True
             if program not in self._steps:
                 build: Callable[..., Plan] = program[0]
-                self._steps[program] = self._session.compile(lambda: build(*program[1:]))
+                self._steps[program] = session.compile(lambda: build(*program[1:]))
+
+    def _renew(self) -> None:
+        """A session takes no more steps once the server has added one whose answer was lost."""
+        fresh = Session(self.address, self.tasks, self._timeout)
+        self._sessions.insert(-1, fresh)
+        fresh.compile(_model_handle)()
+        try:  # that the old one is still known shows that the new one is on the same server
+            self._sessions[-1].compile(_model_handle)()
+        except tf.errors.OpError as error:
+            if _OUT_OF_STEP not in _text(error):
+                raise
+        self._sessions.append(self._sessions.pop(-2))
+        self._steps, self._spoiled = {}, False
 
     def _is_transient(self, error: Any) -> bool:
         # About one step in 100,000 is refused as "received twice" on a healthy cluster.
