@@ -1,7 +1,7 @@
 import argparse
 import sys
 
-from benchmarks import data_path, hosts, launcher, shared_state, training
+from benchmarks import data_path, hosts, launcher, shared_state, tracing, training
 from benchmarks.peer import Peers
 
 GROUPS = {
@@ -15,6 +15,7 @@ GROUPS = {
     "malloc": data_path.malloc,
     "training": training.training,
     "hosts": hosts.hosts,
+    "tracing": tracing.tracing,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

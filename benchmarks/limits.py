@@ -44,7 +44,7 @@ def operations(shrink: int = 1) -> Iterator[Figure]:
     with tfcluster.launch(ps=1, worker=2, echo=False) as cluster:
         for size in OPERATIONS:
             rounds = (size // shrink - done) // 8  # of four operations on each of two workers
-            took = seconds(partial(cluster.run, mixed_operations, 4 * rounds))
+            took = seconds(partial(cluster.run, _mixed_operations, 4 * rounds))
             done += 8 * rounds
             costs[done] = {"time us": took / (8 * rounds) * 1e6}
             memory[done] = {task.name: _private_bytes(task.pid) for task in cluster}
@@ -58,7 +58,7 @@ def operations(shrink: int = 1) -> Iterator[Figure]:
         yield Figure(f"growth of {task} with each operation", growth, " B", detail, at_most=5)
 
 
-def mixed_operations(task: tfcluster.Task, count: int) -> None:
+def _mixed_operations(task: tfcluster.Task, count: int) -> None:
     counter, barrier = task.variable("counter", 0), task.barrier("mixed", via="server")
     for _ in range(count // 4):
         counter.assign_add(1)

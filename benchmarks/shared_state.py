@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 
-import psutil
-
 import tfcluster
 from benchmarks.figure import Figure, in_turns, ratio, seconds
 from benchmarks.peer import Peers
@@ -32,15 +30,6 @@ def scalars(peers: Peers) -> Iterator[Figure]:
         ours, bare = found["ours"] * 1e6, found["bare"] * 1e6
         yield ratio("scalar assign_add / bare remote op", ours, bare, "us", at_most=1.5)
 
-        ps, sizes = psutil.Process(cluster["ps:0"].pid), []
-        for _ in range(3):
-            cluster.run(_mixed_operations, 100_000)
-            sizes.append(ps.memory_info().rss / 1e6)
-    # A server remembers its last 100,000 requests, so the first of these fills that memory.
-    detail = "after each 100,000: " + ", ".join(f"{size:.1f}" for size in sizes) + " MB"
-    growth = 100 * (sizes[2] / sizes[1] - 1)
-    yield Figure("growth of the ps over 100,000 operations", growth, "%", detail, at_most=1)
-
 
 def _add_beside_bare_op(task: tfcluster.Task) -> dict[str, float]:
     import tensorflow as tf
@@ -64,12 +53,3 @@ def _add_beside_bare_op(task: tfcluster.Task) -> dict[str, float]:
     )
     assert counter.read() == 15 * 300
     return found
-
-
-def _mixed_operations(task: tfcluster.Task, count: int) -> None:
-    counter, barrier = task.variable("counter"), task.barrier("alone", via="server")
-    for _ in range(count // 4):
-        counter.assign_add(1)
-        counter.fetch_add(1)
-        counter.read()
-        barrier.wait()

@@ -1,21 +1,27 @@
 """`tfcluster bench` as a user runs it."""
 
+import json
 import os
 import pty
 import sys
 
 import pytest
+from hosts.sshd import Sshd
 from programs import TFCLUSTER
+from tracing.traces import named, read_trace
 
 import tfcluster.bench as bench
 from tfcluster.bench import tables, testbed
 
 
-def test_a_run_writes_all_that_was_asked_for_and_leaves_no_process(program, tmp_path):
+def test_a_run_writes_all_that_was_asked_for_and_leaves_no_process(program, tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        sys.modules, "tensorboard.compat.notf", sys
+    )  # spares an import of TensorFlow
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     case = ["--workers=2", "--contenders=agent", "--seconds=0.01", "--repeats=3", "--warmup=0"]
-    outputs = ["--json", "a.json", "--plot", "a.png", "--logdir", "logs/deep"]
+    outputs = ["--json", "a.json", "--plot", "a.png", "--logdir", "logs/deep", "--trace", "t.json"]
     screen = program(*TFCLUSTER, "bench", "barrier", *case, *outputs).finish().screen
     assert "agent" in screen
     assert "\x1b" not in screen
@@ -27,6 +33,33 @@ def test_a_run_writes_all_that_was_asked_for_and_leaves_no_process(program, tmp_
     scalars = EventAccumulator(str(run)).Reload().Scalars("latency/workers=2")
     assert [scalar.step for scalar in scalars] == [0, 1, 2]
     assert [scalar.value for scalar in scalars] == pytest.approx(result.one().samples)
+    slices = read_trace(tmp_path / "t.json")
+    assert len(named(slices, "measuring workers 2, agent")) == 2
+    assert {each.task for each in named(slices, "barrier timed")} == {"worker:0", "worker:1"}
+    assert "ps:0" in {each.task for each in slices}
+    assert result.settings["traced"]
+    assert "The others waited for" in screen
+
+
+def test_a_spec_puts_the_tasks_on_other_hosts(program, tmp_path):
+    with Sshd.running() as sshd:
+        spec = {**sshd.settings(), "hosts": ["a"], "jobs": {"ps": 1, "worker": 1}}
+        (tmp_path / "spec.yaml").write_text(json.dumps(spec))
+        case = ["--size=4KB", "--op=both", "--contenders=tfcluster", "--seconds=0.01", "--warmup=0"]
+        line = ["bench", "ps", *case, "--spec=spec.yaml", "--json=a.json", "--trace=t.json"]
+        program(*sshd.prefix, *TFCLUSTER, *line).finish(seconds=200)
+        assert "Accepted publickey" in sshd.logs()
+        sshd.assert_idle()
+    result = bench.load(tmp_path / "a.json")
+    assert result.settings["backend"] == "ssh"
+    assert result.one(metric="aggregate").median > 0
+    assert named(read_trace(tmp_path / "t.json"), "AssignAddVariableOp", "ps:0")
+
+
+def test_startup_is_refused_for_other_hosts(command, tmp_path):
+    (tmp_path / "spec.yaml").write_text("{backend: ssh, hosts: [a], jobs: {ps: 1}}")
+    code, output = command("startup", "--spec", "spec.yaml")
+    assert (code, "the spec has backend: ssh" in output) == (2, True)
 
 
 def test_help_imports_nothing_heavy_and_the_benchmarks_no_tensorflow(run_python):
@@ -62,6 +95,8 @@ def test_help_imports_nothing_heavy_and_the_benchmarks_no_tensorflow(run_python)
         ("ps --json missing/a.json", "missing/a.json cannot be written"),
         ("ps --json .", "cannot be written: Is a directory"),
         ("ps --json a.png --plot ./a.png", "a path of their own"),
+        ("ps --json a.json --trace a.json", "a path of their own"),
+        ("ps --trace missing/t.json", "missing/t.json cannot be written"),
         ("ps --plot missing/a.png", "cannot be written"),
         ("ps --plot a.doc", "must end in one of .png"),
         ("ps --logdir kept.json/logs", "cannot be written: Not a directory"),

@@ -1,22 +1,10 @@
 """Where results are written. The checks come before a run, so that none is wasted."""
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from tfcluster.errors import SpecError
-
-
-@contextlib.contextmanager
-def writing(path: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SpecError(
-            f"{path} cannot be written: {error.strerror}. Choose another path."
-        ) from None
+from tfcluster.system.writing import writing
 
 
 def check_file(path: Path) -> None:

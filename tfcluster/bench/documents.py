@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from tfcluster.bench.destinations import writing
 from tfcluster.bench.result import Result
 from tfcluster.errors import SpecError
+from tfcluster.system.writing import writing
 
 FORMAT = 1
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tfcluster.bench.destinations import check_file, writing
+from tfcluster.bench.destinations import check_file
 from tfcluster.bench.result import Case, Result, Row
 from tfcluster.bench.units import describe, parameter, readable
 from tfcluster.errors import SpecError
+from tfcluster.system.writing import writing
 
 _FORMATS = (".png", ".svg", ".pdf")
 _SWEPT = {

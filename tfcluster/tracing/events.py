@@ -1,11 +1,14 @@
 """The one kind of record that a trace is made of."""
 
+import re
 from typing import NamedTuple
 
 OP, TRANSFER, BLOCKED, FUNCTION = "op", "transfer", "blocked", "function"
 """The kinds of TensorFlow's events. A blocked op is one that waits, as for a queue or a mutex."""
 
 OF_TENSORFLOW = (OP, TRANSFER, BLOCKED, FUNCTION)
+
+_ONE_DNN = re.compile("^_Mkl(Native)?")
 
 
 class Event(NamedTuple):
@@ -29,6 +32,11 @@ class Event(NamedTuple):
 
 def lane_of(device: str, kind: str) -> str:
     return device if kind == OP else f"{device} {'waits' if kind == BLOCKED else 'transfers'}"
+
+
+def plain_op(op: str) -> str:
+    """oneDNN's kernels go by the names of the ops that they stand for."""
+    return _ONE_DNN.sub("", op)
 
 
 def is_transfer(op: str) -> bool:

@@ -33,7 +33,7 @@ _log = logging.getLogger("tfcluster")
 class Recorder:
     """Records from now until `stop`, and neither imports nor starts TensorFlow.
 
-    `deliver` gets a chunk for `Timeline.add` every `period` seconds, on a thread of the recorder,
+    `deliver` gets a chunk for `Timeline.add` every PERIOD seconds, on a thread of the recorder,
     and the last one from `stop`. Give `steps_of`, this task's name, where the other tasks do not
     record: its steps then fetch the ops that they run there.
     """
@@ -43,10 +43,9 @@ class Recorder:
         deliver: Callable[[bytes], object],
         *,
         steps_of: str | None = None,
-        period: float = PERIOD,
         limit: int = CHUNK_EVENTS,
     ) -> None:
-        self._deliver, self._period, self._limit = deliver, period, limit
+        self._deliver, self._limit = deliver, limit
         self._steps = Steps(steps_of) if steps_of else None
         self._unread: deque[Event] = deque()
         self._unheard = self._unasked = 0
@@ -98,12 +97,12 @@ class Recorder:
             self.hear(event)
 
     def _run(self) -> None:
-        due = time.monotonic() + self._period
+        due = time.monotonic() + PERIOD
         try:
             while not self._stopped.wait(due - time.monotonic() if _ops.tried else _GLANCE):
                 if time.monotonic() >= due:
                     self.flush()
-                    due = time.monotonic() + self._period
+                    due = time.monotonic() + PERIOD
                 elif not _ops.tried:
                     _ops.begin()
         except Exception as error:

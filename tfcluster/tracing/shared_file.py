@@ -21,16 +21,11 @@ from typing import BinaryIO
 from tfcluster.errors import ClusterTimeout, TFClusterError
 from tfcluster.system.linux import LINUX
 from tfcluster.system.loopback import is_loopback
+from tfcluster.system.writing import writing
 from tfcluster.tracing.chrome import LAST_LINE
 from tfcluster.tracing.recorder import Recorder
 from tfcluster.tracing.tally import FORMAT
-from tfcluster.tracing.timeline import (
-    MOST_EVENTS,
-    Destination,
-    Timeline,
-    check_destination,
-    writing,
-)
+from tfcluster.tracing.timeline import MOST_EVENTS, Destination, Timeline, check_destination
 
 _FEWEST_EVENTS = 5_000
 _POLL = 0.02

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfcluster.names import task_name
-from tfcluster.tracing.events import BLOCKED, OP, TRANSFER, Event, is_transfer, lane_of
+from tfcluster.tracing.events import BLOCKED, OP, TRANSFER, Event, is_transfer, lane_of, plain_op
 
 FREE_STEPS = 1000
 STEPS_A_SECOND = 20
@@ -64,4 +64,4 @@ def _read(node: Any, device: str) -> Iterator[Event]:
         kind = TRANSFER if is_transfer(op) else BLOCKED if op.startswith(_BLOCKING) else OP
         start = node.all_start_nanos or node.all_start_micros * 1000
         duration = node.all_end_rel_nanos or node.all_end_rel_micros * 1000
-        yield Event(duration, start, lane_of(device, kind), kind, op, detail)
+        yield Event(duration, start, lane_of(device, kind), kind, plain_op(op), detail)

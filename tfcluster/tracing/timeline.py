@@ -1,13 +1,13 @@
 """Joins what the tasks recorded into one trace. Needs neither TensorFlow nor numpy."""
 
-import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tfcluster.errors import SpecError
+from tfcluster.system.writing import writing
 from tfcluster.tracing import chrome
 from tfcluster.tracing.summary import omissions, summarize
 from tfcluster.tracing.tally import FORMAT, Tally
@@ -61,6 +61,8 @@ class Timeline:
 
 def check_destination(path: Destination) -> Path:
     """Raises SpecError unless a trace can be written there. Returns the file's real path."""
+    if "\0" in os.fspath(path):
+        raise SpecError(f"{path!r} is no name for a file. Choose another path.")
     with writing(path):
         target = Path(os.path.realpath(path))
         if target.exists() and not target.is_file():
@@ -69,13 +71,3 @@ def check_destination(path: Destination) -> Path:
             )
         tempfile.TemporaryFile(dir=target.parent).close()
     return target
-
-
-@contextlib.contextmanager
-def writing(path: Destination) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SpecError(
-            f"{path} cannot be written: {error.strerror}. Choose another path."
-        ) from None

@@ -5,7 +5,16 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
-from tfcluster.tracing.events import BLOCKED, FUNCTION, OP, TRANSFER, Event, is_transfer, lane_of
+from tfcluster.tracing.events import (
+    BLOCKED,
+    FUNCTION,
+    OP,
+    TRANSFER,
+    Event,
+    is_transfer,
+    lane_of,
+    plain_op,
+)
 
 _CPU = "CPU:0"
 _KERNEL = re.compile(r"([^\s:]+):(_?[A-Z]\w*)")
@@ -71,7 +80,7 @@ def _kernel(duration: int, start: int, node: str, op: str, kind: str) -> Iterato
         kind = TRANSFER if is_transfer(op) else kind
         # A collective op is a barrier too, though it does not say among whom.
         members = () if op.startswith("Collective") and node != "eager" else None
-        yield Event(duration, start, lane_of(_CPU, kind), kind, op, node, members=members)
+        yield Event(duration, start, lane_of(_CPU, kind), kind, plain_op(op), node, members=members)
 
 
 def _outside(kernels: list[Event], eager: list[Event]) -> Iterator[Event]:
