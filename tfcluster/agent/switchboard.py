@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.connection import socket_address
+from tfcluster.protocol.doorway import Doorway
 from tfcluster.protocol.framing import encode
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Hello, Message
-from tfcluster.system.linux import LINUX, is_own_user
+from tfcluster.system.linux import LINUX
 
 
 @dataclass(eq=False)
@@ -46,8 +47,7 @@ class Switchboard:
         if not LINUX:
             os.chmod(self.name, 0o600)
         self._listener.listen(socket.SOMAXCONN)
-        self._listener.setblocking(False)
-        self._listen()
+        self._doorway = Doorway(loop, self._listener, self._add)
 
     def send(self, task: str, message: Message) -> bool:
         """Sends to a resident task. Returns whether it is there."""
@@ -63,7 +63,7 @@ class Switchboard:
 
     def hear_out(self, task: str) -> None:
         """Handles what a task said before it ended, so that its exit is not reported first."""
-        self._accept()
+        self._doorway.accept()
         for line in [line for line in self._lines if line.task in (task, "")]:
             for _ in range(64):  # bounded, since a child of the task may still be talking
                 if not line.channel.read():
@@ -83,24 +83,6 @@ class Switchboard:
         if not LINUX:
             with contextlib.suppress(OSError):
                 os.unlink(self.name)
-
-    def _listen(self) -> None:
-        self._loop.on_readable(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        while True:
-            try:
-                connection, _ = self._listener.accept()
-            except BlockingIOError:
-                return
-            except OSError:  # out of descriptors: wait for some, rather than spin
-                self._loop.on_readable(self._listener.fileno(), None)
-                self._loop.later(0.1, self._listen)
-                return
-            if is_own_user(connection):
-                self._add(connection)
-            else:
-                connection.close()
 
     def _add(self, connection: socket.socket) -> None:
         def on_message(message: Message) -> None:

@@ -19,8 +19,8 @@ from tfcluster.peers import PeerState
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
+from tfcluster.protocol.doorway import Doorway
 from tfcluster.protocol.framing import encode
-from tfcluster.system.linux import is_own_user
 from tfcluster.system.loopback import all_on_loopback
 
 STATUS_FORMAT = 1
@@ -49,27 +49,12 @@ class Control:
         except OSError as error:
             run.warn(f"`tfcluster status` and the like cannot reach this run: {error.strerror}.")
             return
-        self._listener.setblocking(False)
-        self._listen()
+        Doorway(run.loop, self._listener, self._admit)
         run.news_readers.append(self._pass_on)
         run.observers.append(self._on_event)
         run.cleanup.callback(self._close)
 
-    def _listen(self) -> None:
-        self._run.loop.on_readable(self._listener.fileno(), self._accept)
-
-    def _accept(self) -> None:
-        try:
-            sock, _ = self._listener.accept()
-        except BlockingIOError:
-            return
-        except OSError:  # out of descriptors: wait for some, rather than spin
-            self._run.loop.on_readable(self._listener.fileno(), None)
-            self._run.loop.later(0.1, self._listen)
-            return
-        if not is_own_user(sock):
-            sock.close()
-            return
+    def _admit(self, sock: socket.socket) -> None:
         fd = sock.fileno()
         hear, part = lambda message: self._hear(visit, message), lambda: self._part(visit)
         visit: _Visit = _Visit(sock, Channel(self._run.loop, fd, fd, hear, part))

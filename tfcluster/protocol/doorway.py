@@ -1,0 +1,35 @@
+"""Takes connections on a Unix socket, from this user only."""
+
+import socket
+from collections.abc import Callable
+
+from tfcluster.protocol.loop import Loop
+from tfcluster.system.linux import is_own_user
+
+
+class Doorway:
+    def __init__(
+        self, loop: Loop, listener: socket.socket, admit: Callable[[socket.socket], None]
+    ) -> None:
+        self._loop, self._listener, self._admit = loop, listener, admit
+        listener.setblocking(False)
+        self._listen()
+
+    def accept(self) -> None:
+        """Admits all that are waiting."""
+        while True:
+            try:
+                connection, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError:  # out of descriptors: wait for some, rather than spin
+                self._loop.on_readable(self._listener.fileno(), None)
+                self._loop.later(0.1, self._listen)
+                return
+            if is_own_user(connection):
+                self._admit(connection)
+            else:
+                connection.close()
+
+    def _listen(self) -> None:
+        self._loop.on_readable(self._listener.fileno(), self.accept)
