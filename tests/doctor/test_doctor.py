@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 import resource
 import socket
 
@@ -153,8 +154,8 @@ def test_low_ulimits_are_named(monkeypatch):
 @pytest.mark.parametrize(
     ("package", "text", "advice"),
     [
-        ("numpy", "tensorflow needs numpy>=", "pip install 'numpy>="),
-        ("tensorflow", "tfcluster needs tensorflow", "pip install 'tensorflow"),
+        ("numpy", r"tensorflow needs numpy\S*>=", r"pip install 'numpy\S*>="),
+        ("tensorflow", r"tfcluster needs tensorflow\S*>=", r"pip install 'tensorflow\S*>="),
         ("tf_nightly", "overwrite each other", "pip uninstall tensorflow tf-nightly"),
     ],
 )
@@ -163,8 +164,8 @@ def test_packages_that_do_not_fit_are_named(monkeypatch, tmp_path, package, text
     (tmp_path / f"{package}-1.0.dist-info/METADATA").write_text(f"Name: {package}\nVersion: 1.0\n")
     monkeypatch.syspath_prepend(tmp_path)
     finding = versions.check_versions()
-    assert (finding.level, text in finding.text) == ("warning", True), finding
-    assert advice in finding.advice
+    assert (finding.level, bool(re.search(text, finding.text))) == ("warning", True), finding
+    assert re.search(advice, finding.advice)
 
 
 def test_a_gpu_that_tensorflow_does_not_see_is_a_problem(

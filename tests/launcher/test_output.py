@@ -111,6 +111,8 @@ def test_only_known_harmless_lines_are_dropped():
         f"E{stamp}failed call to cuInit: INTERNAL: Failed call to cuInit: UNKNOWN ERROR (303)\n"
         "=== Source Location Trace: === \nexternal/cuda_status.cc:50\n\n"
         f'I{stamp}SessionOptions: x\ndevice_count {{\n  key: "CPU"\n}}\n\n'
+        f"E{stamp}      bad uri.scheme: ''\nE{stamp}            ^ here\n"
+        f"E{stamp}      cannot parse value of 'http_proxy' env var\n"
     )
     real = f"E{stamp}failed call to cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH\n\nloss: 0.1\n"
     assert clean(harmless + real + harmless) == real

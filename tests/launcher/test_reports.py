@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+from importlib.metadata import version
 
 import pytest
 
@@ -143,6 +144,7 @@ def failure_of(factory, tmp_path, error, jobs, **settings):
     return str(caught.value)
 
 
+@pytest.mark.skipif(version("keras").startswith("3.0."), reason="this Keras does not raise")
 def test_keras_fit_under_a_strategy_gets_a_hint(tf_cluster_factory, script, tmp_path):
     command = script("""
         import keras, numpy as np, tensorflow as tf

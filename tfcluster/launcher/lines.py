@@ -24,6 +24,8 @@ _HARMLESS = re.compile(
     r"|bell/\w+: Skipping cancelled dequeue"
     r"|Local rendezvous is aborting with status: ABORTED: Stopping remaining executors.*"
     r"(?:\n=== Source Location Trace.*(?:\n\S+:\d+$)*(?:\n$(?=\n))?)?"
+    # What the gRPC of older TensorFlows makes of our empty grpc_proxy, before it uses no proxy.
+    r"| *bad uri\.scheme: ''$| +\^ here$| *cannot parse value of 'http_proxy' env var$"
     r"|Started server with target"
     r"|Initialize GrpcChannelCache for job"
     r"|Creating a?sync eager service context"
