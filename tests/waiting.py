@@ -5,10 +5,10 @@ import time
 PATIENCE = 60
 
 
-def until(condition, seconds=PATIENCE, explain=lambda: ""):
+def until(condition, seconds=PATIENCE, explain=lambda: "", pause=0.01):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s\n{explain()}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,9 @@ from network import Network
 from waiting import until
 
 from tfcluster.system.processes import describe, kill_all
+
+# Each look reads every process of the machine, or runs one of Slurm's commands.
+eventually = partial(until, pause=0.2)
 
 
 class Service:
@@ -64,7 +68,7 @@ class Service:
     def assert_idle(self):
         """No process of a run may exist now, and soon no session either."""
         assert self.strays() == []
-        until(lambda: not self.processes(), explain=lambda: [*map(describe, self.processes())])
+        eventually(lambda: not self.processes(), explain=lambda: [*map(describe, self.processes())])
 
     def reset(self):
         self.network.heal()

@@ -7,9 +7,8 @@ CPUs and 2 GPUs. Slurm hands them out and sets its variables, but confines nothi
 import os
 import subprocess
 
-from hosts.services import Service
+from hosts.services import Service, eventually
 from network import require
-from waiting import until
 
 _CONFIG = """\
 ClusterName=test
@@ -96,7 +95,7 @@ class Slurm(Service):
         if jobs := self.ask("squeue", "--noheader", "--format=%A").split():
             self.ask("scancel", "--full", "--signal=KILL", *jobs)
             self.ask("scancel", "--quiet", *jobs)
-        until(self._is_free, explain=self.logs)
+        eventually(self._is_free, explain=self.logs)
         super().reset()
 
     def _is_free(self):

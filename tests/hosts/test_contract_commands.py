@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 from hosts.hostile import HOSTILE
+from hosts.services import eventually
 from programs import TFCLUSTER
 from waiting import until
 
@@ -71,9 +72,9 @@ def test_term_stops_every_task_with_grace(site, run_there, script):
 def test_a_killed_launcher_leaves_nothing(site, run_there, script):
     run = run_there(workers(script(LINGERING)))
     run.expect(r"\| up", 3)
-    until(lambda: site.strays().count("sleep 600") == 3)
+    eventually(lambda: site.strays().count("sleep 600") == 3)
     run.process.kill()
-    until(lambda: not site.processes(), explain=site.strays)
+    eventually(lambda: not site.processes(), explain=site.strays)
 
 
 @pytest.mark.parametrize("victims", [[0], [1], [1, 0]], ids=["warden", "agent", "both"])

@@ -151,6 +151,7 @@ class FirstWorkers:
         return self._cluster[name]
 
     def submit(self, function, *args, on=None):
+        self._touched.update([on] if isinstance(on, str) else on or self._group)  # may stay in it
         return self._cluster.submit(self._narrowed(function), *args, on=on or self._group)
 
     def run(self, function, *args, on=None):

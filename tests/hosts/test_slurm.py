@@ -6,6 +6,7 @@ import re
 
 import pytest
 from hosts.hostile import HOSTILE
+from hosts.services import eventually
 from programs import TFCLUSTER
 from waiting import PATIENCE, until
 
@@ -31,7 +32,7 @@ class Job:
     def finish(self, state, status):
         """Checks Slurm's state and the run's status, and that nothing is left."""
         ask = self._slurm.ask
-        until(lambda: not ask("squeue", "--noheader"), explain=lambda: self.screen)
+        eventually(lambda: not ask("squeue", "--noheader"), explain=lambda: self.screen)
         assert self._slurm.job(self.number)["JobState"] == state, self.screen
         self._slurm.assert_idle()
         (summary,) = self._folder.glob(".tfcluster/runs/*/summary.json")
@@ -133,7 +134,7 @@ def test_a_node_that_is_cut_off_is_named_and_ends_its_tasks(slurm, run_inside):
     run = run_inside(f"env SLURM_JOB_ID={number}", WAITING, timeouts={"heartbeat": 3})
     run.expect(r"\| up", 2)
     slurm.network.cut_off(b)
-    until(lambda: not slurm.strays(b), explain=slurm.strays)
+    eventually(lambda: not slurm.strays(b), explain=slurm.strays)
     assert re.search(r"Root cause: Lost the host b.* silent", run.finish(1).screen)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from hosts.hostile import HOSTILE
+from hosts.services import eventually
 from programs import ROOT
 from waiting import until
 
@@ -208,5 +209,5 @@ def test_a_killed_launcher_leaves_no_copy(sshd, run_ssh, project):
     run = run_ssh(jobs, {"copy": True}, workdir="project")
     folders = run.expect(r"\| in (.*)\n", 3)
     run.process.kill()
-    until(lambda: not sshd.processes(), explain=sshd.strays)
+    eventually(lambda: not sshd.processes(), explain=sshd.strays)
     assert [folder for folder in folders if Path(folder).exists()] == []

@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from hosts.services import eventually
 from programs import ROOT
 from waiting import until
 
@@ -29,7 +30,7 @@ def refusal(sshd, run_spec, tmp_path):
         assert not (tmp_path / "started").exists()
         assert "Traceback" not in screen.partition("\n")[0]
         sshd.network.heal()
-        until(lambda: not sshd.strays(), explain=sshd.strays)
+        eventually(lambda: not sshd.strays(), explain=sshd.strays)
         return screen
 
     return refusal
@@ -153,7 +154,7 @@ def test_a_host_that_is_cut_off_is_named_and_ends_its_tasks_within_30_seconds(ss
     run.expect(r"\| up", 3)
     sshd.network.cut_off(b)
     deadline = time.monotonic() + 30
-    until(lambda: not sshd.strays(b), deadline - time.monotonic(), sshd.strays)
+    eventually(lambda: not sshd.strays(b), deadline - time.monotonic(), sshd.strays)
     run.finish(1, deadline - time.monotonic())
     assert re.search(r"Root cause: Lost the host b, with worker:1. .* silent for 20 s", run.screen)
     assert sshd.strays() == []
@@ -164,7 +165,7 @@ def test_a_launcher_that_is_cut_off_and_killed_leaves_nothing(sshd, run_spec):
     run.expect(r"\| up", 3)
     sshd.network.cut_off(sshd.network.launcher)
     run.process.kill()
-    until(lambda: not sshd.strays(), explain=sshd.strays)
+    eventually(lambda: not sshd.strays(), explain=sshd.strays)
 
 
 def test_a_short_partition_does_no_harm(sshd, run_spec, tmp_path):

@@ -20,7 +20,7 @@ from tfcluster.system.linux import network_identity
 _SHORTEST_LOCAL_PATIENCE = 20.0  # a tiny `start` timeout should name tasks, and not the agent
 _DIAL_PATIENCE = 10.0
 _ALL_PORTS_UP_TO = 1024  # connections. Beyond that, hosts share out each other's ports.
-_OTHER_FAILURES_PATIENCE = 1.0
+_OTHER_FAILURES_PATIENCE = 5.0
 _MOST_PROBLEMS = 4
 _NOT_COPIED = {".git", ".tfcluster", "__pycache__"}
 
