@@ -9,8 +9,11 @@ STATE_TASK = "tfcluster_state:0"
 # The task that the launcher adds to save and restore checkpoints.
 KEEPER_TASK = "tfcluster_checkpoint:0"
 
+OWN_TASK_LABELS = {KEEPER_TASK: "saver", STATE_TASK: "state"}
+
 # How the job of a process that came by `tfcluster.connect` begins.
 VISITOR = "tfcluster_client_"
+REMEMBERED_VISITORS = 1000
 
 # Variables whose names start with this are our own bookkeeping, and are in no checkpoint.
 INTERNAL = "tfcluster/"
@@ -36,6 +39,10 @@ def log_name(task: str) -> str:
 def list_tasks(tasks: Sequence[str], most: int = 8) -> str:
     more = f" and {len(tasks) - most} more" if len(tasks) > most else ""
     return ", ".join(tasks[:most]) + more
+
+
+def list_jobs(replicas: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {job}" for job, count in replicas.items())
 
 
 def select_tasks(cluster: Mapping[str, Sized], group: str | Iterable[str]) -> list[str]:

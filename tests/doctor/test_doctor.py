@@ -10,7 +10,7 @@ from programs import TFCLUSTER
 
 from tfcluster import doctor
 from tfcluster.doctor import gpus, limits, network, trial, versions
-from tfcluster.system import loopback
+from tfcluster.system import cgroups, loopback
 
 CHECKS = ["versions", "cluster", "shared memory", "loopback guard", "proxy"]
 CHECKS += ["open files", "threads", "memory", "GPUs"]
@@ -134,8 +134,8 @@ def test_the_limits_of_every_cgroup_above_count(monkeypatch, tmp_path, version):
     for name, value in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(value))
-    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(limits, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "OWN", tmp_path / "own")
     threads, memory = limits.check_threads(100), limits.check_memory()
     assert (threads.level, "room for 4 tasks" in threads.text) == ("warning", True)
     assert (memory.level, memory.text[:6]) == ("warning", "1.0 GB")

@@ -12,11 +12,11 @@ from tfcluster.spec import by_host, place_tasks
 def place(load):
     """The hosts of the tasks in order, as one string. `file` is saved as the hostfile "nodes"."""
 
-    def place(jobs, hosts="nodes", file=None, backend="ssh", allocation=()):
+    def place(jobs, hosts="nodes", file=None, backend="ssh"):
         if file is not None:
             Path("nodes").write_bytes(file if isinstance(file, bytes) else file.encode())
         spec = load(f"backend: {backend}\nhosts: {hosts}\njobs: {jobs}")
-        return " ".join(place_tasks(spec, allocation).values())
+        return " ".join(place_tasks(spec).values())
 
     return place
 
@@ -79,10 +79,8 @@ def test_jobs_with_the_same_hosts_take_turns_and_others_start_afresh(place):
     assert place("{ps: {hosts: nodes}, worker: 2}", "[a]", file="c") == "c a a"
 
 
-def test_an_allocation_counts_only_where_the_spec_names_no_host(place):
+def test_a_job_needs_hosts_of_its_own_or_the_clusters(place):
     jobs = "{ps: {hosts: [n2]}, worker: 2}"
-    assert place(jobs, "null", backend="slurm", allocation=["n1", "n2"]) == "n2 n1 n2"
-    assert place(jobs, "[n1]", backend="slurm", allocation=["n1", "n2"]) == "n2 n1 n1"
     with pytest.raises(SpecError, match="has no host for worker"):
         place(jobs, "null")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import psutil
 
 from tfcluster.errors import SpecError
-from tfcluster.system.loopback import is_loopback
+from tfcluster.system.addresses import is_loopback, source_towards
 
 _ANYWHERE = "192.0.2.255"  # reserved for documentation, so only a default route leads there
 
@@ -59,12 +59,3 @@ def _guesses(own: list[str]) -> Iterator[str | None]:
         yield words[2]
     yield source_towards(_ANYWHERE)
     yield from own
-
-
-def source_towards(address: str) -> str | None:
-    """The address of ours that a connection to that one would have."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 9))  # sends nothing, and only looks up the route
-        return str(probe.getsockname()[0])
-    return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -18,12 +19,15 @@ from tfcluster.agent.stacks import Stacks
 from tfcluster.agent.survey import Findings, Surveys
 from tfcluster.agent.switchboard import Line, Switchboard
 from tfcluster.agent.tasks import Tasks
+from tfcluster.names import REMEMBERED_VISITORS, VISITOR
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.silence import Silence
+from tfcluster.system.addresses import (
+    all_on_loopback,
+)
 from tfcluster.system.linux import open_process
-from tfcluster.system.loopback import all_on_loopback
 from tfcluster.system.processes import describe, is_alive
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -36,7 +40,7 @@ class Agent:
     def __init__(self, token: str, from_launcher: int, to_launcher: int) -> None:
         self._loop = loop = Loop()
         self._launcher = Channel(loop, from_launcher, to_launcher, self._on_order, loop.stop)
-        self._silence = Silence(loop, self._launcher, loop.stop)
+        self._silence = Silence(loop, self._launcher, self._on_silence)
         self._site = Site(loop, token)
         self._output = OutputPipes(loop, self._launcher)
         self._tasks = Tasks(loop, self._on_task_event)
@@ -80,6 +84,17 @@ class Agent:
             self._board.close()
             self._site.release()
 
+    def _on_silence(self) -> None:
+        # If the launcher was only paused, it finds this when it goes on, and quotes it.
+        with contextlib.suppress(OSError):
+            print(
+                "tfcluster: The launcher was silent for timeouts.heartbeat, so this host ended its "
+                "tasks. If the launcher's program was paused, raise that timeout.",
+                file=sys.stderr,
+                flush=True,
+            )
+        self._loop.stop()
+
     def _poll_owner(self, owner: psutil.Process) -> None:
         if is_alive(owner):
             self._loop.later(0.5, partial(self._poll_owner, owner))
@@ -112,7 +127,7 @@ class Agent:
             case m.Signal():
                 self._signal(order)
             case m.News():
-                self._news[order.task] = order
+                self._remember(order)
                 self._board.broadcast(order)
                 self._barriers.rounds.on_news(order)
             case m.DumpStacks():
@@ -181,6 +196,13 @@ class Agent:
                 self._guard.forget(event.task)
                 self._board.hang_up(event.task)
         self._launcher.send(event)
+
+    def _remember(self, news: m.News) -> None:
+        self._news[news.task] = news
+        if news.task.startswith(VISITOR):  # each has a name of its own, and they come without end
+            visitors = [task for task in self._news if task.startswith(VISITOR)]
+            for task in visitors[:-REMEMBERED_VISITORS]:
+                del self._news[task]
 
     def _count_call(self, task: str, change: int) -> None:
         if task in self._open_calls:

@@ -1,10 +1,12 @@
 """The environment variables of each task, and of the fork server that it comes from."""
 
+import contextlib
 import math
 import os
 from pathlib import Path
 
 from tfcluster.protocol.messages import Plan
+from tfcluster.system import cgroups
 
 PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -22,17 +24,16 @@ _READ_LATE = {"TF_CONFIG", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, or its container's quota if that is lower."""
+    """The cores that this process may run on, or its control groups' quota if that is lower."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files)
-            quota, period = map(int, text.split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+    limits = [cores or 1]
+    for folder in cgroups.folders("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # not there, or "max"
+                text = " ".join((folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                limits += [math.ceil(quota / period)] * (quota > 0)
+    return min(limits)
 
 
 def task_environment(

@@ -16,6 +16,7 @@ from functools import partial
 from tfcluster.errors import LaunchError
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Dial
+from tfcluster.system.addresses import host_of, port_of
 from tfcluster.system.loopback import wildcard_socket
 
 AT_ONCE = 64
@@ -75,9 +76,8 @@ class Dialer:
             self._done(self._failures)
 
     def _dial(self, task: str, address: str) -> None:
-        host, _, port = address.rpartition(":")
         family, kind, _, _, there = socket.getaddrinfo(
-            host.strip("[]"), port, type=socket.SOCK_STREAM
+            host_of(address), port_of(address), type=socket.SOCK_STREAM
         )[0]
         call = socket.socket(family, kind)
         call.setblocking(False)

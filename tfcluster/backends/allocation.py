@@ -5,11 +5,12 @@ import os
 import re
 import subprocess
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import job_of
-from tfcluster.spec import Spec, place_tasks
+from tfcluster.spec import Spec
+from tfcluster.spec.hosts import place_pinned
 
 _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*)(.*)$", re.MULTILINE)
 _GPUS = re.compile(r"\bgpu(?::[^:(,\s]+)?:(\d+)")
@@ -52,8 +53,7 @@ class Allocation:
 
     def place(self, spec: Spec) -> dict[str, str]:
         """Tasks without `hosts` spread over the nodes, in proportion to what the job has there."""
-        pinned = {name: job for name, job in spec.jobs.items() if job.hosts or spec.hosts}
-        placed = place_tasks(replace(spec, jobs=pinned))
+        placed = place_pinned(spec)
         for task, node in placed.items():
             if node not in self.nodes:
                 raise SpecError(

@@ -12,7 +12,8 @@ import yaml
 
 from tfcluster.errors import SpecError
 from tfcluster.names import job_of, task_name
-from tfcluster.spec import Spec, by_host, place_tasks
+from tfcluster.spec import Spec, by_host
+from tfcluster.spec.hosts import place_pinned
 
 _END = "END_OF_SPEC"
 _GPUS = r"-G|--gpus|--ntasks-per-gpu|--(gres|tres-per-task)[= ].*gpu"
@@ -67,8 +68,7 @@ def notices(spec: Spec) -> list[str]:
 
 def _for_slurm(spec: Spec) -> Spec:
     """The spec with `backend: slurm`, and each host that it names written beside its task."""
-    pinned = {name: job for name, job in spec.jobs.items() if job.hosts or spec.hosts}
-    placed = place_tasks(replace(spec, jobs=pinned)) if spec.backend == "slurm" else {}
+    placed = place_pinned(spec) if spec.backend == "slurm" else {}
     jobs = {}
     for name, job in spec.jobs.items():
         tasks = [task_name(name, index) for index in range(job.replicas)]
@@ -79,11 +79,10 @@ def _for_slurm(spec: Spec) -> Spec:
 
 def _needs(spec: Spec) -> dict[str, object]:
     """One of Slurm's tasks for each of ours, so that Slurm finds as many nodes as that takes."""
-    pinned = {name: job for name, job in spec.jobs.items() if job.hosts}
-    nodes = by_host(place_tasks(replace(spec, jobs=pinned)))
+    nodes = by_host(place_pinned(spec))
     needs: dict[str, object] = {"--job-name": spec.name, "--nodelist": ",".join(nodes)}
     jobs = list(spec.jobs.values())
-    if len(pinned) == len(jobs):
+    if all(job.hosts for job in jobs):
         gpus = [sum(spec.jobs[job_of(task)].gpus or 0 for task in on) for on in nodes.values()]
         needs["--nodes"] = len(nodes)
         needs["--ntasks-per-node"] = max(map(len, nodes.values()))

@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from tfcluster.bench.suite.transfer import transfer
     from tfcluster.bench.tables import show
     from tfcluster.bench.testbed import WrongValue
+    from tfcluster.tracing.timeline import Timeline
 
 __all__ = [
     "Change",
     "Comparison",
     "Result",
     "Row",
+    "Timeline",
     "WrongValue",
     "barrier",
     "compare",
@@ -47,6 +49,7 @@ _HOMES = {
     **dict.fromkeys(("Change", "Comparison", "compare"), "comparison"),
     **dict.fromkeys(("load", "save"), "documents"),
     **dict.fromkeys(("Result", "Row"), "result"),
+    "Timeline": ".tracing.timeline",
     "WrongValue": "testbed",
     "plot": "plotting",
     "show": "tables",
@@ -58,7 +61,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name in __all__:
             home = _HOMES.get(name, f"suite.{name}")
-            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return getattr(importlib.import_module(f".{home}", __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

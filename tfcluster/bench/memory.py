@@ -9,6 +9,7 @@ import psutil
 
 from tfcluster.bench.units import readable
 from tfcluster.errors import SpecError
+from tfcluster.system import cgroups
 
 INTERPRETER_BYTES = 250_000_000
 """What a Python that has imported TensorFlow shares with no other."""
@@ -16,7 +17,6 @@ INTERPRETER_BYTES = 250_000_000
 TASK_BYTES = 50_000_000
 """The same for a forked task with a server."""
 
-_CGROUPS = Path("/sys/fs/cgroup")
 _SAMPLE_SECONDS = 0.005
 
 
@@ -79,17 +79,8 @@ def _status(name: str) -> int:
 
 def _control_groups() -> list[tuple[Path, str, str, str]]:
     """Each folder that may limit us, and its names for the limit, the usage and the cache."""
-    try:
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return []
-    names = {
-        "": ("memory.max", "memory.current", "inactive_file"),
-        "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-    }
-    return [
-        (_CGROUPS / controller / folder, *names[controller])
-        for _, controller, path in (line.split(":", 2) for line in lines)
-        if controller in names
-        for folder in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents)
+    versions = [
+        ("memory.max", "memory.current", "inactive_file"),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
     ]
+    return [(folder, *names) for folder in cgroups.folders("memory") for names in versions]

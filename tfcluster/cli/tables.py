@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from tfcluster.names import KEEPER_TASK, STATE_TASK
+from tfcluster.names import OWN_TASK_LABELS, list_jobs
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
     from rich.table import Table
 
-_LABELS = {KEEPER_TASK: "(saver)", STATE_TASK: "(state)"}
 _TROUBLE = ("failed", "lost", "unreachable", "paused", "not answering")
 _NUMBERS = ("RESTARTS", "CPU", "MEMORY", "HOLDS", "UP", "PID")
 _EXPENDABLE = ("FOLDER", "BY", "TASKS", "ADDRESS", "RESTARTS", "HOLDS", "GPUS", "HOST", "MEMORY")
@@ -43,7 +42,7 @@ def clusters_table(clusters: list[dict[str, Any]]) -> "Table":
                 "NAME": each["name"],
                 "STATE": each["state"],
                 "UP": _duration(each.get("seconds")),
-                "TASKS": _jobs(each),
+                "TASKS": list_jobs(each.get("jobs", {})),
                 "BY": each.get("started_by", ""),
                 "PID": str(each.get("pid", "")),
                 "FOLDER": each.get("folder") or "",
@@ -59,7 +58,7 @@ def status_view(status: dict[str, Any], fit_height: bool = False) -> "Renderable
 
     rows = [
         {
-            "TASK": _LABELS.get(name, name),
+            "TASK": OWN_TASK_LABELS.get(name, name),
             "STATE": task["state"] + (f" ({task['exit_code']})" if task["exit_code"] else ""),
             "HOST": task["host"] if status["backend"] != "local" else "",
             "ADDRESS": task["address"] or "",
@@ -73,7 +72,7 @@ def status_view(status: dict[str, Any], fit_height: bool = False) -> "Renderable
         for name, task in status["tasks"].items()
     ]
     age = _duration(status["seconds"])
-    title = f"{status['name']} ({_jobs(status)}) is {status['state']}, up {age}"
+    title = f"{status['name']} ({list_jobs(status['jobs'])}) is {status['state']}, up {age}"
     console, below = _console(), []
     narrow = _width(rows) > console.width
     room = max(1, (console.height - _LINES_AROUND) // (1 + narrow))
@@ -125,10 +124,6 @@ def _columns(rows: list[dict[str, str]]) -> list[str]:
 def _width(rows: list[dict[str, str]]) -> int:
     cells = ("\n".join([name, *(row[name] for row in rows)]) for name in _columns(rows))
     return sum(max(map(len, column.splitlines())) + 2 for column in cells) - 2
-
-
-def _jobs(cluster: dict[str, Any]) -> str:
-    return ", ".join(f"{count} {job}" for job, count in cluster.get("jobs", {}).items())
 
 
 def _size(count: int | None) -> str:

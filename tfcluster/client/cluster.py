@@ -19,9 +19,11 @@ from tfcluster.launcher.control import Control
 from tfcluster.launcher.prompts import Prompts
 from tfcluster.launcher.report import describe_failure, describe_outcome
 from tfcluster.launcher.run import Run
-from tfcluster.names import job_of, list_tasks, select_tasks
+from tfcluster.names import job_of, list_jobs, list_tasks, select_tasks
 from tfcluster.protocol.messages import ListStrays
-from tfcluster.system.loopback import all_on_loopback
+from tfcluster.system.addresses import (
+    all_on_loopback,
+)
 
 T = TypeVar("T")
 Group = str | Iterable[str]
@@ -50,7 +52,7 @@ class Cluster:
         self._start()
 
     def __repr__(self) -> str:
-        jobs = ", ".join(f"{job.replicas} {name}" for name, job in self.spec.jobs.items())
+        jobs = list_jobs(self.spec.replicas)
         return f"<Cluster {self.name}: {jobs}{', ended' if self._background.ended else ''}>"
 
     def __enter__(self) -> "Cluster":

@@ -7,9 +7,15 @@ from typing import Any
 
 import portpicker
 
-from tfcluster.agent.address import source_towards
 from tfcluster.launcher.run import Run
-from tfcluster.system.loopback import all_on_loopback, confine, is_exposed, refusal_warning
+from tfcluster.system.addresses import (
+    all_on_loopback,
+    host_of,
+    join_address,
+    port_of,
+    source_towards,
+)
+from tfcluster.system.loopback import confine, is_exposed, refusal_warning
 from tfcluster.system.proxy import bypass_proxy
 
 _GUARD_INTERVAL = 0.05
@@ -23,9 +29,9 @@ def make_resolver(addresses: dict[str, list[str]]) -> Any:
     if not all_on_loopback(cluster):
         # The strategy takes the chief's place. Unlisted, it would tell the workers that it is on
         # their own localhost, and they would try for ever to fetch its tensors there.
-        there = (cluster.get("worker") or next(iter(cluster.values())))[0].rpartition(":")[0]
-        here = source_towards(there.strip("[]")) or socket.gethostname()
-        cluster["chief"] = [f"[{here}]:{_own_port()}" if ":" in here else f"{here}:{_own_port()}"]
+        there = host_of((cluster.get("worker") or next(iter(cluster.values())))[0])
+        here = source_towards(there) or socket.gethostname()
+        cluster["chief"] = [join_address(here, _own_port())]
     bypass_proxy(address for hosts in cluster.values() for address in hosts)
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(cluster), rpc_layer="grpc"
@@ -62,4 +68,4 @@ def own_server_port() -> int | None:
     if not context or not (server := context.get_server_def()):
         return None
     jobs = {job.name: job.tasks for job in server.cluster.job}
-    return int(jobs[server.job_name].get(server.task_index, "").rpartition(":")[2])
+    return port_of(jobs[server.job_name].get(server.task_index, ""))

@@ -4,17 +4,15 @@ import contextlib
 import os
 import resource
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
 from tfcluster.doctor.finding import Finding
+from tfcluster.system import cgroups
 
 _TASKS = 16
 _FILES = 1024  # a ps spends a quarter of them on shared memory, and two on each peer
 _MEMORY = 2e9  # forked, that many idle servers take 1.3 GB
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def check_open_files() -> Finding:
@@ -69,11 +67,6 @@ def check_memory() -> Finding:
 
 def _cgroup_limits(controller: str, limit: str, usage: str) -> Iterator[tuple[int, int]]:
     """The limit and the usage of this process's cgroup and each above it, where there is one."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers in ("", controller):  # version 2 names none
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
-                folder = _CGROUPS / controllers / group
-                with contextlib.suppress(OSError, ValueError):  # not there, or "max"
-                    yield int((folder / limit).read_text()), int((folder / usage).read_text())
+    for folder in cgroups.folders(controller):
+        with contextlib.suppress(OSError, ValueError):  # not there, or "max"
+            yield int((folder / limit).read_text()), int((folder / usage).read_text())

@@ -1,12 +1,13 @@
 """Who can reach a cluster, and what may come between its tasks."""
 
-import os
 import select
 import subprocess
 import sys
 
 from tfcluster.doctor.finding import Finding
+from tfcluster.system.addresses import port_of
 from tfcluster.system.loopback import confine, is_exposed
+from tfcluster.system.proxy import grpc_proxy
 
 _PATIENCE = 20.0
 _LISTENER = """
@@ -19,7 +20,7 @@ sys.stdin.read()
 
 def check_guard(addresses: dict[str, str]) -> Finding:
     """`addresses` are those of running servers, which should have guarded themselves."""
-    ports = {task: int(address.rpartition(":")[2]) for task, address in addresses.items()}
+    ports = {task: port_of(address) for task, address in addresses.items()}
     try:
         exposed = [task for task, port in ports.items() if is_exposed(port)]
         if not exposed and _can_guard_a_child():
@@ -51,10 +52,8 @@ def _can_guard_a_child() -> bool:
 
 def check_proxy(cluster_works: bool) -> Finding:
     """Never shows a variable's value, which may hold a password."""
-    names = ("grpc_proxy", "https_proxy", "http_proxy")  # gRPC uses the first that is set
-    name = next((name for name in names if name in os.environ), "")
-    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", "")).split(",")
-    if not os.environ.get(name):
+    name, exempt = grpc_proxy()
+    if not name:
         return Finding("ok", "No proxy applies to gRPC.")
     if {"127.0.0.1", "localhost"} <= {host.strip() for host in exempt}:
         return Finding("ok", f"{name} is set, and this host is exempt from it.")

@@ -23,6 +23,11 @@ def common_notices(spec: Spec, dropped: list[str]) -> list[str]:
         dropped += [f"jobs.{name}.{key}" for key in ("preload", "hosts") if getattr(job, key)]
         if job.gpus and job.gpus % 1:
             notices.append(f"jobs.{name}.gpus is rounded up, since a pod gets whole GPUs.")
+    if "ps" in spec.jobs and spec.jobs["ps"].restarts:
+        notices.append(
+            "A restarted ps has lost the shared variables, and a pod that starts later cannot "
+            "tell. If you use them, give the restarts to the cluster and not to the ps."
+        )
     if dropped:
         notices.append(f"These settings have no effect there: {', '.join(dropped)}.")
     return [*notices, OPEN_PORTS]

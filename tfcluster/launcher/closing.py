@@ -21,9 +21,13 @@ class Closing:
         self._loop, self._say = loop, say
         self._awaited = set(fleet.channels)
         self._clean = True
+        self.losses: list[str] = []
+        hosts = set(fleet.placement.values())
         self._receivers = {
-            host: Receiver(files / host, empty_folders=False) for host in self._awaited if files
+            host: Receiver(files / host, empty_folders=False) for host in hosts if files
         }
+        for host in hosts - self._awaited:
+            self._report(host, "it was lost")
         fleet.send(m.Release(return_files=files is not None))
         self._watch()
         if not self._awaited:
@@ -55,7 +59,11 @@ class Closing:
         if receiver := self._receivers.pop(host, None):
             receiver.close()
             if problem := problem or receiver.problem:
-                self._say(f"Warning: Not all that the tasks wrote on {host} came back: {problem}.")
+                self.losses.append(
+                    f"Not all that the tasks wrote on {host} came back: {problem}. Give "
+                    "ssh.workdir a folder there, which then keeps it."
+                )
+                self._say(f"Warning: {self.losses[-1]}")
             if receiver.files:
                 self._say(f"What the tasks wrote on {host} is in {receiver.folder}")
 

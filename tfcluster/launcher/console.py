@@ -7,9 +7,8 @@ from collections.abc import Iterable
 
 from tfcluster.launcher.lines import PATIENCE, LineBuffer, clean
 from tfcluster.launcher.outlet import Outlet, descriptor_writer, write_to_stdout
-from tfcluster.names import KEEPER_TASK, STATE_TASK
+from tfcluster.names import OWN_TASK_LABELS
 
-_LABELS = {KEEPER_TASK: "saver", STATE_TASK: "state"}
 _TASK_COLOURS = ("36", "32", "33", "35", "34", "96", "92", "93", "95", "94")
 _READER_PATIENCE = 5.0
 _REPORT_PATIENCE = 60.0
@@ -134,7 +133,7 @@ class Console:
 
     def _print(self, task: str, lines: str) -> None:
         if self._out and self._unsaid is None and (lines := clean(lines, self._out_colour)):
-            prefix, end = f"{_LABELS.get(task, task):{self._width}} | ", "\n"
+            prefix, end = f"{OWN_TASK_LABELS.get(task, task):{self._width}} | ", "\n"
             if self._out_colour:
                 prefix = f"\x1b[{self._colours.get(task, '2')}m{prefix}\x1b[0m"
                 end = "\x1b[0m\n" if "\x1b" in lines else end

@@ -14,17 +14,18 @@ from tfcluster.launcher.prompts import Prompts, Seat
 from tfcluster.launcher.run import Run
 from tfcluster.launcher.stacks import format_stacks
 from tfcluster.launcher.status import state_of_run, status_of_tasks
-from tfcluster.names import select_tasks
+from tfcluster.names import REMEMBERED_VISITORS, select_tasks
 from tfcluster.peers import PeerState
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.doorway import Doorway
 from tfcluster.protocol.framing import encode
-from tfcluster.system.loopback import all_on_loopback
+from tfcluster.system.addresses import (
+    all_on_loopback,
+)
 
 STATUS_FORMAT = 1
-_REMEMBERED_VISITORS = 1000
 
 
 class _Visit:
@@ -42,7 +43,7 @@ class Control:
         """`kind` says what launched it: "run", "up" or "launch"."""
         self._run, self._prompts, self._kind = run, prompts, kind
         self._visits: set[_Visit] = set()
-        self._departed: deque[m.News] = deque(maxlen=_REMEMBERED_VISITORS)
+        self._departed: deque[m.News] = deque(maxlen=REMEMBERED_VISITORS)
         self._began, self._launched_at = time.monotonic(), time.time()
         try:
             run.name, self._listener = directory.listen(run.spec.name)
@@ -124,7 +125,7 @@ class Control:
             "seconds": round(time.monotonic() - self._began, 1),
             "backend": run.spec.backend,
             "folder": str(run.folder.path) if run.folder and run.logs.folder else None,
-            "jobs": {name: job.replicas for name, job in run.spec.jobs.items()},
+            "jobs": run.spec.replicas,
             "cluster": run.layout.addresses,
             "reachable": run.has_visitors
             or run.spec.backend == "local"

@@ -25,6 +25,7 @@ from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.connection import Connection
 from tfcluster.spec import Spec
+from tfcluster.system.addresses import host_of, port_of
 
 _SETTLING_TIME = 1.0  # a command counts as ready once it runs, though it may be about to fail
 _LOOK_MS = 50
@@ -82,9 +83,8 @@ def _await_servers(spec: Spec, launcher: Connection) -> dict[str, Any]:
 
 
 def _listens(address: str) -> bool:
-    host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=1).close()
+        socket.create_connection((host_of(address), port_of(address)), timeout=1).close()
     except OSError:
         return False
     return True

@@ -107,8 +107,8 @@ class Fleet:
             if not isinstance(part, m.ListStrays):
                 part.tasks = own
             self.send_to(host, part)
-        if self._remote or not awaited:
-            patience = _ANSWER_PATIENCE if awaited else 0
+        if self._remote or not awaited or isinstance(question, (m.Survey, m.DumpStacks)):
+            patience = _ANSWER_PATIENCE * (1 if self._remote else 2) if awaited else 0
             request.timer = self._loop.later(patience, partial(self._conclude, number))
 
     def expect_silence(self) -> None:

@@ -20,7 +20,7 @@ from tfcluster.launcher.report import describe_aftermath, describe_memory, descr
 from tfcluster.launcher.run import Run
 from tfcluster.launcher.timelines import Tracer
 from tfcluster.launcher.tmux import Windows, check_tmux
-from tfcluster.names import list_tasks
+from tfcluster.names import list_jobs, list_tasks
 from tfcluster.protocol.messages import Interrupted, Ready, Signal
 from tfcluster.spec import Spec
 
@@ -103,7 +103,7 @@ def _suspend(run: Run) -> None:
 def _narrate(run: Run, folder: RunFolder, event: e.Event | e.Conclude) -> None:
     spec, roster = run.spec, run.supervisor.roster
     if isinstance(event, e.Begin):
-        jobs = ", ".join(f"{job.replicas} {name}" for name, job in spec.jobs.items())
+        jobs = list_jobs(spec.replicas)
         hosts = [*dict.fromkeys(task.host for task in roster if task.host)]
         where = f" on {list_tasks(hosts)}" if hosts else ""
         run.console.say(f"Starting {run.name} ({jobs}){where}. Logs: {_shortest(folder.logs)}")

@@ -25,8 +25,10 @@ from tfcluster.launcher.supervisor import Supervisor
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.spec import Spec
+from tfcluster.system.addresses import (
+    all_on_loopback,
+)
 from tfcluster.system.limits import allow_open_files
-from tfcluster.system.loopback import all_on_loopback
 
 _OPEN_PORTS = (
     "This cluster's TensorFlow ports have no authentication: whoever can reach its hosts can run "
@@ -73,6 +75,7 @@ class Run:
         self.has_visitors = has_visitors or until_closed or not spec.wait_for
         self.barriers = Barriers(self.loop, self.fleet.send_to, "")
         self._closing: Closing | None = None
+        self._in_copies = spec.backend == "ssh" and spec.ssh.copy and not spec.ssh.workdir
         self._warned: set[str] = set()
         self._alarm: Timer | None = None
         self._line_timer: Timer | None = None
@@ -98,6 +101,8 @@ class Run:
             raise self._refusal
         outcome = self.supervisor.outcome
         assert outcome is not None
+        if not outcome.exit_code and self._closing and self._closing.losses:
+            outcome = self.supervisor.outcome = Outcome("failed", 1, None, self._closing.losses[0])
         if self.folder and self.logs.folder:
             try:
                 self.folder.write_summary(outcome, self.supervisor.roster, time.monotonic() - began)
@@ -204,6 +209,8 @@ class Run:
                 self.logs.append(message.task, message.data)
                 self.console.show(message.task, message.data)
                 self._watch_lines()
+            case m.Interrupted() if self.spec.backend != "local":
+                self.dispatch(m.Interrupted(message.number, host))
             case m.Notice():
                 self.warn(message.text)
             case m.Opened() | m.Refused() | m.Dialed():
@@ -228,6 +235,8 @@ class Run:
         self.barriers = Barriers(self.loop, self.fleet.send_to, self.layout.logs)
         if not all_on_loopback(self.layout.addresses):
             self.warn(_OPEN_PORTS)
+        if self._in_copies and not self.folder:
+            self.warn("Files that the tasks write will not come back. Give `run_dir` to get them.")
         self.send(self.layout)
         self.dispatch(e.Begin())
 
@@ -258,9 +267,7 @@ class Run:
 
     def _finish(self) -> None:
         self._finished = self._opening.over = True
-        ssh = self.spec.ssh
-        temporary = self.spec.backend == "ssh" and ssh.copy and not ssh.workdir
-        files = self.folder.files if temporary and self.folder and self.logs.folder else None
+        files = self.folder.files if self._in_copies and self.folder and self.logs.folder else None
         self._closing = Closing(self.loop, self.fleet, files, self.console.say)
 
     def _on_lost(self, host: str, silent: bool) -> None:
@@ -274,7 +281,7 @@ class Run:
         elif self.spec.backend == "local":
             reason = (
                 f"The agent that ran this host's tasks was frozen for {self._silence:g} s, so it "
-                "was killed with them. If it was only slow, raise timeouts.heartbeat."
+                "was killed with them. If it was only slow, raise timeouts.sync."
             )
         else:
             reason = (

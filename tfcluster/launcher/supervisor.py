@@ -105,7 +105,7 @@ class Supervisor:
             case e.Inspected() if not self.outcome:
                 self._deadlines.on_stacks(event.number, event.stacks)
             case m.Interrupted():
-                self._on_interrupt(event.number)
+                self._on_interrupt(event.number, event.host)
             case e.Close():
                 self._on_close(event.at_once)
             case e.AgentLost():
@@ -269,15 +269,16 @@ class Supervisor:
         may_start_again = self._until_closed or self._spec.restarts
         return not may_start_again and all(task.done and task.now.cleared for task in tasks)
 
-    def _on_interrupt(self, number: int) -> None:
+    def _on_interrupt(self, number: int, host: str) -> None:
         if self._interrupted and number == signal.SIGINT:
             self._decide(e.Say("Killing every task."))
             self._stop().kill_all()
         elif not self._interrupted:
             self._interrupted = True
             again = " Press Ctrl-C again to kill them at once." if number == signal.SIGINT else ""
-            self._decide(e.Say(f"Got {signal_name(number)}. Stopping the tasks.{again}"))
-            headline = f"Interrupted by {signal_name(number)}."
+            what = signal_name(number) + (f" on {host}, which may be going down" if host else "")
+            self._decide(e.Say(f"Got {what}. Stopping the tasks.{again}"))
+            headline = f"Interrupted by {what}."
             self._end(Outcome("interrupted", 128 + number, headline=headline))
 
     def _on_close(self, at_once: bool) -> None:

@@ -16,8 +16,6 @@ import tempfile
 from tfcluster.protocol.connection import socket_address
 from tfcluster.system import linux
 
-_LONGEST_NAME = 60  # bytes, which leaves a socket's address room for the prefix and a number
-
 
 def address_of(name: str) -> str:
     return _prefix() + name
@@ -25,7 +23,6 @@ def address_of(name: str) -> str:
 
 def listen(wanted: str) -> tuple[str, socket.socket]:
     """Takes the name, or the first free one of NAME-2, NAME-3 and so on. Raises OSError."""
-    wanted = wanted.encode()[:_LONGEST_NAME].decode(errors="ignore")
     listener = socket.socket(socket.AF_UNIX)
     try:
         for name in itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2))):

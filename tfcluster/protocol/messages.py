@@ -284,6 +284,8 @@ class Interrupted(Message):
     """A signal asked for the run to stop."""
 
     number: int
+    host: str = ""
+    """Whose agent got it, if not the launcher or one on its machine."""
 
 
 @dataclass

@@ -3,8 +3,8 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tfcluster.errors import SpecError
@@ -42,13 +42,13 @@ def checked_host(name: str) -> str:
     return name
 
 
-def place_tasks(spec: Spec, allocation: Sequence[str] = ()) -> dict[str, str]:
-    """The host of each task. `allocation` stands in for the top-level `hosts`. Raises SpecError."""
+def place_tasks(spec: Spec) -> dict[str, str]:
+    """The host of each task. Raises SpecError."""
     if spec.backend == "local":
         return dict.fromkeys(spec.tasks, LOCAL_HOST)
     takers: dict[tuple[str, ...] | str, list[str]] = {}
     for name, job in spec.jobs.items():
-        if not (hosts := job.hosts or spec.hosts or tuple(allocation)):
+        if not (hosts := job.hosts or spec.hosts):
             raise SpecError(
                 f"backend: {spec.backend} has no host for {name}. Add `hosts: [a, b]`, or "
                 "`hosts:` with the path of a hostfile."
@@ -65,6 +65,12 @@ def place_tasks(spec: Spec, allocation: Sequence[str] = ()) -> dict[str, str]:
             )
     _check_ports(spec, placed)
     return {task: placed[task] for task in spec.tasks}
+
+
+def place_pinned(spec: Spec) -> dict[str, str]:
+    """The same for only those tasks that the spec gives hosts."""
+    jobs = {name: job for name, job in spec.jobs.items() if job.hosts or spec.hosts}
+    return place_tasks(replace(spec, jobs=jobs))
 
 
 def by_host(placed: dict[str, str]) -> dict[str, list[str]]:

@@ -119,6 +119,10 @@ class Spec:
     """What the user should hear once about how the spec was read."""
 
     @property
+    def replicas(self) -> dict[str, int]:
+        return {name: job.replicas for name, job in self.jobs.items()}
+
+    @property
     def tasks(self) -> list[str]:
         return [task_name(name, i) for name, job in self.jobs.items() for i in range(job.replicas)]
 

@@ -6,6 +6,7 @@ session on a server of the same process feeds and fetches without a copy. The ta
 will not do for this, since a strategy may need its port.
 """
 
+import errno
 import logging
 import os
 import socket
@@ -23,7 +24,8 @@ from tfcluster.sync.link import Array, Link, strings
 from tfcluster.sync.reclaiming import keep_reclaiming
 from tfcluster.sync.session import RELAY_TASK, Plan, Session, Step, device_of
 from tfcluster.sync.transport import BULK_BYTES, Cargo, GrpcTransport, batches
-from tfcluster.system.loopback import confine, is_loopback
+from tfcluster.system.addresses import host_of, is_loopback, join_address, port_of, source_towards
+from tfcluster.system.loopback import confine
 
 Dtypes = tuple[np.dtype[Any], ...]
 
@@ -115,22 +117,17 @@ class _Route:
 
 def _own_server(ps: str) -> str:
     """The address of a server in this process, on the interface that leads to the ps."""
-    host, _, port = ps.rpartition(":")
-    family, _, _, _, there = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
-    if is_loopback(str(there[0])):
-        here = "127.0.0.1"
-    else:
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(there)  # sends nothing, and only looks up the route
-            here = probe.getsockname()[0]
+    there = str(socket.getaddrinfo(host_of(ps), None, type=socket.SOCK_DGRAM)[0][4][0])
+    if not (here := "127.0.0.1" if is_loopback(there) else source_towards(there)):
+        raise OSError(errno.ENETUNREACH, f"there is no route to {ps}")
     with _starting:
         if (key := (os.getpid(), here)) not in _servers:
-            address = f"[{here}]:0" if ":" in here else f"{here}:0"
+            address = join_address(here, 0)
             config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
             _servers[key] = None
             server = tf.distribute.Server({"tfcluster": [address]}, config=config, start=False)
             if is_loopback(here):
-                confine(os.getpid(), int(server.target.rpartition(":")[2]))
+                confine(os.getpid(), port_of(server.target))
             server.start()
             keep_reclaiming()
             _servers[key] = server

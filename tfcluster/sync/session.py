@@ -1,4 +1,4 @@
-"""A TensorFlow session on a private graph. The only file that uses a private TensorFlow API."""
+"""A TensorFlow session on a private graph. Its prepared steps use a private API."""
 
 import ctypes
 from collections.abc import Callable, Sequence

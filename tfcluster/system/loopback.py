@@ -7,11 +7,11 @@ no privilege.
 
 import contextlib
 import errno
-import ipaddress
 import os
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 
+from tfcluster.system.addresses import is_loopback
 from tfcluster.system.linux import LINUX, copy_descriptor
 
 _SO_BINDTOIFINDEX = 62
@@ -26,19 +26,6 @@ def wildcard_socket() -> socket.socket:
         return socket.socket(socket.AF_INET)
     sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     return sock
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host.strip("[]").partition("%")[0])
-    except ValueError:
-        return host == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def all_on_loopback(cluster: Mapping[str, Iterable[str]]) -> bool:
-    """Whether no task has an address for other hosts, so that its ports can be closed to them."""
-    return all(is_loopback(at.rpartition(":")[0]) for job in cluster.values() for at in job)
 
 
 def is_exposed(port: int) -> bool:

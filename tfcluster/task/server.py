@@ -6,7 +6,11 @@ from typing import Any
 
 from tfcluster.errors import LaunchError
 from tfcluster.names import task_name
-from tfcluster.system.loopback import all_on_loopback, confine, refusal_warning
+from tfcluster.system.addresses import (
+    all_on_loopback,
+    port_of,
+)
+from tfcluster.system.loopback import confine, refusal_warning
 from tfcluster.system.proxy import bypass_proxy
 from tfcluster.task.identity import Identity
 
@@ -33,7 +37,7 @@ def start_server(identity: Identity, warn: Callable[[str], object]) -> Any:
         ) from None
     if all_on_loopback(identity.cluster):
         try:
-            confine(os.getpid(), int(address.rpartition(":")[2]))
+            confine(os.getpid(), port_of(address))
         except OSError as error:
             warn(refusal_warning(error))
     server.start()

@@ -11,6 +11,7 @@ import psutil
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import STATE_TASK, index_of, job_of, task_name
 from tfcluster.protocol.messages import NeedState
+from tfcluster.system.addresses import port_of
 from tfcluster.task.identity import Identity
 from tfcluster.task.link import Link
 
@@ -34,7 +35,7 @@ def find_state_servers(
     if chief == task_name(identity.job, identity.index):
         with contextlib.suppress(LaunchError):  # the script or its strategy has started one
             start_own()
-        atexit.register(_outstay_clients, int(address.rpartition(":")[2]))
+        atexit.register(_outstay_clients, port_of(address))
     return {chief: address}
 
 

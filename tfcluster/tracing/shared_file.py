@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tfcluster.errors import ClusterTimeout, TFClusterError
+from tfcluster.system.addresses import host_of, is_loopback
 from tfcluster.system.linux import LINUX
-from tfcluster.system.loopback import is_loopback
 from tfcluster.system.writing import writing
 from tfcluster.tracing.chrome import LAST_LINE
 from tfcluster.tracing.recorder import Recorder
@@ -45,7 +45,7 @@ def trace_into(
     addresses = sorted(at for job in cluster if job != "evaluator" for at in cluster[job])
     limit = max(MOST_EVENTS // max(len(addresses), 1), _FEWEST_EVENTS)
     own = Timeline(limit)
-    hosts = {address.rpartition(":")[0] for address in addresses}
+    hosts = {host_of(address) for address in addresses}
     if clock_offset is None and len(hosts) > 1 and not all(map(is_loopback, hosts)):
         own.note(task, "without the launcher, the clocks are only as close as the hosts keep them")
 

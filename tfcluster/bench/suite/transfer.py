@@ -15,6 +15,7 @@ from tfcluster.bench.result import Case, Metric, Result
 from tfcluster.bench.testbed import Options, Testbed
 from tfcluster.bench.timing import Pace, Timing, measure
 from tfcluster.bench.units import parameter
+from tfcluster.system.addresses import host_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -144,7 +145,7 @@ def _copy(task: Task, pace: Pace, length: int) -> Timing:
 
 def _listen(task: Task) -> tuple[str, int]:
     """Only on the address that the task has in the cluster."""
-    host = task.cluster_spec[task.job][task.index].rpartition(":")[0].strip("[]")
+    host = host_of(task.cluster_spec[task.job][task.index])
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = task.state["listener"] = socket.create_server((host, 0), family=family)
     listener.settimeout(_SOCKET_PATIENCE)

@@ -20,7 +20,7 @@ from tfcluster.launcher.logs import Logs
 from tfcluster.launcher.records import Outcome, signal_name
 from tfcluster.launcher.report import describe_aftermath, describe_outcome
 from tfcluster.launcher.supervisor import Supervisor
-from tfcluster.names import STATE_TASK, job_of, list_tasks
+from tfcluster.names import STATE_TASK, job_of, list_jobs, list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec
 from tfcluster.spec.model import Kubernetes
@@ -72,7 +72,7 @@ class Launcher:
         self._board = Board(self._server.target.removeprefix("grpc://"), self._pending)
 
     def run(self) -> int:
-        jobs = ", ".join(f"{job.replicas} {name}" for name, job in self._spec.jobs.items())
+        jobs = list_jobs(self._spec.replicas)
         say(f"Starting {self._spec.name} ({jobs}). {OPEN_PORTS}")
         began = time.monotonic()
         outcome = self._gather() or self._supervise()

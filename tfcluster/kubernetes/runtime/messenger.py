@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tfcluster.kubernetes.runtime.board import Board, Pace
 from tfcluster.kubernetes.runtime.orders import Order, Report
+from tfcluster.system.addresses import join_address
 
 _RETRY = 0.25
 _STEPS_A_SECOND = 500  # for all pods together
@@ -62,4 +63,4 @@ class Messenger:
         """The numeric address, since gRPC takes its time to look a missing name up again."""
         with socket.create_connection(self._place, self._heartbeat / 2) as connection:
             host, port = connection.getpeername()[:2]
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return join_address(host, port)
