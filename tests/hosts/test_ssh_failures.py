@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -181,3 +182,34 @@ def test_a_short_partition_does_no_harm(sshd, run_spec, tmp_path):
     sshd.network.heal()
     (tmp_path / "healed").touch()
     assert run.finish().lines_of("worker:1") == ["up", "up"]
+
+
+def test_a_firewall_that_admits_only_the_jobs_ports_is_enough(sshd, run_spec):
+    for host in sshd.hosts:
+        sshd.network.block(host, "5003-65535")
+    jobs = {"worker": {**STARTED["worker"], "ports": [5000, 5001, 5002]}}
+    run_spec(jobs, prefix=sshd.prefix, **sshd.settings()).finish()
+
+
+def test_a_host_whose_agent_is_told_to_stop_is_named(sshd, run_spec):
+    run = run_spec(WAITING, prefix=sshd.prefix, **sshd.settings())
+    run.expect(r"\| up", 3)
+    (task,) = [process for process in sshd.network["b"].processes() if process.name() == "sleep"]
+    task.parent().terminate()
+    assert "Got SIGTERM on b, which may be going down" in run.finish(143).screen
+
+
+def test_a_launcher_that_was_frozen_learns_why_its_hosts_left(sshd, run_spec):
+    run = run_spec(WAITING, prefix=sshd.prefix, timeouts={"heartbeat": 3}, **sshd.settings())
+    run.expect(r"\| up", 3)
+    run.process.send_signal(signal.SIGSTOP)
+    eventually(lambda: not any(map(sshd.strays, sshd.hosts)))
+    run.process.send_signal(signal.SIGCONT)
+    assert "If the launcher's program was paused" in run.finish(1).screen
+
+
+def test_a_run_whose_files_cannot_come_back_has_failed(sshd, run_spec, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/files").touch()
+    run = run_spec(STARTED, "--run-dir", "run", prefix=sshd.prefix, **sshd.settings(copy=True))
+    assert "Root cause: Not all that the tasks wrote on " in run.finish(1).screen

@@ -15,6 +15,7 @@ from tfcluster.protocol import messages as m
 from tfcluster.protocol.files import send_folder
 from tfcluster.protocol.loop import Loop
 from tfcluster.spec import Spec, by_host
+from tfcluster.system.addresses import join_address
 from tfcluster.system.linux import network_identity
 
 _SHORTEST_LOCAL_PATIENCE = 20.0  # a tiny `start` timeout should name tasks, and not the agent
@@ -96,8 +97,7 @@ class Opening:
             private = self._stays_on_loopback()
             for opened in self._opened.values():
                 at = "127.0.0.1" if private else opened.address
-                at = f"[{at}]" if ":" in at else at
-                self._addresses.update({t: f"{at}:{port}" for t, port in opened.ports.items()})
+                self._addresses.update({t: join_address(at, p) for t, p in opened.ports.items()})
             if not private:
                 self._dial()
                 return
@@ -113,14 +113,18 @@ class Opening:
         return not self._has_visitors or networks == {network_identity()}
 
     def _dial(self) -> None:
-        """Every host tries every host, and every port is tried from some other host."""
+        """Every host tries every host, and every job's port is tried from some other host.
+
+        The launcher's own tasks are left out: a spec cannot fix their ports, and may not need them.
+        """
         self._awaited = set(self._tasks)
         patience = min(_DIAL_PATIENCE, 0.8 * (self._deadline - time.monotonic()))
         count = len(self._tasks)
         everything = count == 1 or count * len(self._addresses) <= _ALL_PORTS_UP_TO
+        listed = by_host(self._agents.placement).values()
         for here, host in enumerate(self._tasks):
             targets: list[str] = []
-            for there, tasks in enumerate(self._tasks.values()):
+            for there, tasks in enumerate(listed):
                 turn = (here - there - 1) % count % len(tasks)
                 targets += tasks if everything else tasks[turn :: count - 1]
             addresses = {task: self._addresses[task] for task in targets}
