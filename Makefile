@@ -52,8 +52,8 @@ $(VERSIONS)/oldest/.ready: pyproject.toml
 	touch $@
 
 $(VERSIONS)/newest/.ready: pyproject.toml
-	$(NEWEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --upgrade
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python $(INSTALL)
 	touch $@
 
 $(VENV)/.ready: pyproject.toml

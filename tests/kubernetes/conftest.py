@@ -6,6 +6,9 @@ from click.testing import CliRunner
 
 from tfcluster.cli.render import render as render_command
 
+# Before 8.2, click keeps stderr apart only on request.
+APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}
+
 
 @pytest.fixture
 def render_text(tmp_path):
@@ -15,7 +18,7 @@ def render_text(tmp_path):
         path = tmp_path / "demo.yaml"
         path.write_text(spec if isinstance(spec, str) else json.dumps(spec))
         words = [str(path), "--to", to, *(options or ("--image", "team/train:1"))]
-        return CliRunner().invoke(render_command, words, catch_exceptions=False)
+        return CliRunner(**APART).invoke(render_command, words, catch_exceptions=False)
 
     return render
 
