@@ -118,9 +118,10 @@ class Catalog:
         limit = min(SILENCE, max(self._servers.timeout / 2, 3 * HEARTBEAT))
 
         def enlist(entry: Document) -> Document:
-            if "variable" in entry:
+            waiters = entry.get("waiters", [])
+            if "variable" in entry or bell.address in waiters:
                 return entry
-            return entry | {"waiters": sorted({*entry.get("waiters", ()), bell.address})}
+            return entry | {"waiters": [*waiters, bell.address]}
 
         def vacant() -> bool:
             return can_create and (

@@ -2,9 +2,14 @@
 
 Locks and the catalog of variables are rules over these documents. The rules run in the client, and
 a client holds nothing between two steps, so its death or pause never keeps others from a cell.
+
+One change cannot conflict, so that a crowd of waiters takes a step each: joining the end of a
+document's "waiters". The server adds a line to the text for that, and the next swap folds it in.
 """
 
 import json
+import random
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +18,15 @@ import tensorflow as tf
 from tfcluster.sync import graph
 from tfcluster.sync.graph import after, feed, raw
 from tfcluster.sync.lines import Line
-from tfcluster.sync.link import Link, ints, strings
+from tfcluster.sync.link import Link, ints, string, strings
 from tfcluster.sync.servers import Deadline, Servers
 from tfcluster.sync.session import Plan
 
 Document = dict[str, Any]
 """An empty one takes no room on the server."""
+
+_EAGER_TRIES = 2
+_LONGEST_PAUSE = 0.2
 
 
 class Cell:
@@ -41,21 +49,32 @@ class Cell:
     ) -> Document:
         """Replaces the document by `change(document)`, atomically, and returns the outcome.
 
-        `change` can be called again with a document that it has already changed. A right `guess`
-        at the present document saves a step.
+        `change` can be called again with a document that it has already changed. If all it does is
+        to add a waiter, that may go into a later document, which `change` then gets. A right
+        `guess` at the present document saves a step.
         """
 
         def work(line: Line) -> Document:
             seen = self._read(line) if guess is None else _spell(guess)
-            confirmed = guess is None
+            confirmed, start, conflicts = guess is None, time.monotonic(), 0
             while True:
-                wanted = _spell(change(_parse(seen)))
-                if wanted == seen and confirmed:
+                found = _parse(seen)
+                wanted, keys = change(found), ints(line.key, self._key)
+                if confirmed and wanted == found:
+                    return found
+                if confirmed and (waiter := _newcomer(found, wanted)):
+                    seen = self._link.run(line, (_append,), keys, string(b"\n" + waiter))[0]
+                    continue
+                text = _spell(wanted)
+                seen = self._link.run(line, (_swap,), keys, strings([seen, text]))[0]
+                if seen == text:
                     return _parse(seen)
-                keys, versions = ints(line.key, self._key), strings([seen, wanted])
-                seen, confirmed = self._link.run(line, (_swap,), keys, versions)[0], True
-                if seen == wanted:
-                    return _parse(seen)
+                conflicts, confirmed = conflicts + confirmed, True
+                # Of tasks that swap at once only one succeeds, so all would take n * n steps. But
+                # where there are waiters few swap, and a pause could cost a waiter its turn.
+                if conflicts >= _EAGER_TRIES and "waiters" not in found:
+                    time.sleep(random.uniform(0, min(time.monotonic() - start, _LONGEST_PAUSE)))
+                    seen = self._read(line)
 
         return self._servers.call(self._link, work, deadline)
 
@@ -77,7 +96,19 @@ def _spell(document: Document) -> bytes:
 
 
 def _parse(text: bytes) -> Document:
-    return dict(json.loads(text)) if text else {}
+    head, *joined = text.split(b"\n")
+    document = dict(json.loads(head)) if head else {}
+    for waiter in map(json.loads, joined):
+        if waiter not in document.setdefault("waiters", []):  # a step can be sent again
+            document["waiters"].append(waiter)
+    return document
+
+
+def _newcomer(before: Document, after: Document) -> bytes | None:
+    """The last waiter, if that is the whole difference."""
+    last = after.get("waiters", [])[-1:]
+    joins = last and after == before | {"waiters": before.get("waiters", []) + last}
+    return json.dumps(last[0]).encode() if joins else None
 
 
 def _read() -> Plan:
@@ -87,6 +118,19 @@ def _read() -> Plan:
 
 def _export() -> Plan:
     return [], [graph.texts().values()]
+
+
+def _append() -> Plan:
+    keys, addition = feed(tf.int64), feed(tf.string)
+    line, key = graph.unpack(keys, 2)
+    texts, outcome = graph.texts(), []
+
+    def append() -> list[graph.Tensor]:
+        outcome.append(tf.strings.join([texts.get(key), addition]))
+        return [texts.put(key, outcome[0])]
+
+    with after(graph.exclusive(graph.BRIEF, line, [addition], append)):
+        return [keys, addition], [raw.Identity(input=outcome[0])]
 
 
 def _swap() -> Plan:
