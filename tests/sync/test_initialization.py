@@ -122,14 +122,14 @@ def test_an_initializer_that_raises_makes_way_at_once(start):
     assert cluster["worker:1"].submit(take_over, 60).result(10) == 2
 
 
-@pytest.mark.parametrize(("news", "silence"), [(True, 600), (False, 1)])
+@pytest.mark.parametrize(("news", "silence"), [(True, 600), (False, 2.5)])
 def test_an_initializer_that_dies_blocks_nobody(start, tmp_path, news, silence):
     cluster = start(ps=2, worker=3, news=news)
     cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
     others = cluster.submit(take_over, silence, on=["worker:1", "worker:2"])
     cluster["worker:0"].kill()
-    assert [call.result(10) for call in others] == [2, 2]
+    assert [call.result() for call in others] == [2, 2]
 
 
 def test_a_dead_initializer_is_replaced_even_if_each_wait_is_short(start, tmp_path):

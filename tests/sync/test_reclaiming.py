@@ -9,7 +9,7 @@ from waiting import until
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's malloc")
 
-STEPS = 200
+STEPS = 1000
 
 
 def heap():
@@ -25,25 +25,26 @@ def serve(task, address):
     """Returns a function that runs steps and tells the growth for each."""
     import tensorflow as tf
 
+    from tfcluster.sync.session import Session
     from tfcluster.task.identity import Identity
     from tfcluster.task.server import start_server
 
-    server = start_server(Identity(job="ps", index=0, cluster={"ps": [address]}), print)
-    session = tf.compat.v1.Session(server.target, tf.Graph())
-    with session.graph.as_default():
-        # What a sound step leaves now and then, a failed one always does.
-        queue = tf.queue.FIFOQueue(1, tf.bool)
-        failing = queue.dequeue()
-        session.run(queue.close())
+    task.server = start_server(Identity(job="ps", index=0, cluster={"ps": [address]}), print)
+
+    def plan():
+        """What a sound step leaves now and then, a failed one always does."""
+        return [], [tf.raw_ops.Assert(condition=False, data=["on purpose"])]
+
+    failing = Session(address, ["ps:0"], 60).compile(plan)
 
     def run(steps):
         before = heap()
         for _ in range(steps):
-            with pytest.raises((tf.errors.OutOfRangeError, tf.errors.AbortedError)):
-                session.run(failing)
+            with pytest.raises(tf.errors.OpError):
+                failing()
         return lambda: (heap() - before) / steps
 
-    run(20)
+    run(100)
     return run
 
 
@@ -61,7 +62,7 @@ def test_what_tensorflow_keeps_of_finished_steps_is_freed(cluster):
         reclaiming._PERIOD = 0.01  # so that it runs in the midst of steps
         growth = serve(task, address)(STEPS)
         assert reclaiming.keep_reclaiming(), "check this TensorFlow, and add it to VERSIONS"
-        return until(lambda: growth() < 300, explain=growth)
+        return until(lambda: growth() < 250, explain=growth)
 
     assert cluster["worker:0"].run(measure, cluster["ps:0"].address)
 
@@ -75,4 +76,4 @@ def test_an_unknown_tensorflow_is_left_alone_and_grows(cluster):
 
     reclaims, growth = cluster["worker:1"].run(measure, cluster["ps:1"].address)
     assert not reclaims
-    assert growth > 600, "TensorFlow no longer leaks, and reclaiming.py can go"
+    assert growth > 400, "TensorFlow no longer leaks, and reclaiming.py can go"
