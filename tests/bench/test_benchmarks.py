@@ -16,7 +16,7 @@ def contenders(result, **wanted):
 
 
 def record_launches(monkeypatch):
-    launched, launch = [], testbed.launch_from
+    launched, launch = [], testbed.Testbed.launch
 
     def launch_and_record(*args, **kwargs):
         cluster = launch(*args, **kwargs)
@@ -24,7 +24,7 @@ def record_launches(monkeypatch):
         launched.append((cluster.spec, "libtcmalloc" in maps))
         return cluster
 
-    monkeypatch.setattr(testbed, "launch_from", launch_and_record)
+    monkeypatch.setattr(testbed.Testbed, "launch", launch_and_record)
     return launched
 
 
