@@ -56,9 +56,11 @@ $(VERSIONS)/newest/.ready: pyproject.toml
 	$(@D)/bin/python $(INSTALL)
 	touch $@
 
+# One import compiles what is used, which is a small part of what is installed.
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python $(INSTALL)
+	$(BIN)/python $(INSTALL) --no-compile
+	$(BIN)/python -c 'import tensorflow' 2>/dev/null
 	touch $@
 
 .venv-bench/.ready: benchmarks/requirements.txt

@@ -4,7 +4,14 @@ import textwrap
 
 import fake_nvml
 import pytest
+from effort import THOROUGH
 from programs import TFCLUSTER, Program
+
+
+def pytest_collection_modifyitems(config, items):
+    if not THOROUGH:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @pytest.fixture

@@ -58,6 +58,7 @@ def test_ps_takes_a_variable_smaller_than_the_number_of_shards(quick):
     assert [sorted(row.samples) for row in result.select(metric="bytes_per_ps")] == [[0, 4]] * 3
 
 
+@pytest.mark.thorough
 def test_ps_adds_the_stock_contenders_with_tcmalloc(quick, monkeypatch):
     if not ctypes.util.find_library("tcmalloc_minimal"):
         pytest.skip("tcmalloc is not installed")

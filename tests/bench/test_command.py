@@ -41,6 +41,7 @@ def test_a_run_writes_all_that_was_asked_for_and_leaves_no_process(program, tmp_
     assert "The others waited for" in screen
 
 
+@pytest.mark.thorough
 def test_a_spec_puts_the_tasks_on_other_hosts(program, tmp_path):
     with Sshd.running() as sshd:
         spec = {**sshd.settings(), "hosts": ["a"], "jobs": {"ps": 1, "worker": 1}}

@@ -9,6 +9,7 @@ import threading
 
 import psutil
 import pytest
+from effort import scaled
 from waiting import until
 
 import tfcluster
@@ -150,7 +151,7 @@ def test_ctrl_c_during_a_launch_leaves_nothing(run_python, tmp_path):
     assert owner.finish().screen == "left []\n"
 
 
-def test_200_launches_leak_nothing(tf_cluster_factory):
+def test_many_launches_leak_nothing(tf_cluster_factory):
     def holdings():
         gc.collect()
         me = psutil.Process()
@@ -173,7 +174,7 @@ def test_200_launches_leak_nothing(tf_cluster_factory):
 
     cycle(1)
     before = holdings()
-    for number in range(200):
+    for number in range(scaled(24, 200)):
         cycle(number)
     assert holdings() == before
 

@@ -3,15 +3,17 @@ import re
 import sys
 
 import pytest
+from effort import scaled
 from programs import ROOT, TFCLUSTER
 from waiting import until
 
 from tfcluster.launcher.lines import readable_lines
 from tfcluster.spec import load_spec
 
-# These two are the README's, and show tasks that import TensorFlow by themselves.
-FROM_THE_COMMAND_LINE = ["digits", "multi_worker"]
+# These show tasks that import TensorFlow by themselves. The first is `make demo`.
+FROM_THE_COMMAND_LINE = scaled(["digits"], ["digits", "multi_worker"])
 FROM_A_WARM_FORK_SERVER = ["one_script", "between_graph", "keras_sync", "keras_async", "embedding"]
+FROM_A_WARM_FORK_SERVER += ["multi_worker"]
 
 
 @pytest.fixture

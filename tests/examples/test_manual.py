@@ -22,7 +22,6 @@ x, y, loss = np.ones((8, 2), "float32"), np.ones((8, 1), "float32"), 0.5
 model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 load_weights, gradient, append_to_report = lambda: np.ones(3), np.negative, lambda: None
-train_step = lambda *_: model(x)
 task.variable("something to save", 0)
 """
 
@@ -43,7 +42,7 @@ def run_fragment(task, text):
 def test_python_snippets_run(text, tf_cluster_factory, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tfcluster, "launch", tf_cluster_factory)  # which spares each an import
-    if not text.startswith(("import ", "from ")):
+    if "current_task()" in text or not text.startswith(("import ", "from ")):
         with tf_cluster_factory(ps=1, worker=2) as cluster:
             cluster.run(run_fragment, text, timeout=200)
     elif "connect(" in text:

@@ -8,6 +8,7 @@ import tempfile
 
 import psutil
 import pytest
+from effort import scaled
 from waiting import until
 
 COUNTS = """
@@ -48,7 +49,7 @@ def test_breakpoints_take_turns_on_the_launchers_terminal(shell, script):
     assert shell("logs", shell.name, "worker:1") == "first WORKER:1!\nsecond WORKER:1!\n"
 
 
-@pytest.mark.parametrize("via", ["auto", "server"])
+@pytest.mark.parametrize("via", scaled(["auto"], ["auto", "server"]))
 def test_timeouts_are_held_at_a_prompt_and_go_on_after_it(shell, script, via):
     command = script(f"""
         import tfcluster

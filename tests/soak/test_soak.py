@@ -15,7 +15,7 @@ from waiting import until
 
 from tfcluster.protocol import directory
 
-QUICK = [3, 4, 8, 19, 20]  # over ssh, the launcher, the warden, the ledger, and a ps
+QUICK = [3, 4, 8, 19]  # over ssh, the launcher, the warden, and the ledger
 CUT_OFF = "network", "freeze"
 HOST = {"agent", "warden", "ssh", "network"}
 

@@ -16,6 +16,7 @@ import time
 import cloudpickle
 import numpy as np
 import pytest
+from effort import scaled
 from waiting import PATIENCE, until
 
 from tfcluster.errors import BarrierBroken, BarrierTimeout, ClusterTimeout
@@ -48,7 +49,7 @@ def names(count):
 
 
 class BarrierContract:
-    ROUNDS = 10_000
+    ROUNDS = scaled(1000, 10_000)
 
     @pytest.fixture(autouse=True)
     def _send_functions_whole(self):

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import psutil
 import pytest
+from effort import scaled
 from sync.chaos import acknowledgements, kill_and_pause_writers
 from sync.harness import inject_aborts, outcome
 from waiting import until
@@ -48,15 +49,17 @@ def open_ones(task, size=1_000_000):
     task.v.assign(1)
 
 
-@pytest.mark.parametrize("ps", [1, 2])
+@pytest.mark.parametrize("ps", scaled([2], [1, 2]))
 @pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
 def test_every_dtype_and_shape_matches_numpy(start, ps, windows):
+    dtypes = scaled(DTYPES[windows::2], DTYPES)
+
     def compare(task):
         from tfcluster.sync import layout
 
         forbid_slow_feeds()
         layout.BLOCK_BYTES, dice = 700_000, np.random.default_rng(0)
-        for number, dtype in enumerate(DTYPES):
+        for number, dtype in enumerate(dtypes):
             for shape in SHAPES[number % 2 :: 2]:
                 first, second = (dice.integers(0, 9, shape).astype(dtype) for _ in range(2))
                 variable = task.variable(f"{dtype} {shape}", shape=shape, dtype=dtype)
@@ -200,7 +203,7 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         return value
 
     cluster = start(ps=2, worker=4, windows=windows)
-    kill_and_pause_writers(cluster, write, read, tmp_path, kills=6, seed=1, within=0.03)
+    kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(2, 6), seed=1, within=0.03)
 
 
 def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path):

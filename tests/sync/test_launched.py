@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+from effort import scaled
 from sync.barrier_contract import BarrierContract
 from waiting import until
 
@@ -17,7 +18,7 @@ class TestLaunchedCarriers(BarrierContract):
     def workers(self, tf_cluster_factory, via):
         clusters = []
         if via == "server":
-            self.ROUNDS = 1000  # plain servers run the full count
+            self.ROUNDS = scaled(300, 1000)  # plain servers run the full count
 
         def start(count):
             clusters.append(tf_cluster_factory(worker={"replicas": count, "server": False}))

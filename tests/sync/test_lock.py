@@ -2,6 +2,7 @@ import threading
 import time
 
 import pytest
+from effort import scaled
 from sync.harness import inject_aborts, outcome
 from waiting import until
 
@@ -36,6 +37,8 @@ def line_up(cluster, name):
 
 @pytest.mark.parametrize("aborts", [None, "before", "after"])
 def test_tasks_and_their_threads_exclude_each_other(start, aborts):
+    turns = scaled(8, 25)
+
     def count(task):
         if aborts:
             from tfcluster.sync import bells
@@ -46,7 +49,7 @@ def test_tasks_and_their_threads_exclude_each_other(start, aborts):
         total, lock = task.variable("total", 0), task.lock("l")
 
         def loop():
-            for _ in range(25):
+            for _ in range(turns):
                 with lock:
                     total.assign(total.read() + 1)
 
@@ -58,7 +61,7 @@ def test_tasks_and_their_threads_exclude_each_other(start, aborts):
         task.barrier("counted").wait()
         return total.read()
 
-    assert start(worker=3).run(count) == [150] * 3
+    assert start(worker=3).run(count) == [6 * turns] * 3
 
 
 def test_waiters_are_woken_in_their_order(start):

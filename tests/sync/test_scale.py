@@ -3,6 +3,7 @@ import math
 import numpy as np
 import psutil
 import pytest
+from effort import scaled
 from sync.harness import run_plan
 
 from tfcluster.sync import layout
@@ -46,6 +47,7 @@ def test_bytes_per_server_balance_with_many_small_variables(start):
         assert max(held) <= 1.1 * min(held)
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(psutil.virtual_memory().total < 14e9, reason="needs about 10 GB of memory")
 def test_a_variable_of_three_gigabytes_on_one_server(start):
     rows = 750_000
@@ -88,6 +90,6 @@ def test_ever_new_names_leave_nothing_on_the_server(start):
     cluster = start(ps=2, worker=1)
     cluster.run(churn, 0, 400)
     (count,), memory = cluster.run(entries), cluster["ps:0"].memory
-    cluster.run(churn, 400, 1000)
+    cluster.run(churn, 400, scaled(200, 1000))
     assert cluster.run(entries)[0] <= count + 6
     assert cluster["ps:0"].memory - memory < 3e6

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from effort import scaled
 from sync.harness import Cluster, Task, inject_aborts, outcome, shrink_blocks, use_session_run
 
 from tfcluster.sync import SharedState
@@ -67,16 +68,18 @@ def compare_with_numpy(task, shapes, dtypes, seed, operations):
     return len(task.state.variables())
 
 
-@pytest.mark.parametrize("ps", [1, 3])
+@pytest.mark.parametrize("ps", scaled([3], [1, 3]))
 def test_random_operations_on_any_shape_match_numpy(start, ps):
     shapes = [(), (0,), (0, 3), (4, 0), (1,), (5, 2), (17,), (200,), (50, 2, 2), (1, 190), (3, 61)]
-    arguments = shapes, ["int32"] * len(shapes), ps, 30
+    arguments = shapes, ["int32"] * len(shapes), ps, scaled(12, 30)
     assert start(ps=ps, worker=1).run(compare_with_numpy, *arguments) == [2 * len(shapes)]
 
 
 def test_every_dtype_matches_numpy(start):
+    dtypes = scaled(["bool", "uint8", "bfloat16", "complex64"], DTYPES)
+
     def each_dtype(task):
-        for dtype in DTYPES:
+        for dtype in dtypes:
             # Compiling gets slower as a graph grows, and no real task uses every dtype.
             state = SharedState(task.state.servers, task.name)
             shapes = [(), (2, 2), (300 // np.dtype(dtype).itemsize, 1)]
@@ -85,7 +88,7 @@ def test_every_dtype_matches_numpy(start):
         return count
 
     (call,) = start(worker=1).submit(each_dtype)
-    assert call.result(200) == 6 * len(DTYPES)
+    assert call.result(200) == 6 * len(dtypes)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

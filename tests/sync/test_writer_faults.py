@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from effort import scaled
 from sync.chaos import acknowledgements, kill_and_pause_writers
 from sync.harness import outcome, run_plan, use_session_run
 from waiting import until
@@ -192,4 +193,4 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         return int(values[-1][0])
 
     cluster = start(ps=ps, worker=4, news=False)
-    kill_and_pause_writers(cluster, write, read, tmp_path, kills=8, seed=ps, within=0.01)
+    kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(3, 8), seed=ps, within=0.01)
