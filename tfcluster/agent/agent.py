@@ -1,6 +1,7 @@
 """Carries out the launcher's orders on this host, and passes on what the tasks say."""
 
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -65,7 +66,7 @@ class Agent:
         signal.set_wakeup_fd(loop.wake_fd, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: loop.post(self._tasks.reap))
         for number in STOP_SIGNALS:
-            tell = partial(self._launcher.send, m.Interrupted(number))
+            tell = partial(self._on_stop_signal, number, os.getppid())
             signal.signal(number, lambda *_, tell=tell: loop.post(tell))
         loop.on_readable(warden_gone, loop.stop)
         self._is_remote = owner is None
@@ -83,6 +84,11 @@ class Agent:
         finally:
             self._board.close()
             self._site.release()
+
+    def _on_stop_signal(self, number: int, warden: int) -> None:
+        # The kernel sends HUP to a paused agent whose warden dies. That is a loss, and no request.
+        if os.getppid() == warden:
+            self._launcher.send(m.Interrupted(number))
 
     def _on_silence(self) -> None:
         # If the launcher was only paused, it finds this when it goes on, and quotes it.

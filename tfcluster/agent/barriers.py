@@ -17,23 +17,21 @@ class Barriers:
     def __init__(self, loop: Loop, launcher: Channel, own: Iterable[str], logs: str) -> None:
         self.rounds = Rounds(loop, _answer, logs)
         self._launcher, self._own = launcher, set(own)
-        # A number spares each arrival the list of members. None marks a group of this host.
-        self._groups: dict[tuple[str, ...], int | None] = {}
+        # A number spares each arrival the list of members.
+        self._groups: dict[tuple[str, ...], int] = {}
+        self._last: dict[int, tuple[list[str] | None, int]] = {}
         self._passed_on: dict[int, Line] = {}
         self._own_members: dict[int, int] = {}
         self._waiting: dict[int, tuple[str, int]] = {}
 
     def on_arrival(self, line: Line, arrival: Arrive) -> None:
-        members = tuple(arrival.members)
-        group = self._groups.get(members, -1)
-        if group == -1:
-            group = None if self._own.issuperset(members) else len(self._groups)
-            self._groups[members] = group
-            if group is not None:
-                self._own_members[group] = len(self._own.intersection(members))
-                self._launcher.send(Group(group, arrival.members))
-        if group is None:
-            self.rounds.arrive((arrival.barrier, members), arrival.members, line, arrival)
+        # A repeated message is the same object, so a loop need not walk the names each time.
+        members, group = self._last.get(line.number, (None, 0))
+        if members is not arrival.members:
+            group = self._number(arrival.members)
+            self._last[line.number] = arrival.members, group
+        if self._own_members[group] == len(arrival.members):
+            self.rounds.arrive((arrival.barrier, group), arrival.members, line, arrival)
             return
         self._passed_on[line.number] = line
         times = arrival.timeout, arrival.remind_after
@@ -54,9 +52,18 @@ class Barriers:
 
     def on_hangup(self, line: Line) -> None:
         self.rounds.withdraw(line.task, line)
+        self._last.pop(line.number, None)
         self._waiting.pop(line.number, None)
         if self._passed_on.pop(line.number, None):
             self._launcher.send(Leave(line.task, line.number))
+
+    def _number(self, members: list[str]) -> int:
+        group = self._groups.setdefault(tuple(members), len(self._groups))
+        if group not in self._own_members:
+            self._own_members[group] = sum(member in self._own for member in members)
+            if self._own_members[group] < len(members):
+                self._launcher.send(Group(group, members))
+        return group
 
 
 def _answer(lines: list[Line], buffers: list[bytes]) -> None:

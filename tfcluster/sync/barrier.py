@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 from tfcluster.errors import BarrierBroken, BarrierTimeout, TFClusterError
@@ -38,6 +39,20 @@ class Carrier(Protocol):
         """
 
 
+class _Members(tuple[str, ...]):
+    """Hashes once. If each wait walked all names, a round would cost their number squared."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> Any:
+        return tuple, (list(self),)  # in another process the names hash otherwise
+
+
 class Barrier:
     """A reusable meeting point of `members`, as seen from `task`."""
 
@@ -50,7 +65,7 @@ class Barrier:
         default_timeout: float,
     ) -> None:
         self.name = checked_name("barrier", name)
-        self.members = tuple(dict.fromkeys(members))
+        self.members: tuple[str, ...] = _Members(dict.fromkeys(members))
         if task not in self.members:
             raise ValueError(
                 f'{task} cannot wait at barrier "{name}", whose members are '
