@@ -25,9 +25,7 @@ from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.silence import Silence
-from tfcluster.system.addresses import (
-    all_on_loopback,
-)
+from tfcluster.system.addresses import all_on_loopback
 from tfcluster.system.linux import open_process
 from tfcluster.system.processes import describe, is_alive
 

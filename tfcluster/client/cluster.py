@@ -21,9 +21,7 @@ from tfcluster.launcher.report import describe_failure, describe_outcome
 from tfcluster.launcher.run import Run
 from tfcluster.names import job_of, list_jobs, list_tasks, select_tasks
 from tfcluster.protocol.messages import ListStrays
-from tfcluster.system.addresses import (
-    all_on_loopback,
-)
+from tfcluster.system.addresses import all_on_loopback
 
 T = TypeVar("T")
 Group = str | Iterable[str]

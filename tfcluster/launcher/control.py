@@ -21,9 +21,7 @@ from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.doorway import Doorway
 from tfcluster.protocol.framing import encode
-from tfcluster.system.addresses import (
-    all_on_loopback,
-)
+from tfcluster.system.addresses import all_on_loopback
 
 STATUS_FORMAT = 1
 

@@ -25,9 +25,7 @@ from tfcluster.launcher.supervisor import Supervisor
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.spec import Spec
-from tfcluster.system.addresses import (
-    all_on_loopback,
-)
+from tfcluster.system.addresses import all_on_loopback
 from tfcluster.system.limits import allow_open_files
 
 _OPEN_PORTS = (

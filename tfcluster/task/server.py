@@ -6,10 +6,7 @@ from typing import Any
 
 from tfcluster.errors import LaunchError
 from tfcluster.names import task_name
-from tfcluster.system.addresses import (
-    all_on_loopback,
-    port_of,
-)
+from tfcluster.system.addresses import all_on_loopback, port_of
 from tfcluster.system.loopback import confine, refusal_warning
 from tfcluster.system.proxy import bypass_proxy
 from tfcluster.task.identity import Identity
