@@ -247,6 +247,13 @@ def run_plan(task, plan, *feeds):
     )
 
 
+def read_lock(task, name):
+    from tfcluster.sync.lock_queue import Edit, edit_queue
+
+    servers = task.state._open().servers
+    return edit_queue(servers, name, Edit(b"no such front"), lambda _: None, servers.deadline())
+
+
 def _is_stopped(thread):
     try:
         return psutil.Process(thread).status() == psutil.STATUS_STOPPED

@@ -1,39 +1,33 @@
 """Many that come at once must not take more steps each than a few do."""
 
 import threading
-from collections import Counter
 
 import pytest
-from sync.harness import inject_aborts
+from sync.harness import inject_aborts, read_lock
 from waiting import until
 
 CROWD = 24
 
 
-def count_writes(task):
-    """A waiter's look at an unchanged document is no write."""
+def record_edits():
+    """What each step on a lock is fed: the old front, the new one, and the addition."""
     from tfcluster.sync.link import Link
 
-    run, writes = Link.run, Counter()
+    run, edits = Link.run, []
 
-    def counted(link, line, program, *feeds):
-        kind = program[0].__name__
-        writes[kind] += kind == "_append" or (kind == "_swap" and feeds[1][0] != feeds[1][1])
+    def recorded(link, line, program, *feeds):
+        if program[0].__name__ == "_edit":
+            edits.append(tuple(feeds[1]))
         return run(link, line, program, *feeds)
 
-    Link.run = counted
-    return writes
+    Link.run = recorded
+    return edits
 
 
 def queue_up(task, resent):
-    from tfcluster.sync.cells import Cell
-    from tfcluster.sync.lines import key_of
-
     if resent:
         inject_aborts("after")
     gate, order = threading.Barrier(CROWD), []
-    servers = task.state._open().servers
-    cell = Cell(servers, key_of("lock", "crowded"))
 
     def enter():
         gate.wait()
@@ -41,20 +35,22 @@ def queue_up(task, resent):
             order.append(threading.get_ident())
 
     def waiters():
-        return cell.read(servers.deadline())["waiters"]
+        return list(read_lock(task, "crowded").waiters())
 
     threads = [threading.Thread(target=enter) for _ in range(CROWD)]
     with task.lock("crowded"):
-        writes = count_writes(task)
+        edits = record_edits()
         for thread in threads:
             thread.start()
         until(lambda: len(waiters()) >= CROWD)
-        queued, steps = len(waiters()), writes.total()
+        queued, joins = len(waiters()), sum(bool(tail) for _, _, tail in edits)
     for thread in threads:
         thread.join()
-    return queued, steps, len(set(order)), cell.read_text(servers.deadline())
+    # The most is the free first line, a waiter that is passed over, and the one behind it.
+    assert max(part.count(b"\n") for edit in edits for part in edit) <= 3
+    return queued, joins, len(set(order)), read_lock(task, "crowded").text
 
 
 @pytest.mark.parametrize("resent", [False, True])
-def test_each_joins_the_queue_of_a_lock_in_two_steps(start, resent):
-    assert start(worker=1).run(queue_up, resent) == [(CROWD, 2 * CROWD, CROWD, b"")]
+def test_each_joins_a_locks_queue_in_one_step_and_no_step_carries_the_queue(start, resent):
+    assert start(worker=1).run(queue_up, resent) == [(CROWD, CROWD, CROWD, b"")]

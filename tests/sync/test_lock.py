@@ -3,7 +3,7 @@ import time
 
 import pytest
 from effort import scaled
-from sync.harness import inject_aborts, outcome
+from sync.harness import inject_aborts, outcome, read_lock
 from waiting import until
 
 from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
@@ -20,12 +20,7 @@ def release(task):
 
 
 def queue(task):
-    from tfcluster.sync.cells import Cell
-    from tfcluster.sync.lines import key_of
-
-    servers = task.state._open().servers
-    lock = Cell(servers, key_of("lock", "l")).read(servers.deadline())
-    return [waiter["task"] for waiter in lock.get("waiters", ())]
+    return [waiter.task for waiter in read_lock(task, "l").waiters()]
 
 
 def line_up(cluster, name):
@@ -85,6 +80,19 @@ def test_a_timeout_names_the_holder_and_leaves_the_queue(start):
     assert cluster["worker:0"].run(queue) == []
 
 
+def test_a_waiter_leaves_from_the_middle_and_the_dead_leave_nothing(start):
+    cluster = start(worker=4)
+    cluster["worker:0"].run(take)
+    _, middle, _ = (line_up(cluster, f"worker:{index}") for index in (1, 2, 3))
+    cluster["worker:2"].interrupt()
+    assert isinstance(middle.result(), KeyboardInterrupt)
+    assert cluster["worker:0"].run(queue) == ["worker:1", "worker:3"]
+    cluster["worker:1"].kill()
+    cluster["worker:3"].kill()
+    cluster["worker:0"].run(release)
+    assert cluster["worker:0"].run(lambda task: read_lock(task, "l").text) == b""
+
+
 def test_a_dead_holders_lock_passes_to_exactly_one_waiter(start):
     cluster = start(worker=4)
     cluster["worker:3"].run(take)
@@ -119,6 +127,19 @@ def test_a_waiter_that_is_frozen_or_dead_is_passed_over(start, fault):
     getattr(cluster["worker:1"], fault)()
     cluster["worker:0"].run(release)
     assert behind.result(5) == "worker:2"
+
+
+def test_a_waiter_that_was_passed_over_joins_again(start):
+    cluster = start(worker=3)
+    cluster["worker:0"].run(take)
+    frozen, behind = line_up(cluster, "worker:1"), line_up(cluster, "worker:2")
+    cluster["worker:1"].pause()
+    cluster["worker:0"].run(release)
+    assert behind.result() == "worker:2"
+    cluster["worker:1"].resume()
+    until(lambda: cluster["worker:0"].run(queue) == ["worker:1"])
+    cluster["worker:2"].run(release)
+    assert frozen.result() == "worker:1"
 
 
 def test_ctrl_c_ends_a_wait_and_leaves_the_queue(start):

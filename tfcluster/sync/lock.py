@@ -1,7 +1,7 @@
 """Mutual exclusion across tasks.
 
-A lock is a document that names its holder and lists its waiters in order. It is never handed over:
-a waiter takes it, so that one which died or froze while waiting cannot become its holder.
+A lock is never handed over: a waiter takes it, so that one which died or froze while waiting cannot
+become its holder.
 """
 
 import logging
@@ -10,14 +10,14 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from types import TracebackType
 
 from tfcluster.errors import ClusterTimeout, TFClusterError
 from tfcluster.sync import barrier
 from tfcluster.sync.activity import Waiting
 from tfcluster.sync.bells import RECHECK, Bell, Bells
-from tfcluster.sync.cells import Cell, Document
-from tfcluster.sync.lines import key_of
+from tfcluster.sync.lock_queue import NOBODY, Edit, Entry, Queue, edit_queue
 from tfcluster.sync.servers import Deadline, Servers
 from tfcluster.tracing import spans
 
@@ -90,16 +90,14 @@ class _Claim:
 
     def __init__(self, locks: Locks, name: str) -> None:
         self._servers, self._bells, self._name = locks.servers, locks.bells, name
-        self._cell = Cell(self._servers, key_of("lock", name))
-        self._id = secrets.token_hex(8)
-        self._me = {"id": self._id, "task": self._servers.task, "attempt": self._servers.attempt}
+        self._me = Entry(secrets.token_hex(8), self._servers.task, self._servers.attempt, "")
         self.taken = 0
-        self._seen: Document = {}
-        self._overdue: Document | None = None
+        self._overdue: Entry | None = None
 
     def acquire(self, deadline: Deadline) -> None:
         bell = self._bells.take(deadline)
         try:
+            self._me = self._me._replace(bell=bell.address)
             with spans.span("lock", self._name), Waiting("lock", self._name) as waiting:
                 self._contend(bell, deadline, waiting)
             self.taken = time.time_ns()
@@ -108,28 +106,25 @@ class _Claim:
 
     def withdraw(self, deadline: Deadline) -> None:
         """Gives up the lock, or the place in its queue."""
-
-        def leave(lock: Document) -> Document:
-            holder = lock.get("holder")
-            return _document(None if holder == self._me else holder, self._others(lock))
-
-        lock = self._cell.update(leave, deadline, self._seen)
-        if lock and not lock["holder"]:
-            self._bells.ring([lock["waiters"][0]["bell"]])
+        release = Edit(self._me.line, NOBODY)
+        queue = edit_queue(self._servers, self._name, release, self._leave, deadline)
+        if not queue.holder and (front := next(queue.waiters(), None)):
+            self._bells.ring([front.bell])
 
     def _contend(self, bell: Bell, deadline: Deadline, waiting: Waiting) -> None:
         warned = False
-        free: Document | None = None
+        free: Entry | None = None
         free_since = 0.0
+        guess = Edit(tail=self._me.line)  # where nobody wants the lock, that is the holder's line
         while True:
             last_try = deadline.left <= 0
-            lock = self._cell.update(lambda lock: self._step(lock, bell), deadline, self._seen)
-            self._seen, holder = lock, lock["holder"]
+            queue = edit_queue(self._servers, self._name, guess, self._advance, deadline)
+            guess, holder = Edit(NOBODY + self._me.line, self._me.line), queue.holder
             if holder == self._me:
                 return
-            waiting.on([holder["task"]] if holder else [])
+            waiting.on([holder.task] if holder else [])
             if not holder:
-                turn = lock["waiters"][0]
+                turn = next(queue.waiters())
                 if turn != free:
                     free, free_since = turn, time.monotonic()
                 if time.monotonic() - free_since >= _COURTESY:
@@ -139,39 +134,39 @@ class _Claim:
                 continue
             free = self._overdue = None
             if last_try:
-                raise self._timeout_error(holder, deadline.waited)
+                raise self._timeout_error(holder.task, deadline.waited)
             if not warned and deadline.waited >= barrier.SLOW_WAIT:
                 warned = True
                 _log.warning(
                     'Lock "%s" has been awaited for over %.0f s. %s holds it.',
-                    *(self._name, deadline.waited, holder["task"]),
+                    *(self._name, deadline.waited, holder.task),
                 )
             self._bells.wait(bell, deadline.nap(RECHECK), partial(self._is_dead, holder))
 
-    def _step(self, lock: Document, bell: Bell) -> Document:
-        holder = lock.get("holder")
-        if holder == self._me:
-            return lock
-        if holder and self._is_dead(holder):
-            holder = None
-        waiters = [each for each in lock.get("waiters", ()) if not self._is_dead(each)]
-        if not holder and waiters and waiters[0] == self._overdue:
-            del waiters[0]
-        if all(each["id"] != self._id for each in waiters):
-            waiters.append({**self._me, "bell": bell.address})
-        if not holder and waiters[0]["id"] == self._id:
-            return _document(self._me, waiters[1:])
-        return _document(holder, waiters)
+    def _advance(self, queue: Queue) -> Edit | None:
+        """Clears the front of those who have no more claim, and takes the lock if it is next."""
+        me, holder = self._me, queue.holder
+        if holder == me:
+            return None
+        if not queue.through(me):  # it was passed over
+            return Edit(tail=me.line)
+        if holder and not self._is_dead(holder):
+            return None
+        front = next(w for w in queue.waiters() if w != self._overdue and not self._is_dead(w))
+        edit = Edit(queue.through(front), me.line if front == me else NOBODY + front.line)
+        return None if edit.old == edit.new else edit
 
-    def _others(self, lock: Document) -> list[Document]:
-        waiters = lock.get("waiters", ())
-        return [each for each in waiters if each["id"] != self._id and not self._is_dead(each)]
+    def _leave(self, queue: Queue) -> Edit | None:
+        if mine := queue.through(self._me):
+            return Edit(mine, mine.removesuffix(self._me.line) or NOBODY)
+        if not queue.holder and (dead := [*takewhile(self._is_dead, queue.waiters())]):
+            return Edit(queue.through(dead[-1]), NOBODY)
+        return None
 
-    def _is_dead(self, claim: Document) -> bool:
-        return claim["id"] != self._id and self._servers.has_died(claim["task"], claim["attempt"])
+    def _is_dead(self, entry: Entry) -> bool:
+        return entry != self._me and self._servers.has_died(entry.task, entry.attempt)
 
-    def _timeout_error(self, holder: Document, waited: float) -> ClusterTimeout:
-        task = holder["task"]
+    def _timeout_error(self, task: str, waited: float) -> ClusterTimeout:
         who = f"another thread or process named {task}" if task == self._servers.task else task
         log = self._servers.peers[task].log
         return ClusterTimeout(
@@ -179,7 +174,3 @@ class _Claim:
             f"timeout, or check on {task}: only the launcher can free a dead task's lock."
             + (f" Log: {log}" if log else "")
         )
-
-
-def _document(holder: Document | None, waiters: list[Document]) -> Document:
-    return {"holder": holder, "waiters": waiters} if holder or waiters else {}
