@@ -123,7 +123,7 @@ def test_the_stage_of_a_writer_that_stopped_is_freed(start, tmp_path, fault):
     assert other.run(open_huge) == [0]
 
 
-def test_a_cancelled_waiter_lets_nobody_into_a_section(start):
+def test_a_cancelled_waiter_lets_nobody_into_a_section_not_even_its_holders_resend(start):
     def scenario(task):
         import tensorflow as tf
 
@@ -141,6 +141,10 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section(start):
             key = graph.feed(tf.int64)
             return [key], [graph.exclusive(graph.BRIEF, key, [], body)]
 
+        def resend():
+            key = graph.feed(tf.int64)
+            return [key], [graph.exclusive(graph.BRIEF, key, [], lambda: [tf.no_op()])]
+
         def let_go():
             return [], [tf.raw_ops.QueueEnqueueV2(handle=latch(), components=[True])]
 
@@ -156,6 +160,9 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section(start):
             waiter()
         # This is TensorFlow's fault: the mutex is free now, although its holder still runs.
         until(lambda: outcome(task, lambda _: waiter()) == [], 5)
+        again = Session(task.state.servers["ps:0"], ["ps:0"], 60).compile(resend)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=graph.BUSY):
+            again(ints(1))
 
         adder = threading.Thread(target=task.small.assign_add, args=[1])
         adder.start()
@@ -164,6 +171,33 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section(start):
         run_plan(task, let_go)
         adder.join()
         return during, int(task.small.read())
+
+    assert start(worker=1).run(scenario) == [(0, 1)]
+
+
+def test_a_kernel_that_fails_in_a_section_does_not_keep_it(start):
+    def scenario(task):
+        import tensorflow as tf
+
+        from tfcluster.sync import graph
+        from tfcluster.sync.failures import StepFailed
+        from tfcluster.sync.link import ints
+
+        def fail():
+            def body():
+                return [tf.raw_ops.Assert(condition=False, data=["on purpose"])]
+
+            key = graph.feed(tf.int64)
+            return [key], [graph.exclusive(graph.BRIEF, key, [], body)]
+
+        def work(line):
+            servers.home.run(line, (fail,), ints(line.key))
+
+        open_both(task)
+        servers = task.state._open().servers
+        with pytest.raises(StepFailed, match="on purpose"):
+            servers.call(servers.home, work, servers.deadline())
+        return int(task.small.fetch_add(1)), int(task.small.read())
 
     assert start(worker=1).run(scenario) == [(0, 1)]
 

@@ -1,7 +1,7 @@
 """Small JSON documents on a server, changed by compare-and-swap.
 
-Locks and the catalog of variables are rules over these documents. The rules run in the client, and
-a client holds nothing between two steps, so its death or pause never keeps others from a cell.
+The catalog of variables is a set of rules over these documents. The rules run in the client, and a
+client holds nothing between two steps, so its death or pause never keeps others from a cell.
 
 One change cannot conflict, so that a crowd of waiters takes a step each: joining the end of a
 document's "waiters". The server adds a line to the text for that, and the next swap folds it in.
@@ -71,7 +71,7 @@ class Cell:
                     return _parse(seen)
                 conflicts, confirmed = conflicts + confirmed, True
                 # Of tasks that swap at once only one succeeds, so all would take n * n steps. But
-                # where there are waiters few swap, and a pause could cost a waiter its turn.
+                # where there are waiters few swap, and a pause would keep them all waiting.
                 if conflicts >= _EAGER_TRIES and "waiters" not in found:
                     time.sleep(random.uniform(0, min(time.monotonic() - start, _LONGEST_PAUSE)))
                     seen = self._read(line)
@@ -117,7 +117,7 @@ def _read() -> Plan:
 
 
 def _export() -> Plan:
-    return [], [graph.texts().values()]
+    return [], [graph.texts().export()[1]]
 
 
 def _append() -> Plan:

@@ -89,11 +89,11 @@ class Table:
     def size(self) -> Tensor:
         return raw.LookupTableSizeV2(table_handle=self._handle)
 
-    def values(self) -> Tensor:
+    def export(self) -> tuple[Tensor, Tensor]:
         exported = raw.LookupTableExportV2(
             table_handle=self._handle, Tkeys=tf.int64, Tvalues=self._dtype
         )
-        return exported.values
+        return exported.keys, exported.values
 
 
 def texts() -> Table:
@@ -117,23 +117,32 @@ def exclusive(
     """Runs `body` alone in a section of the server, once every one of `inputs` has come.
 
     The mutex alone is not enough: when a step that waits for it is cancelled, TensorFlow marks it
-    free although another step holds it. So a step also signs in under the key of its `line`, and
-    if it is not the only one there it does nothing and fails with BUSY, to be tried again.
+    free although another step holds it. So a step also signs in, and if it is not the only one
+    there it does nothing and fails with BUSY, to be tried again. Its key is drawn on the server,
+    since a step that is sent again can meet its own first try. `line` is for `sign_out`.
     """
     present, one = occupants(section), tf.constant(1, tf.int64)
     with after(line, *inputs):
         lock = mutex(section)
     with after(lock):
-        signed_in = present.put(line, line)
+        visit = raw.RandomUniformInt(shape=raw.Shape(input=line), minval=one, maxval=tf.int64.max)
+    signed_in = present.put(visit, line)
     with after(signed_in):
         alone = raw.Equal(x=present.size(), y=one)
     with after(when(alone, body)):
-        signed_out = present.remove(line)
+        signed_out = present.remove(visit)
     with after(signed_out):
         released = raw.ConsumeMutexLock(mutex_lock=lock)
     message = tf.constant(BUSY)
     with after(released):
         return raw.Assert(condition=alone, data=[message])
+
+
+def sign_out(section: str, line: Tensor) -> Tensor:
+    """Frees a section in which a step of `line` was left by a kernel's error."""
+    present = occupants(section)
+    visits, lines = present.export()
+    return present.remove(tf.gather_nd(visits, tf.where(tf.equal(lines, line))))
 
 
 def once(

@@ -200,4 +200,4 @@ def _model_handle() -> Plan:
 
 def _sign_out() -> Plan:
     key = graph.feed(tf.int64)
-    return [key], [graph.occupants(section).remove(key) for section in (graph.BRIEF, graph.BULK)]
+    return [key], [graph.sign_out(section, key) for section in (graph.BRIEF, graph.BULK)]
