@@ -1,6 +1,7 @@
 """A server that tfcluster starts does not grow with the steps that it has run."""
 
 import ctypes
+import os
 import platform
 
 import pytest
@@ -50,7 +51,7 @@ def serve(task, address):
 
 @pytest.fixture(scope="module")
 def cluster():
-    cluster = Cluster(ps=2, start_servers=False)
+    cluster = Cluster(ps=3, worker=3, start_servers=False)
     yield cluster
     cluster.close()
 
@@ -67,13 +68,17 @@ def test_what_tensorflow_keeps_of_finished_steps_is_freed(cluster):
     assert cluster["worker:0"].run(measure, cluster["ps:0"].address)
 
 
-def test_an_unknown_tensorflow_is_left_alone_and_grows(cluster):
+@pytest.mark.parametrize("index", [1, 2], ids=["unknown version", "switched off"])
+def test_a_tensorflow_that_is_left_alone_grows(cluster, index):
     def measure(task, address):
         from tfcluster.sync import reclaiming
 
-        reclaiming.VERSIONS = (1, 0), (1, 15)
+        if task.index == 1:
+            reclaiming.VERSIONS = (1, 0), (1, 15)
+        else:
+            os.environ["NO_TFCLUSTER_RECLAIM"] = "1"
         return reclaiming.keep_reclaiming(), serve(task, address)(STEPS)()
 
-    reclaims, growth = cluster["worker:1"].run(measure, cluster["ps:1"].address)
+    reclaims, growth = cluster[f"worker:{index}"].run(measure, cluster[f"ps:{index}"].address)
     assert not reclaims
     assert growth > 400, "TensorFlow no longer leaks, and reclaiming.py can go"

@@ -25,6 +25,7 @@ import tensorflow as tf
 VERSIONS = (2, 16), (2, 22)
 """The first and the last TensorFlow whose objects are known to lie as below."""
 
+_SWITCH = "NO_TFCLUSTER_RECLAIM"  # for a build of one's own, whose objects may lie otherwise
 _PERIOD = 2.0
 _WORD = 8
 _LIST = "_ZN10tensorflow15LocalRendezvous16aborted_rendezs_E"
@@ -38,6 +39,8 @@ _starting = threading.Lock()
 
 def keep_reclaiming() -> bool:
     """For a process that hosts a server. False where it cannot be done, and the server grows."""
+    if os.environ.get(_SWITCH):
+        return False
     with _starting:
         return _start(os.getpid())
 
