@@ -174,6 +174,13 @@ def test_a_low_limit_on_open_files_is_raised_or_named(run_spec, tmp_path):
     assert "Raise `ulimit -n`" in run_spec(jobs, prefix=["prlimit", "--nofile=64"]).finish(1).screen
 
 
+@pytest.mark.parametrize("limit", [6, 8, 11])
+def test_too_few_open_files_to_begin_with_are_named(run_spec, limit):
+    run = run_spec({"worker": {"command": "true"}}, prefix=["prlimit", f"--nofile={limit}"])
+    assert "`ulimit -n`" in run.finish(1).screen
+    assert "Traceback" not in run.screen
+
+
 @pytest.mark.parametrize(
     ("malloc", "inherited", "tuned"),
     [("auto", {}, True), ("system", {}, False), ("auto", {"MALLOC_ARENA_MAX": "2"}, False)],

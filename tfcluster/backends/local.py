@@ -36,7 +36,10 @@ class LocalAgent:
             )
         except OSError as error:
             self.socket.close()
-            raise LaunchError(f"The agent for this host could not start: {error}") from None
+            raise LaunchError(
+                f"The agent for this host could not start: {error}. Check `ulimit -n` and "
+                "`ulimit -u`."
+            ) from None
         finally:
             theirs.close()
 

@@ -1,5 +1,6 @@
 """The `tfcluster` command. Commands import what they need as they run, so --help is quick."""
 
+import errno
 import importlib
 import pkgutil
 import sys
@@ -34,3 +35,7 @@ def main() -> None:
     except TFClusterError as error:
         click.echo(f"tfcluster: {error}", err=True)
         sys.exit(2 if isinstance(error, SpecError) else 1)
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        sys.exit(f"tfcluster: {error.strerror}. Raise `ulimit -n`.")
