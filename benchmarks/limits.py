@@ -6,7 +6,7 @@ Each figure is the cost of one unit of work at the largest size, over that at th
 """
 
 import argparse
-import sys
+import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,8 +15,10 @@ from functools import partial
 import psutil
 
 import tfcluster
-from benchmarks.figure import Figure, seconds
+from benchmarks.figure import Figure, in_turns, seconds
+from benchmarks.runner import run_groups
 from tfcluster.backends.local import AgentPool
+from tfcluster.bench import stock
 from tfcluster.client.launching import launch_from
 
 TASKS = 8, 16, 32, 64
@@ -24,7 +26,8 @@ VARIABLES = 1_250, 2_500, 5_000, 10_000
 OPERATIONS = 250_000, 500_000, 750_000, 1_000_000
 
 _SLACK = 1.5  # for noise and caches. At eight times the size, a square law would show as 8
-_ROUNDS = 50
+_TURNS, _ROUNDS = 3, 50
+_REFERENCE = "bare TensorFlow addition"  # shows what a crowd of processes costs this machine
 
 Costs = dict[str, float]
 """By a name that ends in its unit."""
@@ -87,12 +90,20 @@ def _with_tasks(agents: AgentPool, count: int) -> Costs:
     with launch_from(agents, ps=1, worker=count - 1, echo=False) as cluster:
         costs = {"start ms": (time.perf_counter() - start) * 1e3}
         costs["first use ms"] = seconds(partial(cluster.run, _open_counter)) * 1e3
-        for name, step in _STEPS.items():
+        cluster.run(_open_bare_counter)
+        for step in _STEPS.values():
             cluster.run(_repeat, step, 1)
-            costs[f"{name} us"] = seconds(partial(cluster.run, _repeat, step, _ROUNDS)) * 1e6
-            costs[f"{name} us"] /= _ROUNDS
+        scale = count / (count - 1) / _ROUNDS * 1e6  # the ps takes no steps of its own
+
+        def time_each() -> Costs:
+            return {
+                f"{name} us": seconds(partial(cluster.run, _repeat, step, _ROUNDS)) * scale
+                for name, step in _STEPS.items()
+            }
+
+        costs |= in_turns(_TURNS, time_each)
         (total,) = cluster.run(lambda task: int(task.state["counter"].read()), on="worker:0")
-        assert total == (count - 1) * (_ROUNDS + 1), "an addition was lost or doubled"
+        assert total == (count - 1) * (_TURNS * _ROUNDS + 1), "an addition was lost or doubled"
         costs["memory MB"] = sum(_private_bytes(task.pid) for task in cluster) / 1e6
         costs["stop ms"] = seconds(cluster.close) * 1e3
     return costs
@@ -100,6 +111,23 @@ def _with_tasks(agents: AgentPool, count: int) -> Costs:
 
 def _open_counter(task: tfcluster.Task) -> None:
     task.state["counter"] = task.variable("counter", 0)
+
+
+def _open_bare_counter(task: tfcluster.Task) -> None:
+    import tensorflow as tf
+
+    config = tf.compat.v1.ConfigProto(device_filters=["/job:ps"])
+    with tf.Graph().as_default(), tf.device(stock.ps_device(0)):
+        variable = stock.zeros("bare", ())
+        add = stock.add(variable, 1)
+        session = tf.compat.v1.Session(f"grpc://{task.cluster_spec['ps'][0]}", config=config)
+    session.run(variable.initializer)
+
+    def bare() -> None:
+        with contextlib.suppress(tf.errors.AbortedError):  # "received twice"
+            session.run(add)
+
+    task.state["bare"] = bare
 
 
 def _take_lock(task: tfcluster.Task) -> None:
@@ -112,6 +140,7 @@ _STEPS: dict[str, Callable[[tfcluster.Task], object]] = {
     "server barrier": lambda task: task.barrier("server", via="server").wait(),
     "addition": lambda task: task.state["counter"].assign_add(1),
     "lock": _take_lock,
+    _REFERENCE: lambda task: task.state["bare"](),
 }
 
 
@@ -160,23 +189,16 @@ def _growth(unit_of_work: str, costs: Mapping[int, Costs]) -> Iterator[Figure]:
         each = ", ".join(f"{found[label]:.3g}" for found in costs.values())
         title = f"{name} per {unit_of_work}, {last:,} / {first:,}"
         growth = costs[last][label] / costs[first][label]
-        yield Figure(title, growth, "x", f"{each} {unit}", at_most=_SLACK)
+        yield Figure(
+            title, growth, "x", f"{each} {unit}", at_most=None if name == _REFERENCE else _SLACK
+        )
 
 
 def main() -> None:
     groups = {each.__name__: each for each in (tasks, variables, operations)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.limits")
     parser.add_argument("--shrink", type=int, default=1, metavar="N", help="divide the sizes by N")
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(groups)}; default: all")
-    options = parser.parse_args()
-    if unknown := set(options.groups) - set(groups):
-        parser.error(f"no such group: {', '.join(unknown)}")
-    missed = 0
-    for name in options.groups or groups:
-        for figure in groups[name](options.shrink):
-            print(figure, flush=True)
-            missed += figure.missed
-    sys.exit(f"{missed} targets were missed." if missed else 0)
+    run_groups(parser, groups, lambda options: options.shrink)
 
 
 if __name__ == "__main__":

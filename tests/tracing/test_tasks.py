@@ -249,10 +249,10 @@ def test_a_task_tells_what_each_of_its_threads_waits_for(cluster):
 
 def test_a_call_on_a_frozen_server_shows_as_a_wait(cluster):
     def read(task):
-        thread = threading.Thread(target=task.state["variable"].read, name="reader")
+        thread = threading.Thread(target=task.state["variable"].read)
         thread.start()
         (wait,) = until(current_waits)
-        return wait.kind, wait.tasks, wait.thread
+        return wait.kind, wait.tasks
 
     def open_(task):
         task.state["variable"] = task.variable("split", shape=[100_000], dtype="float32")
@@ -260,7 +260,7 @@ def test_a_call_on_a_frozen_server_shows_as_a_wait(cluster):
     cluster.run(open_, on="worker:0")
     cluster["ps:1"].pause()
     try:
-        assert cluster.run(read, on="worker:0") == [("server", ("ps:0", "ps:1"), "reader")]
+        assert cluster.run(read, on="worker:0") == [("server", ("ps:0", "ps:1"))]
     finally:
         cluster["ps:1"].resume()
 

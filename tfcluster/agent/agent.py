@@ -17,7 +17,7 @@ from tfcluster.agent.output import OutputPipes
 from tfcluster.agent.prompts import Prompts
 from tfcluster.agent.site import Site
 from tfcluster.agent.stacks import Stacks
-from tfcluster.agent.survey import Findings, Surveys
+from tfcluster.agent.survey import Findings, Surveys, add_agents_view
 from tfcluster.agent.switchboard import Line, Switchboard
 from tfcluster.agent.tasks import Tasks
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR
@@ -239,13 +239,7 @@ class Agent:
             self._reply(request, {})
 
     def _report(self, request: int, findings: Findings) -> None:
-        waits = self._barriers.rounds.waits()
-        for task, seen in findings.items():
-            seen["waiting_for"] += waits.get(task, ())
-            gpus = self._plans[task].env.get("TFCLUSTER_GPUS") if task in self._plans else None
-            seen["gpus"] = gpus.split(",") if gpus else []
-            if task in self._open_calls:
-                seen.setdefault("state", "running" if self._open_calls[task] else "idle")
+        add_agents_view(findings, self._barriers.rounds.waits(), self._plans, self._open_calls)
         self._reply(request, findings)
 
     def _reply(self, request: int, answers: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ import psutil
 from tfcluster.agent.switchboard import Switchboard
 from tfcluster.agent.tasks import Tasks
 from tfcluster.protocol.loop import Loop
-from tfcluster.protocol.messages import Doing, Inquire
+from tfcluster.protocol.messages import Doing, Inquire, Plan
 from tfcluster.system.processes import cpu_seconds, is_paused
 
 _SPAN = 0.4  # over which the use of the processor is measured, and in which tasks may answer
@@ -68,3 +68,18 @@ class Surveys:
         if any(map(is_paused, group)):
             seen["state"] = "paused"
         return seen
+
+
+def add_agents_view(
+    findings: Findings,
+    barrier_waits: dict[str, list[str]],
+    plans: dict[str, Plan],
+    open_calls: dict[str, int],
+) -> None:
+    """Adds what neither the processes nor the tasks themselves can tell."""
+    for task, seen in findings.items():
+        seen["waiting_for"] += barrier_waits.get(task, ())
+        gpus = plans[task].env.get("TFCLUSTER_GPUS") if task in plans else None
+        seen["gpus"] = gpus.split(",") if gpus else []
+        if task in open_calls:
+            seen.setdefault("state", "running" if open_calls[task] else "idle")

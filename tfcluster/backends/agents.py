@@ -9,6 +9,9 @@ from tfcluster.protocol.loop import Loop
 class Agents(Protocol):
     placement: dict[str, str]
     """The host of each task of the spec."""
+    is_remote: bool
+    silence: float
+    """The seconds after which a host that says nothing counts as lost."""
 
     def start(
         self,
@@ -24,6 +27,9 @@ class Agents(Protocol):
 
     def explain_loss(self, host: str) -> str:
         """Why the connection to a host's agent may have ended."""
+
+    def explain_silence(self) -> str:
+        """What became of a host that was dropped, and what to do."""
 
     def interruption(self) -> str | None:
         """Why a scheduler is ending the run, if one is. Its signals would pass for failures."""

@@ -5,11 +5,12 @@ from tfcluster.backends.local import AgentPool, LocalAgents
 from tfcluster.backends.remote import RemoteAgents
 from tfcluster.backends.slurm import Srun
 from tfcluster.backends.ssh import OpenSsh
-from tfcluster.spec import Spec, place_tasks
+from tfcluster.spec import Spec
 
 
 def agents_for(spec: Spec, pool: AgentPool) -> Agents:
     """Starts nothing. Raises SpecError or LaunchError if the back end cannot be used."""
     if spec.backend == "local":
-        return LocalAgents(place_tasks(spec), pool)
-    return RemoteAgents(OpenSsh(spec) if spec.backend == "ssh" else Srun(spec))
+        return LocalAgents(spec, pool)
+    way = OpenSsh(spec) if spec.backend == "ssh" else Srun(spec)
+    return RemoteAgents(way, spec.timeouts.heartbeat)

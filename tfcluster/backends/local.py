@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tfcluster.errors import LaunchError
 from tfcluster.protocol.loop import Loop
-from tfcluster.spec import LOCAL_HOST
+from tfcluster.spec import LOCAL_HOST, Spec, place_tasks
 from tfcluster.system.orphans import kill_orphans
 
 _EXIT_PATIENCE = 3.0
@@ -93,8 +93,12 @@ class AgentPool:
 class LocalAgents:
     """The one agent of a run on this machine."""
 
-    def __init__(self, placement: dict[str, str], pool: AgentPool) -> None:
-        self.placement, self._pool = placement, pool
+    is_remote = False
+
+    def __init__(self, spec: Spec, pool: AgentPool) -> None:
+        self.placement, self._pool = place_tasks(spec), pool
+        # On one machine only a frozen agent is silent. A spell of swapping must not look so.
+        self.silence = max(spec.timeouts.heartbeat, spec.timeouts.sync)
         self._agent: LocalAgent | None = None
 
     def start(
@@ -114,6 +118,12 @@ class LocalAgents:
         return (
             "The agent that ran this host's tasks was killed or crashed, and they ended with "
             "it. If nobody killed it, the system probably ran out of memory: see `dmesg`."
+        )
+
+    def explain_silence(self) -> str:
+        return (
+            f"The agent that ran this host's tasks was frozen for {self.silence:g} s, so it was "
+            "killed with them. If it was only slow, raise timeouts.sync."
         )
 
     def interruption(self) -> str | None:

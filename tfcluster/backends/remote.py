@@ -125,8 +125,10 @@ class _Client:
 
 
 class RemoteAgents:
-    def __init__(self, way: Way) -> None:
-        self.placement = way.placement
+    is_remote = True
+
+    def __init__(self, way: Way, silence: float) -> None:
+        self.placement, self.silence = way.placement, silence
         self._way = way
         self._queue = deque((host, 1) for host in dict.fromkeys(way.placement.values()))
         self._clients: dict[str, _Client] = {}
@@ -159,6 +161,12 @@ class RemoteAgents:
         client.wait(time.monotonic() + 0.2)  # for its last words
         advice = "Check whether it went down, or ran out of memory (`dmesg`)."
         return f"The connection to its agent has ended. {advice}{_quoted(client.errors)}"
+
+    def explain_silence(self) -> str:
+        return (
+            f"It has been silent for {self.silence:g} s: it is down or cut off, and its tasks end "
+            "themselves. Check on it. If it was only slow, raise timeouts.heartbeat."
+        )
 
     def interruption(self) -> str | None:
         return self._way.interruption()

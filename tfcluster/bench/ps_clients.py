@@ -66,13 +66,9 @@ class SharedClient(Client):
         servers = {task_name("ps", index): at for index, at in enumerate(self._addresses)}
         state = SharedState(servers, self.task.name)
         try:
-            layout = state.variables()[_NAME]
+            return list(state.held_bytes().values())
         finally:
             state.close()
-        return [
-            sum(4 * len(block.rows) * len(block.columns) for block in layout.blocks_on(index))
-            for index in range(len(servers))
-        ]
 
 
 class _StockClient(Client):

@@ -3,7 +3,6 @@
 import click
 
 from tfcluster.cli import completion
-from tfcluster.cli.inspecting import write_out
 from tfcluster.errors import ClusterTimeout, LaunchError, TFClusterError
 
 _BREAK_PATIENCE = 20.0
@@ -19,14 +18,14 @@ _LOG_INTERVAL = 0.1
 def debug(name: str, task: str, wait: bool) -> None:
     """Break into pdb in a task. `c`, `q` or Ctrl-D lets it go on."""
     from tfcluster.client.control import Control
-    from tfcluster.client.following import Follower
+    from tfcluster.client.following import Follower, write_out
     from tfcluster.launcher.terminal import Terminal
     from tfcluster.protocol import messages as m
     from tfcluster.protocol.channel import Channel
     from tfcluster.protocol.loop import Loop
 
     loop, problems = Loop(), list[TFClusterError]()
-    follower = Follower({}, write_out)
+    follower = Follower({})
 
     def fail(error: TFClusterError) -> None:
         problems.append(error)
@@ -43,7 +42,7 @@ def debug(name: str, task: str, wait: bool) -> None:
         match message:
             case m.Response() if wait:
                 deadline.cancel()
-                follower = Follower(message.values["logs"], write_out)
+                follower = Follower(message.values["logs"])
                 follow()
             case m.Stopped():
                 deadline.cancel()

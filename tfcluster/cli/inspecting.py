@@ -2,17 +2,10 @@
 
 import contextlib
 import json
-import os
-import sys
-from typing import TYPE_CHECKING
 
 import click
 
 from tfcluster.cli import completion, options
-from tfcluster.errors import SpecError
-
-if TYPE_CHECKING:
-    from tfcluster.client.control import Control
 
 _WATCH_PAUSE_MS = 600
 _FOLLOW_PAUSE_MS = 100
@@ -51,17 +44,17 @@ def status(name: str, as_json: bool, watch: bool) -> None:
 def logs(name: str, task: str, follow: bool) -> None:
     """Print the output of a task, a job or all. After a run, that of its last one here."""
     from tfcluster.client.control import Control, NotRunning
-    from tfcluster.client.following import Follower
+    from tfcluster.client.following import Follower, paths_of_last_run, paths_once_started
 
     with contextlib.ExitStack() as stack:
         try:
             control = stack.enter_context(Control(name))
-            paths = _paths_once_started(control, task)
+            paths = paths_once_started(control, task)
         except NotRunning:
-            paths, follow = _paths_of_last_run(name, task), False
+            paths, follow = paths_of_last_run(name, task), False
             if not paths:
                 raise
-        follower = stack.enter_context(contextlib.closing(Follower(paths, write_out)))
+        follower = stack.enter_context(contextlib.closing(Follower(paths)))
         follower.catch_up()
         while follow:
             follow = not control.connection.wait(_FOLLOW_PAUSE_MS)
@@ -77,36 +70,6 @@ def stacks(name: str, task: str) -> None:
 
     with Control(name) as control:
         click.echo(control.ask("stacks", task)["stacks"])
-
-
-def write_out(data: bytes) -> None:
-    try:
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:  # as under `| head`
-        os._exit(0)
-
-
-def _paths_once_started(control: "Control", task: str) -> dict[str, str]:
-    while not (about := control.ask("describe", task))["cluster"]:
-        control.connection.wait(_FOLLOW_PAUSE_MS)  # the launcher's own deadline ends this
-    return dict(about["logs"])
-
-
-def _paths_of_last_run(name: str, wanted: str) -> dict[str, str]:
-    from tfcluster.client.control import last_run
-
-    folder = last_run(name)
-    files = [path.stem.rpartition("-") for path in folder.glob("logs/*-*.log")] if folder else []
-    tasks = sorted((job, int(index)) for job, _, index in files if index.isdecimal())
-    paths = {
-        f"{job}:{index}": f"{folder}/logs/{job}-{index}.log"
-        for job, index in tasks
-        if wanted in ("", job, f"{job}:{index}")
-    }
-    if tasks and not paths:
-        raise SpecError(f'{folder} has no log of "{wanted}". A task is named like "worker:0".')
-    return paths
 
 
 COMMANDS = [status, logs, stacks]

@@ -1,19 +1,23 @@
-"""Reads tasks' logs as they grow. They are read from the files, so a slow reader loses nothing."""
+"""Prints tasks' logs as they grow. They come from the files, so a slow reader loses nothing."""
 
 import contextlib
-from collections.abc import Callable
+import os
+import sys
 from typing import IO
 
+from tfcluster.client.control import Control, last_run
+from tfcluster.errors import SpecError
 from tfcluster.launcher.lines import LineBuffer, clean
 
 _CHUNK = 1 << 16
+_START_PAUSE_MS = 100
 
 
 class Follower:
     """One task's log is passed on as it is. Several are cut into lines under their names."""
 
-    def __init__(self, paths: dict[str, str], write: Callable[[bytes], object]) -> None:
-        self._paths, self._write = paths, write
+    def __init__(self, paths: dict[str, str]) -> None:
+        self._paths = paths
         self._files: dict[str, IO[bytes]] = {}
         self._lines = {task: LineBuffer() for task in paths} if len(paths) > 1 else {}
         self._width = max(map(len, paths), default=0)
@@ -27,7 +31,7 @@ class Follower:
                 if self._lines:
                     self._show(task, self._lines[task].feed(data))
                 else:
-                    self._write(data)
+                    write_out(data)
                 if len(data) < _CHUNK:
                     break
 
@@ -39,4 +43,32 @@ class Follower:
 
     def _show(self, task: str, text: str) -> None:
         lines = clean(text).split("\n")[:-1]
-        self._write("".join(f"{task:{self._width}} | {line}\n" for line in lines).encode())
+        write_out("".join(f"{task:{self._width}} | {line}\n" for line in lines).encode())
+
+
+def write_out(data: bytes) -> None:
+    try:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # as under `| head`
+        os._exit(0)
+
+
+def paths_once_started(control: Control, task: str) -> dict[str, str]:
+    while not (about := control.ask("describe", task))["cluster"]:
+        control.connection.wait(_START_PAUSE_MS)  # the launcher's own deadline ends this
+    return dict(about["logs"])
+
+
+def paths_of_last_run(name: str, wanted: str) -> dict[str, str]:
+    folder = last_run(name)
+    files = [path.stem.rpartition("-") for path in folder.glob("logs/*-*.log")] if folder else []
+    tasks = sorted((job, int(index)) for job, _, index in files if index.isdecimal())
+    paths = {
+        f"{job}:{index}": f"{folder}/logs/{job}-{index}.log"
+        for job, index in tasks
+        if wanted in ("", job, f"{job}:{index}")
+    }
+    if tasks and not paths:
+        raise SpecError(f'{folder} has no log of "{wanted}". A task is named like "worker:0".')
+    return paths

@@ -7,6 +7,7 @@ import sys
 import traceback
 
 from tfcluster.errors import SpecError, TFClusterError
+from tfcluster.kubernetes.runtime.saying import say
 from tfcluster.spec import Spec
 
 
@@ -63,7 +64,7 @@ def main() -> None:
     try:
         code = _run(sys.argv[1:])
     except TFClusterError as error:
-        print(f"tfcluster: {error}", file=sys.stderr)
+        say(str(error))
         code = 2 if isinstance(error, SpecError) else 1
     except Exception:
         traceback.print_exc()

@@ -15,8 +15,7 @@ from tfcluster.launcher.console import Console
 from tfcluster.launcher.control import Control
 from tfcluster.launcher.folder import RunFolder
 from tfcluster.launcher.prompts import Prompts
-from tfcluster.launcher.records import Outcome
-from tfcluster.launcher.report import describe_aftermath, describe_memory, describe_outcome
+from tfcluster.launcher.report import describe_ending, describe_outcome
 from tfcluster.launcher.run import Run
 from tfcluster.launcher.timelines import Tracer
 from tfcluster.launcher.tmux import Windows, check_tmux
@@ -60,7 +59,10 @@ def narrate_and_execute(run: Run, folder: RunFolder) -> int:
     except BaseException:
         console.close()
         raise
-    console.close(_last_word(run, folder, outcome, time.monotonic() - began), _is_bad(outcome))
+    seconds, roster = time.monotonic() - began, run.supervisor.roster
+    where = f" Logs and summary: {_shortest(folder.path)}" if run.logs.folder else ""
+    last_word = describe_ending(run.name, seconds, outcome, roster, run.logs, where)
+    console.close(last_word, outcome.is_bad)
     return outcome.exit_code
 
 
@@ -111,27 +113,10 @@ def _narrate(run: Run, folder: RunFolder, event: e.Event | e.Conclude) -> None:
         if run.supervisor.all_ready and run.console.shows_tasks:
             jobs = "".join(f"\n  {j}: {','.join(at)}" for j, at in run.layout.addresses.items())
             run.console.say(f"Serving until stopped.{jobs}")
-    elif isinstance(event, e.Conclude) and _is_bad(event.outcome):
+    elif isinstance(event, e.Conclude) and event.outcome.is_bad:
         # The details come last, where the other tasks' output cannot push them off the screen.
         headline = describe_outcome(event.outcome, roster, run.logs).partition("\n")[0]
         run.console.say(f"{headline}\nStopping the tasks.", alarming=True)
-
-
-def _last_word(run: Run, folder: RunFolder, outcome: Outcome, seconds: float) -> str:
-    roster = run.supervisor.roster
-    lines = [f"{run.name} {outcome.status.replace('_', ' ')} after {seconds:.1f} s."]
-    if run.logs.folder:
-        lines[0] += f" Logs and summary: {_shortest(folder.path)}"
-    lines += describe_memory(roster)
-    lines += describe_aftermath(outcome, roster, run.logs)
-    if _is_bad(outcome):
-        label = "Root cause: " if outcome.status == "failed" else ""
-        lines.append(label + describe_outcome(outcome, roster, run.logs))
-    return "\n".join(lines)
-
-
-def _is_bad(outcome: Outcome) -> bool:
-    return outcome.status in ("failed", "timed_out")
 
 
 def _shortest(path: Path) -> str:

@@ -27,7 +27,7 @@ def plan(spec: Spec, task: str) -> Plan:
         server=job.server,
         port=None if job.ports == "auto" else job.ports[index_of(task)],
         threads=None if job.threads == "auto" else job.threads,
-        hide_gpus=job.gpus == 0 or (job.gpus is None and job_of(task) == "ps"),
+        hide_gpus=spec.hides_gpus(task),
         env={**spec.env, **job.env},
         gpus=job.gpus or 0,
     )

@@ -93,6 +93,10 @@ class Outcome:
     """What happened, unless it is the failure of `cause`."""
     stacks: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_bad(self) -> bool:
+        return self.status in ("failed", "timed_out")
+
 
 def signal_name(number: int) -> str:
     try:

@@ -16,6 +16,19 @@ _TRACEBACK_LINES = 70
 _MOST_CONSEQUENCES = 8
 
 
+def describe_ending(
+    name: str, seconds: float, outcome: Outcome, roster: Roster, logs: Logs, more: str = ""
+) -> str:
+    """The last word on a run. `more` goes on in its first line."""
+    lines = [f"{name} {outcome.status.replace('_', ' ')} after {seconds:.1f} s.{more}"]
+    lines += _describe_memory(roster)
+    lines += _describe_aftermath(outcome, roster, logs)
+    if outcome.is_bad:
+        label = "Root cause: " if outcome.status == "failed" else ""
+        lines.append(label + describe_outcome(outcome, roster, logs))
+    return "\n".join(lines)
+
+
 def describe_outcome(outcome: Outcome, roster: Roster, logs: Logs) -> str:
     """The first line stands on its own."""
     if outcome.status == "failed" and outcome.cause and not outcome.headline:
@@ -51,7 +64,7 @@ def describe_failure(task: TaskRecord, roster: Roster, logs: Logs) -> str:
     return "\n".join(lines)
 
 
-def describe_memory(roster: Roster) -> Iterator[str]:
+def _describe_memory(roster: Roster) -> Iterator[str]:
     """The largest peak in each job. The summary file has every task's."""
     peaks: dict[str, TaskRecord] = {}
     for task in sorted(roster, key=lambda task: task.peak_memory):
@@ -62,7 +75,7 @@ def describe_memory(roster: Roster) -> Iterator[str]:
         yield f"Peak memory: {list_tasks(tasks)}"
 
 
-def describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterator[str]:
+def _describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterator[str]:
     """What became of the other tasks."""
     cause = outcome.cause if outcome.status == "failed" else None
     others = [task for task in roster if task.name != cause]

@@ -56,11 +56,9 @@ class Run:
         self._agents = agents_for(spec, agents)
         self.loop = Loop()
         placement = orders.with_own_tasks(spec, self._agents.placement)
-        remote = spec.backend != "local"
-        # On one machine only a frozen agent is silent. A spell of swapping must not look so.
-        self._silence = max(spec.timeouts.heartbeat, 0 if remote else spec.timeouts.sync)
+        remote = self._agents.is_remote
         ears = self._on_message, self._on_lost
-        self.fleet = Fleet(self.loop, placement, self._silence, remote, *ears)
+        self.fleet = Fleet(self.loop, placement, self._agents.silence, remote, *ears)
         self.logs = Logs(self.warn)
         self.layout = m.Layout({}, {}, 0)
         self.observers: list[Callable[[e.Event | e.Conclude], None]] = []
@@ -207,7 +205,7 @@ class Run:
                 self.logs.append(message.task, message.data)
                 self.console.show(message.task, message.data)
                 self._watch_lines()
-            case m.Interrupted() if self.spec.backend != "local":
+            case m.Interrupted() if self._agents.is_remote:
                 self.dispatch(m.Interrupted(message.number, host))
             case m.Notice():
                 self.warn(message.text)
@@ -274,18 +272,7 @@ class Run:
         if self._closing:
             self._closing.on_lost(host)
             return
-        if not silent:
-            reason = self._agents.explain_loss(host)
-        elif self.spec.backend == "local":
-            reason = (
-                f"The agent that ran this host's tasks was frozen for {self._silence:g} s, so it "
-                "was killed with them. If it was only slow, raise timeouts.sync."
-            )
-        else:
-            reason = (
-                f"It has been silent for {self._silence:g} s: it is down or cut off, and its "
-                "tasks end themselves. Check on it. If it was only slow, raise timeouts.heartbeat."
-            )
+        reason = self._agents.explain_silence() if silent else self._agents.explain_loss(host)
         if self._opening.over:
             tasks = [task for task, own in self.fleet.placement.items() if own == host]
             self.dispatch(e.AgentLost(reason, tasks))

@@ -129,6 +129,11 @@ class Spec:
     def waits_for(self, task: str) -> bool:
         return task in self.wait_for or job_of(task) in self.wait_for
 
+    def hides_gpus(self, task: str) -> bool:
+        """From a ps unless it asks for some, and from the tasks that the launcher supplies."""
+        job = self.jobs.get(job_of(task))
+        return not job or job.gpus == 0 or (job.gpus is None and job_of(task) == "ps")
+
     def to_data(self) -> dict[str, Any]:
         """The spec in JSON's types. Loading it gives an equal spec."""
         data = {"format": FORMAT, **_json_ready(asdict(self))}

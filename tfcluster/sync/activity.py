@@ -5,7 +5,6 @@ nothing. Waits at the agent's barrier are not here, since the agent knows them.
 """
 
 import os
-import threading
 import time
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -32,7 +31,6 @@ class Wait(NamedTuple):
     seconds: float
     tasks: tuple[str, ...]
     """Whom it is for. Empty while that is not known."""
-    thread: str
 
     def __str__(self) -> str:
         parts = [f"{self.kind} {self.name}".rstrip(), f"{self.seconds:.0f} s"]
@@ -46,7 +44,7 @@ class Wait(NamedTuple):
 def current_waits() -> list[Wait]:
     """The longest first. Any thread may call this, and it never blocks."""
     now = time.monotonic()
-    waits = [Wait(w.kind, w.name, now - w.since, w.tasks, w.thread) for w in tuple(_waiting)]
+    waits = [Wait(w.kind, w.name, now - w.since, w.tasks) for w in tuple(_waiting)]
     return sorted(waits, key=lambda wait: -wait.seconds)
 
 
@@ -57,7 +55,6 @@ class Waiting:
         self.kind, self.name = kind, name
         self.since = time.monotonic() - waited
         self.tasks: tuple[str, ...] = ()
-        self.thread = ""
         self._changed = 0
 
     def __enter__(self) -> "Waiting":
@@ -73,7 +70,6 @@ class Waiting:
         if tasks != self.tasks or not self._changed:
             self._report()
             self.tasks, self._changed = tasks, time.time_ns()
-            self.thread = threading.current_thread().name
             _waiting.add(self)
 
     def _report(self) -> None:

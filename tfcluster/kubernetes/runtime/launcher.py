@@ -10,7 +10,8 @@ import tfcluster
 from tfcluster.kubernetes.naming import PORT, Names
 from tfcluster.kubernetes.notices import OPEN_PORTS
 from tfcluster.kubernetes.runtime.board import BOARD_TASK, Board, Pace, quieten_tensorflow
-from tfcluster.kubernetes.runtime.orders import REPLACEABLE, Order, Report, say
+from tfcluster.kubernetes.runtime.orders import REPLACEABLE, Order, Report
+from tfcluster.kubernetes.runtime.saying import say
 from tfcluster.kubernetes.runtime.seat import Seat
 from tfcluster.kubernetes.runtime.state_host import StateHost
 from tfcluster.kubernetes.runtime.witnesses import Witnesses
@@ -18,7 +19,7 @@ from tfcluster.launcher import events as e
 from tfcluster.launcher.deadlines import TIMED_OUT
 from tfcluster.launcher.logs import Logs
 from tfcluster.launcher.records import Outcome, signal_name
-from tfcluster.launcher.report import describe_aftermath, describe_outcome
+from tfcluster.launcher.report import describe_ending, describe_outcome
 from tfcluster.launcher.supervisor import Supervisor
 from tfcluster.names import STATE_TASK, job_of, list_jobs, list_tasks
 from tfcluster.protocol import messages as m
@@ -76,18 +77,12 @@ class Launcher:
         say(f"Starting {self._spec.name} ({jobs}). {OPEN_PORTS}")
         began = time.monotonic()
         outcome = self._gather() or self._supervise()
-        roster = self._supervisor.roster
-        ending = f"{self._spec.name} {outcome.status.replace('_', ' ')}"
-        lines = [f"{ending} after {time.monotonic() - began:.1f} s."]
-        lines += describe_aftermath(outcome, roster, self._logs)
-        reason = f"{ending}."
-        if outcome.exit_code:
-            details = describe_outcome(outcome, roster, self._logs)
-            lines.append(
-                ("Root cause: " if outcome.cause and not outcome.headline else "") + details
-            )
-            reason = f"{ending}: {details.splitlines()[0].rstrip('.')}. See `{self._names.logs()}`."
-        say("\n".join(lines))
+        name, roster = self._spec.name, self._supervisor.roster
+        headline = describe_outcome(outcome, roster, self._logs).splitlines()[0]
+        more = f" {headline}" if outcome.status == "interrupted" else ""
+        say(describe_ending(name, time.monotonic() - began, outcome, roster, self._logs, more))
+        why = f": {headline.rstrip('.')}. See `{self._names.logs()}`" if outcome.exit_code else ""
+        reason = f"{name} {outcome.status.replace('_', ' ')}{why}."
         self._dismiss_all(outcome, reason)
         return outcome.exit_code
 

@@ -3,7 +3,6 @@
 Each side posts its whole state again and again, so a post that is lost or repeated does no harm.
 """
 
-import sys
 from dataclasses import dataclass, field
 
 import tfcluster
@@ -41,7 +40,3 @@ class Order:
     signal: str = ""
     exit: int | None = None
     reason: str = ""
-
-
-def say(text: str) -> None:
-    print(f"tfcluster: {text}", file=sys.stderr, flush=True)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from tfcluster.kubernetes.naming import PORT, Names
 from tfcluster.kubernetes.runtime.board import quieten_tensorflow
 from tfcluster.kubernetes.runtime.messenger import Messenger
-from tfcluster.kubernetes.runtime.orders import EVICTED, say
+from tfcluster.kubernetes.runtime.orders import EVICTED
 from tfcluster.kubernetes.runtime.runner import Runner
+from tfcluster.kubernetes.runtime.saying import say
 from tfcluster.names import job_of
 from tfcluster.spec import Spec
 from tfcluster.spec.model import Kubernetes

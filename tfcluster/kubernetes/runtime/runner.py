@@ -111,7 +111,7 @@ class Runner:
             server=False,
             port=None,
             threads=job.threads if job and job.threads != "auto" else None,
-            hide_gpus=not job or job.gpus == 0 or (job.gpus is None and job_of(self._task) == "ps"),
+            hide_gpus=self._spec.hides_gpus(self._task),
             # Kubernetes has put the values from the Secret among the image's own.
             env={name: inherited[name] for name in (job.env if job else ()) if name in inherited},
         )
