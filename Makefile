@@ -12,13 +12,20 @@ INSTALL = -m pip install --quiet --editable '.[dev]'
 # Without cached bytecode, every process of every test compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint soak bench package versions oldest newest clean
+.PHONY: demo test strain lint soak bench package versions oldest newest clean
 
 demo: $(VENV)/.ready
 	$(BIN)/tfcluster run configs/digits.yaml
 
 test: $(VENV)/.ready
 	$(BIN)/$(PYTEST)
+
+# The hog ends with the shell that started it, however that ends.
+RUNS ?= 10
+SUITE ?= test
+strain:
+	sh -c 'while kill -0 $$0 2>/dev/null; do :; done' $$$$ & \
+	for run in $$(seq $(RUNS)); do $(MAKE) $(SUITE) || exit; done
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -40,9 +47,15 @@ package: $(VENV)/.ready
 
 versions: oldest newest
 
-oldest newest: %: $(VERSIONS)/%/.ready
+BETWEEN = $(addprefix tf2.,17 18 19 20 21)
+oldest newest $(BETWEEN): %: $(VERSIONS)/%/.ready
 	$(VERSIONS)/$@/bin/python -m pip install --quiet --no-deps --editable .
 	$(VERSIONS)/$@/bin/$(PYTEST)
+
+$(VERSIONS)/tf%/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) 'tensorflow==$*.*'
+	touch $@
 
 # Each lower bound in pyproject.toml becomes a pin.
 $(VERSIONS)/oldest/.ready: pyproject.toml
