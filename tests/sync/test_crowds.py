@@ -9,19 +9,19 @@ from waiting import until
 CROWD = 24
 
 
-def record_edits():
-    """What each step on a lock is fed: the old front, the new one, and the addition."""
+def record(*steps):
+    """The texts that each step with one of these names is fed."""
     from tfcluster.sync.link import Link
 
-    run, edits = Link.run, []
+    run, fed = Link.run, []
 
     def recorded(link, line, program, *feeds):
-        if program[0].__name__ == "_edit":
-            edits.append(tuple(feeds[1]))
+        if program[0].__name__ in steps:
+            fed.append(feeds[1].tolist())
         return run(link, line, program, *feeds)
 
     Link.run = recorded
-    return edits
+    return fed
 
 
 def queue_up(task, resent):
@@ -39,7 +39,7 @@ def queue_up(task, resent):
 
     threads = [threading.Thread(target=enter) for _ in range(CROWD)]
     with task.lock("crowded"):
-        edits = record_edits()
+        edits = record("_edit")  # the old front, the new one, and the addition
         for thread in threads:
             thread.start()
         until(lambda: len(waiters()) >= CROWD)
@@ -54,3 +54,31 @@ def queue_up(task, resent):
 @pytest.mark.parametrize("resent", [False, True])
 def test_each_joins_a_locks_queue_in_one_step_and_no_step_carries_the_queue(start, resent):
     assert start(worker=1).run(queue_up, resent) == [(CROWD, CROWD, CROWD, b"")]
+
+
+def await_creation(task):
+    from tfcluster.sync.cells import Cell
+    from tfcluster.sync.lines import key_of
+
+    servers = task.state._open().servers
+    entry = Cell(servers, key_of("variable", "late"))
+    gate, values = threading.Barrier(CROWD), []
+
+    def wait():
+        gate.wait()
+        values.append(int(task.variable("late").read()))
+
+    threads = [threading.Thread(target=wait) for _ in range(CROWD)]
+    writes = record("_append", "_swap")
+    for thread in threads:
+        thread.start()
+    until(lambda: len(entry.read(servers.deadline()).get("waiters", ())) == CROWD)
+    joins = len(writes)
+    task.variable("late", 7)
+    for thread in threads:
+        thread.join()
+    return joins, values
+
+
+def test_each_joins_the_wait_for_a_variable_in_one_step(start):
+    assert start(worker=1).run(await_creation) == [(CROWD, [7] * CROWD)]

@@ -11,7 +11,7 @@ from tfcluster.client.control import Control, running_clusters
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import VISITOR
 from tfcluster.protocol import directory
-from tfcluster.task.handle import Task
+from tfcluster.task.handle import Task, disconnect
 from tfcluster.task.identity import Identity, read_tf_config
 from tfcluster.task.link import Link
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class Connection:
     """The shared state of a running cluster. Its methods are those of a task."""
 
-    def __init__(self, task: Task, link: Link | None) -> None:
-        self._task, self._link = task, link
+    def __init__(self, task: Task) -> None:
+        self._task = task
 
     def __enter__(self) -> "Connection":
         return self
@@ -50,10 +50,7 @@ class Connection:
 
     def close(self) -> None:
         """The cluster and its state stay."""
-        if self._task._shared:
-            self._task._shared.close()
-        if self._link:
-            self._link.close()
+        disconnect(self._task)
 
 
 def connect(cluster: str | Mapping[str, Sequence[str]]) -> Connection:
@@ -69,7 +66,7 @@ def connect(cluster: str | Mapping[str, Sequence[str]]) -> Connection:
         # Its launcher knows of deaths, and of the server that stands in for a ps.
         same = (each["name"] for each in running_clusters() if each.get("cluster") == addresses)
         if not (cluster := next(same, "")):
-            return Connection(Task(Identity(job, 0, addresses), 0, None), None)
+            return Connection(Task(Identity(job, 0, addresses), 0, None))
     with Control(cluster) as control:
         link = Link(directory.address_of(cluster), f"{job}:0")  # waits until there are addresses
         found = control.ask("describe")
@@ -79,7 +76,7 @@ def connect(cluster: str | Mapping[str, Sequence[str]]) -> Connection:
             f"{cluster} runs on one other host, and its ports are closed to this one. Start it "
             f"with `tfcluster up`, or set {found['backend']}.address."
         )
-    return Connection(Task(Identity(job, 0, link.layout.addresses), 0, link), link)
+    return Connection(Task(Identity(job, 0, link.layout.addresses), 0, link))
 
 
 def _checked(cluster: Any) -> dict[str, list[str]]:

@@ -255,3 +255,11 @@ class Task:
             self._link.send(Notice(text))  # the launcher says it once for all tasks
         else:
             logging.getLogger("tfcluster").warning("%s", text)
+
+
+def disconnect(task: Task) -> None:
+    """For a visitor that leaves. It is no method, since a real task must never call it."""
+    if task._shared:
+        task._shared.close()
+    if task._link:
+        task._link.close()
