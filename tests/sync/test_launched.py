@@ -119,3 +119,19 @@ def test_a_restart_of_the_whole_cluster_starts_with_clean_state(tf_cluster):
     with pytest.raises(tfcluster.TaskFailed):
         tf_cluster.run(lambda task: sys.modules["os"]._exit(1))
     assert tf_cluster.run(use, 1, timeout=60) == [1]
+
+
+def test_servers_with_op_determinism_take_every_kind_of_step(tmp_path):
+    def use(task):
+        counter = task.variable("counter", 0)
+        table = task.variable("table", shape=(1000, 1000), dtype="float32")
+        with task.lock("l"):
+            counter.assign_add(1)
+        table.assign_add(1)
+        table.scatter_add([0, 0, 999], 1)
+        task.barrier("added", via="server").wait()
+        task.restore(task.save(tmp_path))
+        return int(counter.read()), table.gather([0, 1, 999])[:, 0].tolist()
+
+    with tfcluster.launch(ps=2, worker=1, env={"TF_DETERMINISTIC_OPS": "1"}) as cluster:
+        assert cluster.run(use) == [(1, [3, 1, 2])]

@@ -14,6 +14,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfcluster.sync.lines import random_key
+
 raw = tf.raw_ops
 Tensor = Any
 
@@ -125,7 +127,10 @@ def exclusive(
     with after(line, *inputs):
         lock = mutex(section)
     with after(lock):
-        visit = raw.RandomUniformInt(shape=raw.Shape(input=line), minval=one, maxval=tf.int64.max)
+        # A server with op determinism refuses an op that has no seed. No two graphs may share one.
+        visit = raw.RandomUniformInt(
+            shape=raw.Shape(input=line), minval=one, maxval=tf.int64.max, seed=random_key()
+        )
     signed_in = present.put(visit, line)
     with after(signed_in):
         alone = raw.Equal(x=present.size(), y=one)
