@@ -175,12 +175,13 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section_not_even_its_holders_rese
     assert start(worker=1).run(scenario) == [(0, 1)]
 
 
-def test_a_kernel_that_fails_in_a_section_does_not_keep_it(start):
+@pytest.mark.parametrize("abandoned", [False, True])
+def test_a_kernel_that_fails_in_a_section_does_not_keep_it(start, abandoned):
     def scenario(task):
         import tensorflow as tf
 
         from tfcluster.sync import graph
-        from tfcluster.sync.failures import StepFailed
+        from tfcluster.sync.failures import Abandoned, StepFailed
         from tfcluster.sync.link import ints
 
         def fail():
@@ -191,11 +192,19 @@ def test_a_kernel_that_fails_in_a_section_does_not_keep_it(start):
             return [key], [graph.exclusive(graph.BRIEF, key, [], body)]
 
         def work(line):
+            servers.home._compile((fail,))
+            step = servers.home._steps[(fail,)]
+
+            def send(*feeds):
+                line.job.abandoned = abandoned  # as by a Ctrl-C while the step is on its way
+                return step(*feeds)
+
+            servers.home._steps[(fail,)] = send
             servers.home.run(line, (fail,), ints(line.key))
 
         open_both(task)
         servers = task.state._open().servers
-        with pytest.raises(StepFailed, match="on purpose"):
+        with pytest.raises(Abandoned) if abandoned else pytest.raises(StepFailed, match="purpose"):
             servers.call(servers.home, work, servers.deadline())
         return int(task.small.fetch_add(1)), int(task.small.read())
 

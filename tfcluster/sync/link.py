@@ -4,6 +4,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -178,7 +179,14 @@ class Link:
 
     def sign_out(self, line: Line, key: int) -> None:
         """Frees the sections in which a kernel's error, say for lack of memory, left `key`."""
-        self.run(line, (_sign_out,), ints(key))
+        program = (_sign_out,)
+        try:
+            self.run(line, program, ints(key))
+        except Abandoned:
+            with suppress(tf.errors.OpError):  # the caller has left, but others need the section
+                self._compile(program)
+                self._steps[program](ints(key))
+            raise
 
 
 def _text(error: Any) -> str:
