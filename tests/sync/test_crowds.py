@@ -52,7 +52,7 @@ def queue_up(task, resent):
 
 
 @pytest.mark.parametrize("resent", [False, True])
-def test_each_joins_a_locks_queue_in_one_step_and_no_step_carries_the_queue(start, resent):
+def test_each_joins_a_locks_queue_in_one_step_and_no_step_is_fed_the_queue(start, resent):
     assert start(worker=1).run(queue_up, resent) == [(CROWD, CROWD, CROWD, b"")]
 
 
@@ -60,6 +60,7 @@ def await_creation(task):
     from tfcluster.sync.cells import Cell
     from tfcluster.sync.lines import key_of
 
+    task.variable("first", 0)  # a client's first call has steps of its own
     servers = task.state._open().servers
     entry = Cell(servers, key_of("variable", "late"))
     gate, values = threading.Barrier(CROWD), []

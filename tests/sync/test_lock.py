@@ -129,6 +129,29 @@ def test_a_waiter_that_is_frozen_or_dead_is_passed_over(start, fault):
     assert behind.result(5) == "worker:2"
 
 
+def test_the_waiter_behind_a_frozen_one_keeps_its_place(start):
+    def look_only_when_rung(task):
+        from tfcluster.sync import lock
+
+        lock.RECHECK = 600
+
+    def be_patient(task):
+        from tfcluster.sync import lock
+
+        lock._COURTESY = 2  # for a busy machine
+
+    cluster = start(worker=4)
+    cluster["worker:2"].run(look_only_when_rung)
+    cluster["worker:3"].run(be_patient)
+    cluster["worker:0"].run(take)
+    _, second, third = (line_up(cluster, f"worker:{index}") for index in (1, 2, 3))
+    cluster["worker:1"].pause()
+    cluster["worker:0"].run(release)
+    until(lambda: second.done() or third.done())
+    assert not third.done()
+    assert second.result() == "worker:2"
+
+
 def test_a_waiter_that_was_passed_over_joins_again(start):
     cluster = start(worker=3)
     cluster["worker:0"].run(take)

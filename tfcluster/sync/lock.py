@@ -22,8 +22,8 @@ from tfcluster.sync.servers import Deadline, Servers
 from tfcluster.tracing import spans
 
 _COURTESY = 0.25
-"""How long a free lock is left to the waiters in front, before they are passed over. It is real
-time, so that a waiter in the debugger does not keep the others from a free lock."""
+"""How long a free lock is left to the waiter in front before it is rung again, and as long again
+before it is passed over. It is real time, so that a waiter in the debugger holds nobody up."""
 
 _log = logging.getLogger("tfcluster")
 
@@ -114,7 +114,7 @@ class _Claim:
     def _contend(self, bell: Bell, deadline: Deadline, waiting: Waiting) -> None:
         warned = False
         free: Entry | None = None
-        free_since = 0.0
+        free_since, rung = 0.0, False
         guess = Edit(tail=self._me.line)  # where nobody wants the lock, that is the holder's line
         while True:
             last_try = deadline.left <= 0
@@ -126,11 +126,14 @@ class _Claim:
             if not holder:
                 turn = next(queue.waiters())
                 if turn != free:
-                    free, free_since = turn, time.monotonic()
-                if time.monotonic() - free_since >= _COURTESY:
-                    self._overdue = turn
-                else:
+                    free, free_since, rung = turn, time.monotonic(), False
+                if time.monotonic() - free_since < _COURTESY:
                     self._bells.wait(bell, _COURTESY, lambda: False)
+                elif rung:
+                    self._overdue = turn
+                else:  # the release may have rung one that has since been passed over
+                    self._bells.ring([turn.bell])
+                    free_since, rung = time.monotonic(), True
                 continue
             free = self._overdue = None
             if last_try:

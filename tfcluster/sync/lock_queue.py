@@ -2,7 +2,7 @@
 
 The first line is blank while the lock is free, and a lock that nobody wants takes no room. An edit
 compares and swaps only the front of the text, and may add to its end. So joining conflicts with
-nothing, and a turn costs the same however many wait.
+nothing, and a turn takes as many steps however many wait. Only the answer grows with the queue.
 """
 
 import json
