@@ -104,6 +104,27 @@ def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
     assert slurm.job(job.number)["ExitCode"] == "143:0"
 
 
+def test_a_warning_signal_is_left_to_the_commands(slurm, submit, script, tmp_path):
+    command = script("""
+        import tfcluster
+
+        signal.signal(signal.SIGUSR1, lambda *_: open(me, "w").close())
+        task = tfcluster.current_task()
+        warned = task.variable("warned", 0)
+        print("up")
+        while not os.path.exists(me):
+            time.sleep(0.01)
+        warned.assign_add(1)
+        task.barrier("warned").wait()
+        print("warned", warned.read())
+    """)
+    jobs = {"ps": 1, "worker": {"replicas": 2, "command": command, "preload": True}}
+    job = submit(jobs, "--", "-N1", checkpoint={"dir": "saved"})
+    job.wait_until_up()
+    slurm.ask("scancel", "--signal=USR1", job.number)
+    assert job.finish("COMPLETED", "succeeded").screen.count("| warned 2") == 2
+
+
 def test_term_to_the_batch_step_alone_lets_the_launcher_stop_the_tasks(slurm, submit):
     job = submit(WAITING, "--", "-N2")
     job.wait_until_up()

@@ -14,6 +14,7 @@ from tfcluster.agent.agent import STOP_SIGNALS, Agent
 from tfcluster.agent.workdir import remove_copy
 from tfcluster.system.linux import adopt_orphans
 from tfcluster.system.processes import descendants, kill_all
+from tfcluster.system.signals import outlive_warnings
 
 
 def run_agent(token: str, owner: int | None) -> NoReturn:
@@ -21,6 +22,7 @@ def run_agent(token: str, owner: int | None) -> NoReturn:
     # Both are inherited, and either would hide the exit of a child.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    outlive_warnings()
     from_launcher, to_launcher = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -19,10 +19,12 @@ from tfcluster.protocol.connection import Connection
 from tfcluster.protocol.messages import Exited, Fork, Ready, Started
 from tfcluster.system.linux import die_with
 from tfcluster.system.processes import peak_memory
+from tfcluster.system.signals import heed_warnings, outlive_warnings
 from tfcluster.task import preloaded, probe, resident
 
 
 def main() -> None:
+    outlive_warnings()
     agent = Connection(socket.socket(fileno=int(sys.argv[1])))
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # the folder that tfcluster was found in
@@ -46,6 +48,7 @@ def main() -> None:
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()  # Python's own generator reseeds itself at a fork
     if request.preload:
+        heed_warnings()
         preloaded.run(request.preload["kind"], request.preload["target"], request.preload["args"])
     else:
         resident.serve(request.server)

@@ -19,10 +19,12 @@ from tfcluster.errors import CheckpointError, PeerLost, TFClusterError
 from tfcluster.names import RESUMED
 from tfcluster.protocol.messages import NeedState, Notice, Ready
 from tfcluster.sync import SharedState
+from tfcluster.system.signals import outlive_warnings
 from tfcluster.task.link import Link
 
 
 def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
+    outlive_warnings()
     link = Link(os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"])
     link.send(NeedState())
     layout, attempt = link.layout, int(os.environ["TFCLUSTER_ATTEMPT"])

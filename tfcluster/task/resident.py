@@ -12,6 +12,7 @@ from typing import NoReturn
 from tfcluster.protocol.messages import Call, Cancel, Message, Part, Quit, Ready, Result
 from tfcluster.protocol.pieces import unpack
 from tfcluster.protocol.shipping import pack_result
+from tfcluster.system.signals import outlive_warnings
 from tfcluster.task import assertions, probe, recording
 from tfcluster.task.current import become
 from tfcluster.task.link import Link
@@ -25,6 +26,7 @@ class CallInterrupted(BaseException):
 
 
 def serve(server: bool) -> NoReturn:
+    outlive_warnings()
     code = 0
     try:
         _Resident().serve(server)
