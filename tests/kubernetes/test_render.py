@@ -59,6 +59,8 @@ def test_restarts_and_timeouts_are_mapped(render):
     _, _, launcher, ps, worker = render({"jobs": jobs, "restarts": 1, "timeouts": {"run": 90.5}})
     assert launcher["spec"]["backoffLimit"] == 0
     assert [job["spec"]["backoffLimitPerIndex"] for job in (ps, worker)] == [1, 4]
+    (rule,) = worker["spec"]["podFailurePolicy"]["rules"]
+    assert rule["onExitCodes"]["values"] == [137, 143, 255]
     # The run, then pending, start, heartbeat and the grace: the launcher's own timeout comes first.
     last_resort = 91 + 900 + 120 + 20 + 30
     assert {job["spec"]["activeDeadlineSeconds"] for job in (launcher, ps, worker)} == {last_resort}
@@ -87,6 +89,25 @@ def test_a_job_adds_to_the_settings_of_all_pods(render):
         False,
         None,
     ]
+
+
+def test_the_autoscaler_leaves_pods_alone_unless_the_user_allows_it(render):
+    key = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+    jobs = {"ps": 1, "worker": {**TRAIN, "kubernetes": {"annotations": {key: "true"}}}}
+    templates = [job["spec"]["template"] for job in render({"jobs": jobs})[2:]]
+    roles = render({"jobs": jobs}, to="tfjob")[-1]["spec"]["tfReplicaSpecs"]
+    templates += [role["template"] for role in roles.values()]
+    found = [template["metadata"]["annotations"][key] for template in templates]
+    assert found == ["false", "false", "true", "false", "true"]
+
+
+def test_pods_on_the_nodes_network_keep_their_dns_and_share_no_port(render, render_text):
+    spec = {"jobs": JOBS, "kubernetes": {"image": "i", "pod": {"hostNetwork": True}}}
+    pods = pods_of(render(spec)).values()
+    assert [pod["dnsPolicy"] for pod in pods] == ["ClusterFirstWithHostNet"] * 3
+    ports = [{"containerPort": 2222, "hostPort": 2222}]
+    assert [pod["containers"][0]["ports"] for pod in pods] == [ports] * 3
+    assert "no NetworkPolicy covers it" in render_text(spec).stderr
 
 
 @pytest.mark.parametrize("target", ["kubernetes", "tfjob"])
@@ -149,6 +170,7 @@ def test_a_tfjob_gets_the_policies_and_plain_commands(render):
     ps, worker = (tfjob["tfReplicaSpecs"][role] for role in ("PS", "Worker"))
     assert (ps["restartPolicy"], worker["restartPolicy"]) == ("Never", "ExitCode")
     assert worker["template"]["spec"]["containers"][0]["command"] == ["python", "t.py"]
+    assert worker["template"]["spec"]["activeDeadlineSeconds"] == 60
     assert (
         "successPolicy"
         not in render({"jobs": JOBS, "wait_for": "worker:0"}, to="tfjob")[-1]["spec"]

@@ -34,12 +34,8 @@ _OF_JOB = (
     "server",
     "placeholders",
 )
-_LAUNCHER = Pod(
-    # Room for two processes with TensorFlow. A pod above its request is the first to be evicted.
-    resources={"requests": {"cpu": "250m", "memory": "1Gi"}},
-    # The run does not outlive this pod.
-    annotations={"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"},
-)
+# Room for two processes with TensorFlow. A pod above its request is the first to be evicted.
+_LAUNCHER = Pod(resources={"requests": {"cpu": "250m", "memory": "1Gi"}})
 _TIME_TO_REPORT = 10
 
 
@@ -106,6 +102,10 @@ def _job(
         # are deleted with their logs, where the launcher would have named the late tasks.
         waits = objects.settings.pending + timeouts.start + timeouts.heartbeat
         policy["activeDeadlineSeconds"] = math.ceil(timeouts.run + waits) + grace
+    if pod.pod.get("hostNetwork"):  # so that the scheduler gives each pod a node of its own
+        others = [p for p in pod.container.get("ports", ()) if p.get("containerPort") != PORT]
+        ports = [*others, {"containerPort": PORT, "hostPort": PORT}]
+        pod = replace(pod, container=pod.container | {"ports": ports})
     template = objects.template(
         pod,
         [pod.python or "python", *ENTRY_POINT],

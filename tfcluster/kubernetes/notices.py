@@ -30,4 +30,11 @@ def common_notices(spec: Spec, dropped: list[str]) -> list[str]:
         )
     if dropped:
         notices.append(f"These settings have no effect there: {', '.join(dropped)}.")
+    pods = [spec.kubernetes, spec.kubernetes and spec.kubernetes.launcher]
+    pods += [job.kubernetes for job in spec.jobs.values()]
+    if any(pod and pod.pod.get("hostNetwork") for pod in pods):
+        notices.append(
+            "With hostNetwork each pod needs a node of its own, and no NetworkPolicy covers it: "
+            "whoever reaches the node reaches TensorFlow's port."
+        )
     return [*notices, OPEN_PORTS]

@@ -19,6 +19,8 @@ CONTAINER = "tensorflow"
 ENTRY_POINT = ("-m", "tfcluster.kubernetes")
 LARGEST_COUNT = 2**31 - 1
 _GPU = "nvidia.com/gpu"
+# The autoscaler takes a Job's pod for one that can move, but its loss fails the run.
+_STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 
 
 class Objects:
@@ -100,11 +102,13 @@ class Objects:
             **pod.container,
             "env": [*pod.container.get("env", ()), *env],
         }
-        metadata = {"labels": {**pod.labels, **self.selector}, "annotations": pod.annotations}
+        metadata = {"labels": pod.labels | self.selector, "annotations": _STAY | pod.annotations}
         # Whoever reaches a TensorFlow server can read its files, the token among them.
         token = {} if "serviceAccountName" in pod.pod else {"automountServiceAccountToken": False}
-        spec = {**fields, **token, **pod.pod, "containers": [_filled(container)]}
-        return {"metadata": _filled(metadata), "spec": spec | _filled({"volumes": volumes})}
+        # On the node's network a pod would get the node's DNS, which knows none of its peers.
+        dns = {"dnsPolicy": "ClusterFirstWithHostNet"} if pod.pod.get("hostNetwork") else {}
+        spec = {**fields, **token, **dns, **pod.pod, "containers": [_filled(container)]}
+        return {"metadata": metadata, "spec": spec | _filled({"volumes": volumes})}
 
     def _variables(self, job: str) -> dict[str, tuple[str, str]]:
         """The key in the Secret and the value, by name."""

@@ -82,7 +82,10 @@ def _replicas(objects: Objects, name: str) -> Manifest:
         flags += ["--verbatim"] if words and not job.placeholders else []
         command = [python, *ENTRY_POINT]
         args = ["replica", name, *flags, *(["--", *words] if words else [])]
-    grace = math.ceil(spec.timeouts.stop)
+    limits = {"terminationGracePeriodSeconds": math.ceil(spec.timeouts.stop)}
+    if spec.timeouts.run is not None:
+        # The operator looks at its deadline only when something happens, as it then does.
+        limits["activeDeadlineSeconds"] = math.ceil(spec.timeouts.run)
     env = objects.secret_env(name)
     # Under Always a pod never succeeds, so a TFJob that waits for it would never end.
     awaited = any(spec.waits_for(task) for task in spec.tasks if job_of(task) == name)
@@ -90,7 +93,7 @@ def _replicas(objects: Objects, name: str) -> Manifest:
     return {
         "replicas": job.replicas,
         "restartPolicy": _POLICIES[restart_on] if job.restarts else "Never",
-        "template": objects.template(pod, command, args, env, terminationGracePeriodSeconds=grace),
+        "template": objects.template(pod, command, args, env, **limits),
     }
 
 

@@ -72,8 +72,11 @@ def _listed(value: object) -> object:
 
 def _container(fields: dict[str, Any]) -> dict[str, Any]:
     for name in ("env", "ports"):  # ours are added to these
-        if not isinstance(fields.get(name, []), list):
-            raise ValueError(f'has an "{name}" that is no list. Write it as Kubernetes takes it.')
+        items = fields.get(name, [])
+        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+            raise ValueError(
+                f'has an "{name}" that is no list of mappings. Write it as Kubernetes takes it.'
+            )
     return fields
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 import tfcluster
 
 EVICTED = 143
-REPLACEABLE = (137, EVICTED)
-"""The exit codes of a pod that was killed or told to go. Kubernetes replaces no other."""
+REPLACEABLE = (137, EVICTED, 255)
+"""The exit codes of a pod that was killed, told to go, or found gone by containerd after its node
+rebooted. Kubernetes replaces no other."""
 
 
 @dataclass(frozen=True)

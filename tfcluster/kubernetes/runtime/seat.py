@@ -68,7 +68,8 @@ class Seat:
         if Exited in self._awaited:
             self.output = (
                 f"tfcluster: The pod of {self.task} is lost: {how}. It was killed, evicted or cut "
-                "off. See `kubectl describe pods`.\n"
+                "off. See `kubectl describe pods`. One that stays Terminating on a dead node is "
+                "replaced only after `kubectl delete pod --force`.\n"
             )
         self._retire()
         return self._close(-signal.SIGKILL)
