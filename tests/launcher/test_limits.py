@@ -19,6 +19,10 @@ USE_EVERYTHING = """
     task.barrier("added").wait()
     print("sum", int(large.read().sum()), "tfcluster-window" in open("/proc/self/maps").read())
 """
+DRAW = """
+    import matplotlib.pyplot
+    matplotlib.pyplot.figure().savefig(os.devnull, format="png")
+"""
 # As on a kernel that was started with ipv6.disable=1.
 NO_IPV6_SOCKETS = """
     #include <errno.h>
@@ -46,7 +50,7 @@ def test_a_plain_user_without_ipv6_addresses_in_a_long_path_with_spaces(program,
     folder = tmp_path.joinpath(*['it\'s a "long" name, é $x ' * 8 + "!"] * 4)
     folder.mkdir(parents=True)
     folder.chmod(0o777)
-    script(USE_EVERYTHING)
+    script(DRAW + USE_EVERYTHING)
     (tmp_path / "script.py").rename(folder / "my script.py")
     args = ["--ps", "1", "--workers", "2", "--preload", "--set", "checkpoint.dir=my saves"]
     switch_off = "echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6 || true"
@@ -58,6 +62,8 @@ def test_a_plain_user_without_ipv6_addresses_in_a_long_path_with_spaces(program,
         run.finish(seconds=200)
     assert run.lines_of("worker:1")[-1] == "sum 2000000 True"
     assert "Warning" not in run.screen
+    assert "Traceback" not in run.screen
+    assert not list(folder.glob("matplotlib-*"))
     assert (folder / "my saves/ckpt-1").stat().st_uid == 65534
 
 

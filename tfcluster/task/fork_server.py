@@ -4,11 +4,13 @@ It must never run an op. TensorFlow starts its threads at the first one, and a c
 their locks and none of the threads.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
@@ -33,6 +35,11 @@ def main() -> None:
     for module in ("tensorflow", *os.environ.get("TFCLUSTER_IMPORTS", "").split()):
         importlib.import_module(module)
     set_by_import = {name: value for name, value in os.environ.items() if before.get(name) != value}
+    if folder := set_by_import.pop("MPLCONFIGDIR", None):
+        # Keras imports matplotlib, which for a user without a home makes a folder and removes it
+        # at exit. Every child but the first would fail at that, and a killed one would leave it.
+        atexit.unregister(shutil.rmtree)
+        shutil.rmtree(folder, ignore_errors=True)
     thread_pools = threadpoolctl.ThreadpoolController()
     gc.freeze()  # or each child's collector would write to, and so copy, every page of objects
     gc.enable()
