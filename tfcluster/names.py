@@ -11,6 +11,9 @@ KEEPER_TASK = "tfcluster_checkpoint:0"
 
 OWN_TASK_LABELS = {KEEPER_TASK: "saver", STATE_TASK: "state"}
 
+# How the job begins of a task's second server, through which its large tensors travel.
+RELAY_JOB = "tfcluster_relay"
+
 # How the job of a process that came by `tfcluster.connect` begins.
 VISITOR = "tfcluster_client_"
 REMEMBERED_VISITORS = 1000

@@ -250,6 +250,17 @@ def test_a_tensorflow_that_copies_arrays_is_found_out_and_grpc_takes_over(tf_clu
     assert tf_cluster["worker:0"].logs().count("ps:0 cannot share memory") == 1
 
 
+def test_a_worker_keeps_its_fast_way_to_the_ps_when_another_opens_one(start):
+    def add(task):
+        task.v.assign_add(1)
+        return set(task.v.read())
+
+    cluster = start(worker=2)
+    for worker in cluster.clients:
+        worker.run(lambda task: (forbid_slow_feeds(), open_ones(task)))
+    assert [worker.run(add) for worker in cluster.clients] == [{2}, {3}]
+
+
 def test_a_ps_that_cannot_call_back_is_served_the_slow_way(start):
     def scenario(task):
         from tfcluster.sync import relay

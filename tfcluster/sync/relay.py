@@ -22,7 +22,7 @@ from tfcluster.sync.graph import feed, raw
 from tfcluster.sync.lines import Line
 from tfcluster.sync.link import Array, Link, strings
 from tfcluster.sync.reclaiming import keep_reclaiming
-from tfcluster.sync.session import RELAY_TASK, Plan, Session, Step, device_of
+from tfcluster.sync.session import Plan, Session, Step, device_of, relay_task
 from tfcluster.sync.transport import BULK_BYTES, Cargo, GrpcTransport, batches
 from tfcluster.system.addresses import host_of, is_loopback, join_address, port_of, source_towards
 from tfcluster.system.loopback import confine
@@ -80,6 +80,7 @@ class _Route:
         self._link, self._timeout = link, timeout
         self._session: Session | None = None
         self._steps: dict[tuple[Any, Dtypes], Step] = {}
+        self._own = ""
         self._tried = False
         self._lock = threading.Lock()
 
@@ -89,7 +90,7 @@ class _Route:
                 self._session = self._open(line)
                 self._tried = True
             if self._session and (build, dtypes) not in self._steps:
-                plan = self._session.compile(lambda: build(self._link.name, dtypes))
+                plan = self._session.compile(lambda: build(self._own, self._link.name, dtypes))
                 self._steps[build, dtypes] = plan
             return self._steps.get((build, dtypes))
 
@@ -99,9 +100,10 @@ class _Route:
             link.ping(line)
             try:
                 own = _own_server(link.address)
+                self._own = relay_task(own)
                 # A ps fetches what is sent to it, so a firewall may block just this direction.
                 trial = Session(own, [link.name], _CALL_BACK_PATIENCE, remote=link.address)
-                trial.compile(lambda: _echo(link.name))(np.array(1))
+                trial.compile(lambda: _echo(self._own, link.name))(np.array(1))
                 trial.close()
                 return Session(own, [link.name], self._timeout, remote=link.address)
             except (OSError, tf.errors.OpError) as error:
@@ -136,21 +138,17 @@ def _own_server(ps: str) -> str:
         return str(_servers[key].target).removeprefix("grpc://")
 
 
-def _here() -> Any:
-    return tf.device(device_of(RELAY_TASK))
-
-
-def _echo(ps: str) -> Plan:
-    with _here():
+def _echo(own: str, ps: str) -> Plan:
+    with tf.device(device_of(own)):
         value = feed(tf.int64)
     with tf.device(device_of(ps)):
         echoed = raw.Neg(x=value)
-    with _here():
+    with tf.device(device_of(own)):
         return [value], [raw.Identity(input=echoed)]
 
 
-def _put(ps: str, dtypes: Dtypes) -> Plan:
-    with _here():
+def _put(own: str, ps: str, dtypes: Dtypes) -> Plan:
+    with tf.device(device_of(own)):
         values = [feed(dtype) for dtype in dtypes]
         sent = [raw.Identity(input=value) for value in values]
     with tf.device(device_of(ps)):
@@ -159,10 +157,10 @@ def _put(ps: str, dtypes: Dtypes) -> Plan:
         return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
 
 
-def _get(ps: str, dtypes: Dtypes) -> Plan:
+def _get(own: str, ps: str, dtypes: Dtypes) -> Plan:
     with tf.device(device_of(ps)):
         handles = feed(tf.string)
         pairs = zip(graph.resources(handles, len(dtypes)), dtypes, strict=True)
         values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each, dtype in pairs]
-    with _here():
+    with tf.device(device_of(own)):
         return [handles], [raw.Identity(input=value) for value in values]

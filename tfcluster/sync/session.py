@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
-from tfcluster.names import index_of, job_of
+from tfcluster.names import RELAY_JOB, index_of, job_of
 from tfcluster.sync.garbled import legibly
 from tfcluster.sync.graph import Tensor
 from tfcluster.system.proxy import bypass_proxy
@@ -19,12 +19,20 @@ Step = Callable[..., list[Any]]
 Plan = tuple[Sequence[Tensor], Sequence[Tensor]]
 """What to feed, and the tensors to fetch and operations to run."""
 
-RELAY_TASK = "tfcluster_relay:0"
 _LONGEST_TIMEOUT = 7 * 24 * 3600
 
 
 def device_of(task: str) -> str:
     return f"/job:{job_of(task)}/task:{index_of(task)}"
+
+
+def relay_task(address: str) -> str:
+    """What the server at this address calls itself in a session with a ps that does not list it.
+
+    A ps takes two servers of one name for a restart, and frees the sessions of the first. It does
+    so even under a running step, which can crash it.
+    """
+    return f"{RELAY_JOB}_{address.encode().hex()}:0"
 
 
 class Session:
@@ -47,9 +55,10 @@ class Session:
         )
         if remote is not None:
             # Introduces the two servers, neither of which lists the other.
-            jobs = {job_of(RELAY_TASK): [address], job_of(tasks[0]): {index_of(tasks[0]): remote}}
+            own = relay_task(address)
+            jobs = {job_of(own): [address], job_of(tasks[0]): {index_of(tasks[0]): remote}}
             config.cluster_def.CopyFrom(tf.train.ClusterSpec(jobs).as_cluster_def())
-            config.device_filters.append(device_of(RELAY_TASK))
+            config.device_filters.append(device_of(own))
             config.experimental.share_session_state_in_clusterspec_propagation = True
         # The steps depend on the exact order of their operations, and optimizing them is slow.
         config.graph_options.rewrite_options.disable_meta_optimizer = True

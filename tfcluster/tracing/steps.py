@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tfcluster.names import task_name
+from tfcluster.names import RELAY_JOB, task_name
 from tfcluster.tracing.events import BLOCKED, OP, TRANSFER, Event, is_transfer, lane_of, plain_op
 
 FREE_STEPS = 1000
@@ -16,7 +16,6 @@ _DEVICE = re.compile(r"/job:([^/]+)/replica:\d+/task:(\d+)/device:(\w+:\d+)")
 _TYPE = re.compile(r" = (\w+)\(")
 _IDLE = {"NoOp", "Const", "Identity", "Switch", "Merge", "Placeholder"}
 _BLOCKING = ("MutexLock", "QueueDequeue", "QueueEnqueue", "AccumulatorTake", "IteratorGetNext")
-_RELAY = "tfcluster_relay"
 
 
 class Steps:
@@ -38,7 +37,7 @@ class Steps:
                 continue
             task = task_name(match[1], int(match[2]))
             found = [event for node in device.node_stats for event in _read(node, match[3])]
-            if task == self._task or match[1] == _RELAY:  # the profiler has the rest of these
+            if task == self._task or task.startswith(RELAY_JOB):  # the profiler has the rest
                 yield from (event for event in found if event.name == "RecvTensor")
             elif found:
                 offset = self._offset(task, found, start, end)
