@@ -67,7 +67,7 @@ def test_servers_that_a_proxy_keeps_apart_are_reported_early(start):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"
         for server in cluster.ps:
-            server.start(grpc_proxy=proxy, no_grpc_proxy="")
+            server.start(grpc_proxy=proxy, no_grpc_proxy="elsewhere.invalid")
         error = cluster["worker:0"].submit(impatient).result(30)
     assert isinstance(error, PeerLost)
     assert "Check that ps:0 can reach the others" in str(error)
@@ -138,6 +138,29 @@ def test_the_interpreter_exits_while_a_call_hangs_on_a_frozen_server(
         server.pause()
         (tmp_path / "frozen").touch()
         cluster.wait(15)
+
+
+def test_every_session_is_closed_where_no_thread_can_start(start):
+    def close(task):
+        from tfcluster.sync.link import Link
+
+        def refuse(_):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        use_everything(task)
+        servers = task.state._open().servers
+        servers.lines.drain(30)
+        del servers.lines._idle[1:]
+        closed, close_link, threading.Thread.start = [], Link.close, refuse
+        Link.close = lambda link: (close_link(link), closed.append(link.tasks))
+        task.state.close()
+        until(lambda: len(closed) == 3)
+        fresh = SharedState(task.state.servers, "client-1:0")
+        return sorted(closed), str(outcome(task, lambda _: fresh.variable("large")))
+
+    ((closed, error),) = start(ps=2, worker=1).run(close)
+    assert closed == [("ps:0",), ("ps:0", "ps:1"), ("ps:1",)]
+    assert "need another thread here: can't create new thread at interpreter shutdown." in error
 
 
 def test_state_needs_a_server():

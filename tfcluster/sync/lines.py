@@ -11,7 +11,7 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from tfcluster.errors import TFClusterError
@@ -71,6 +71,7 @@ class Line:
     """One helper thread. It has one step in flight at most, so a counter can tell them apart."""
 
     job: Job[Any]
+    thread: threading.Thread
 
     def __init__(self) -> None:
         self.key = random_key()
@@ -108,9 +109,7 @@ class Lines:
         try:
             line = self._idle.pop()
         except IndexError:
-            line = Line()
-            self._all.append(line)
-            threading.Thread(target=self._serve, args=[line], name="tfcluster", daemon=True).start()
+            line = self._hire()
         job = Job(work)
         line.inbox.put(job)
         return job
@@ -126,10 +125,35 @@ class Lines:
             if job := getattr(line, "job", None):
                 job.abandoned = True
 
-    def close(self) -> None:
+    def close(self, last: Iterable[Callable[[Line], object]], seconds: float) -> None:
+        """Does the `last` works, and waits until the helpers have ended, or gives up."""
+        free = list(self._idle)
+        for work in last:
+            try:
+                self.start(work)
+            except TFClusterError:  # Python 3.12 starts no thread once it is exiting
+                if free:
+                    free[0].inbox.put(Job(work))
         self.closed = True
+        end = time.monotonic() + seconds
         for line in self._all:
             line.inbox.put(None)
+        for line in self._all:
+            if line.thread is not threading.current_thread():
+                line.thread.join(max(end - time.monotonic(), 0))
+
+    def _hire(self) -> Line:
+        line = Line()
+        line.thread = threading.Thread(None, self._serve, "tfcluster", [line], daemon=True)
+        try:
+            line.thread.start()
+        except RuntimeError as error:
+            raise TFClusterError(
+                f"Barriers, locks and variables need another thread here: {error}. Use them "
+                "before the script ends, and check the limit on processes (`ulimit -u`)."
+            ) from None
+        self._all.append(line)
+        return line
 
     def _serve(self, line: Line) -> None:
         while job := line.inbox.get():

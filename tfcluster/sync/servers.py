@@ -141,11 +141,8 @@ class Servers:
         # Lets the ring that follows the release of a lock go out.
         self.lines.drain(GLANCE)
         self.lines.abandon()
-        for link in {*self.links, self.span}:
-            self.lines.start(partial(_close, link))
-        self.lines.close()
         # A helper that returns from TensorFlow while the interpreter exits can abort the process.
-        self.lines.drain(_PARTING)
+        self.lines.close([partial(_close, link) for link in {*self.links, self.span}], _PARTING)
 
     def _result(self, link: Link, job: Job[T], deadline: Deadline) -> T:
         if not job.wait(GLANCE):
