@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 import textwrap
 
@@ -6,6 +7,12 @@ import fake_nvml
 import pytest
 from effort import THOROUGH
 from programs import TFCLUSTER, Program
+
+
+def pytest_configure():
+    # Programs inherit that a signal is ignored, as under nohup, but they do not inherit a handler.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_modifyitems(config, items):

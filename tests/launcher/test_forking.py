@@ -102,9 +102,9 @@ def test_jobs_get_their_own_values_of_what_is_read_at_import(tf_cluster_factory)
             (0, "64", {2}, "2"),
             (1, None, {1}, "1"),
         ]
-        assert ["Started server" in task.logs() for task in cluster] == [True, True, False]
         worker, late, early = (psutil.Process(task.pid).parent() for task in cluster)
         assert worker == late != early
+        assert early.environ()["TF_CPP_MIN_LOG_LEVEL"] == "3"
 
         early.kill()
         until(lambda: cluster.closed)
