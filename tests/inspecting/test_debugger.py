@@ -162,16 +162,26 @@ def test_debug_breaks_into_a_running_task_and_leaving_lets_it_go_on(shell, scrip
     shell.await_log("worker:0", "let go")
 
 
-def test_a_breakpoint_without_a_terminal_waits_for_debug_but_not_for_ever(shell, script):
-    command = script("""
-        for turn in range(3):
-            breakpoint()
-            print("turn", turn)
-        signal.pause()
-    """)
-    shell("up", shell.spec({"worker": {"command": command}}, timeouts={"sync": 6}))
-    shell.status(lambda tasks: tasks["worker:0"]["state"] == "debugging")
-    assert "(Pdb) p turn\n0\n" in shell("debug", shell.name, "worker:0", input="p turn\nc\n")
+THREE_BREAKPOINTS = """
+    for turn in range(3):
+        breakpoint()
+        print("turn", turn)
+    signal.pause()
+"""
+
+
+def test_a_breakpoint_without_a_terminal_waits_for_debug(shell, script):
+    shell("up", shell.spec({"worker": {"command": script(THREE_BREAKPOINTS)}}))
+    for turn in range(2):
+        shell.status(lambda tasks: tasks["worker:0"]["state"] == "debugging")
+        session = shell("debug", shell.name, "worker:0", input="p turn\nc\n")
+        assert f"(Pdb) p turn\n{turn}\n" in session
+        shell.await_log("worker:0", f"turn {turn}")
+
+
+def test_only_the_first_breakpoint_waits_if_nobody_comes(shell, script):
+    jobs = {"worker": {"command": script(THREE_BREAKPOINTS)}}
+    shell("up", shell.spec(jobs, timeouts={"sync": 1}))
     shell.await_log("worker:0", "turn 2")
     (log,) = shell.folder.glob(".tfcluster/runs/*/launcher.log")
     assert f"run: tfcluster debug {shell.name} worker:0" in log.read_text()

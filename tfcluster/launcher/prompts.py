@@ -28,6 +28,8 @@ class Seat:
     stop: str | None = None
     kept_for: str | None = None
     timer: Timer | None = None
+    leaves: bool = False
+    """It closes once the task goes on, and so would dismiss a breakpoint that it got then."""
 
 
 @dataclass(eq=False)
@@ -80,6 +82,7 @@ class Prompts:
         if break_in and stops and all(stop.seat for stop in stops):
             check({task: "(it is at a prompt on another terminal)"})
             return
+        seat.leaves = break_in
         self._visitors.insert(0, seat)
         self._expected.discard(task)
         self._arrange()
@@ -184,6 +187,8 @@ class Prompts:
         if seat := stop.seat:
             seat.stop = None
             seat.show(resumed)
+            if resumed.how == "free" and seat.leaves and seat in self._visitors:
+                self._visitors.remove(seat)
             if resumed.how == "step" or stop.reason == "exception":  # its failure is on the way
                 seat.kept_for = stop.task
                 seat.timer = self._run.loop.later(_STEP_PATIENCE, partial(self._free, seat))
