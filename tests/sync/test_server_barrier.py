@@ -148,6 +148,23 @@ def test_a_wait_may_outlast_the_sessions_own_timeout(start):
     assert error.missing == ["worker:1"]
 
 
+def test_the_server_is_not_blamed_for_the_time_that_a_step_takes_to_build(start):
+    def build_slowly(task):
+        from tfcluster.sync import barrier_steps, servers
+
+        def slow(count, giving_up):
+            time.sleep(1.5 * servers.GRACE * giving_up)
+            return arrive(count, giving_up)
+
+        arrive, barrier_steps.arrive = barrier_steps.arrive, slow
+        task.variable("connected", 0)
+        return meet(task, "server", 0.1)
+
+    error = start()["worker:0"].run(build_slowly)
+    assert isinstance(error, BarrierTimeout)
+    assert error.missing == ["worker:1"]
+
+
 def test_a_second_thread_at_the_same_barrier_is_refused(start):
     def twice(task):
         first = threading.Thread(target=meet, args=[task, "server"], daemon=True)

@@ -1,5 +1,6 @@
 """The steps that one client runs on one server, or on several at once."""
 
+import math
 import random
 import threading
 import time
@@ -52,6 +53,9 @@ class Link:
         self.name = tasks[0]
         self.address = address
         self.connected = False
+        self.excused = -math.inf
+        """Until when a delay was that of preparing steps, and not the server's silence."""
+        self._built: set[Program] = set()
         self._peers = peers
         self._timeout = timeout
         self._attempt = 0
@@ -137,8 +141,19 @@ class Link:
                 self._attempt = self._peers[self.name].attempt
                 self.connected = True
             if program not in self._steps:
-                build: Callable[..., Plan] = program[0]
-                self._steps[program] = session.compile(lambda: build(*program[1:]))
+                self._steps[program] = session.compile(lambda: self._build(program))
+                self.excused = time.monotonic()
+
+    def _build(self, program: Program) -> Plan:
+        build: Callable[..., Plan] = program[0]
+        if program in self._built:  # or tries at a frozen server would excuse it for ever
+            return build(*program[1:])
+        self._built.add(program)
+        self.excused = math.inf
+        try:
+            return build(*program[1:])
+        finally:
+            self.excused = time.monotonic()
 
     def _renew(self) -> None:
         """A session takes no more steps once the server has added one whose answer was lost."""

@@ -1,5 +1,6 @@
 """Calls on the servers that hold shared state: each has a deadline, and a failure has a culprit."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -168,8 +169,11 @@ class Servers:
             if self.lines.closed:
                 raise Abandoned
             if answer.left <= 0:
-                job.abandoned = True
-                raise self._silent(link, deadline)
+                # On a busy host, preparing a step for its first use can take all of the grace.
+                if (grace := GRACE - GLANCE - (time.monotonic() - link.excused)) <= 0:
+                    job.abandoned = True
+                    raise self._silent(link, deadline)
+                answer = self.deadline(min(grace, GLANCE))
             if len(link.tasks) > 1 and not link.connected and doubt.left <= 0:
                 if self._first_silent() is None and not job.wait(GRACE) and not link.connected:
                     raise self._apart(deadline)
