@@ -9,8 +9,8 @@ import pytest
 
 
 def uuid(bus, slot=None):
-    kind = "GPU" if slot is None else "MIG"
-    return f"{kind}-ab{bus:02x}{slot or 0:04x}-d72c-4106-c12f-20bd9faed9f6"
+    kind, part = ("GPU", 0) if slot is None else ("MIG", slot + 1)
+    return f"{kind}-ab{bus:02x}{part:04x}-d72c-4106-c12f-20bd9faed9f6"
 
 
 def gpu(bus, gigabytes=16, trait="plain", model="T4", slot=None):
@@ -19,13 +19,16 @@ def gpu(bus, gigabytes=16, trait="plain", model="T4", slot=None):
     return f"{uuid(bus, slot)} {model} {trait} {bus} {slot or 0} {gigabytes * 10**9}"
 
 
+def compile_library(name, library):
+    if not shutil.which("gcc") and not os.environ.get("CI"):
+        pytest.skip("a fake driver needs gcc")
+    source = Path(__file__).with_name(name)
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True, timeout=60)
+
+
 def build(folder):
     """Returns a function from GPUs, in NVML's order, to the variables of a host that has them."""
-    if not shutil.which("gcc") and not os.environ.get("CI"):
-        pytest.skip("the fake NVML needs gcc")
-    source = Path(__file__).with_suffix(".c")
-    library = folder / "libnvidia-ml.so.1"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True, timeout=60)
+    compile_library("fake_nvml.c", folder / "libnvidia-ml.so.1")
 
     def host(*gpus, **variables):
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))

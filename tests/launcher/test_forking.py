@@ -1,6 +1,8 @@
 import json
+import os
 import sys
 
+import fake_nvml
 import psutil
 import pytest
 from waiting import until
@@ -110,3 +112,22 @@ def test_jobs_get_their_own_values_of_what_is_read_at_import(tf_cluster_factory)
         until(lambda: cluster.closed)
         with pytest.raises(tfcluster.TaskFailed, match="died with its fork server"):
             cluster.run(settings)
+
+
+def test_cuda_is_not_started_before_the_fork(tf_cluster_factory, tmp_path):
+    """A child cannot use CUDA if its parent has started it."""
+
+    def ask_for_gpus(task):
+        import tensorflow as tf
+
+        tf.config.list_physical_devices("GPU")
+        return os.getpid() if tf.test.is_built_with_cuda() else None
+
+    fake_nvml.compile_library("fake_cuda.c", tmp_path / "libcuda.so.1")
+    starters = tmp_path / "starters"
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "FAKE_CUDA_STARTERS": str(starters)}
+    with tf_cluster_factory(worker=2, env=env) as cluster:
+        pids = set(cluster.run(ask_for_gpus))
+    if pids == {None}:
+        pytest.skip("this TensorFlow is built without CUDA")
+    assert set(map(int, starters.read_text().split())) == pids
