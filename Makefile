@@ -12,7 +12,7 @@ INSTALL = -m pip install --quiet --editable '.[dev]'
 # Without cached bytecode, every process of every test compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test strain lint soak bench package versions oldest newest clean
+.PHONY: demo test strain lint soak bench package gpu versions oldest newest clean
 
 demo: $(VENV)/.ready
 	$(BIN)/tfcluster run configs/digits.yaml
@@ -44,6 +44,9 @@ bench: $(VENV)/.ready .venv-bench/.ready
 # Installs the last commit in new environments, from a wheel and from git, and uses it there.
 package: $(VENV)/.ready
 	$(BIN)/pytest tests/package/installing.py $(ARGS)
+
+gpu: $(VENV)/.ready
+	$(BIN)/pytest tests/launcher/real_gpu.py $(ARGS)
 
 versions: oldest newest
 

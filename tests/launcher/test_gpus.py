@@ -70,15 +70,24 @@ def test_the_freest_gpus_are_given_out_once_each_in_bus_order(gpu_host):
         ("GPU-ab83,GPU-ab4", "1 2"),
         ("GPU-ab83,GPU-ab,GPU-ab41", "2"),
         ("GPU-ff,GPU-ab41", ""),
+        ("0-3", "0"),
+        ("1 2,+3", "1 3"),
+        pytest.param("9" * 5000, "", id="endless"),
+        ("0,GPU-ab41", "0"),
+        ("GPU-ab41,0", "1"),
+        ("GPU-ab41, GPU-ab83", "1"),
+        ("GPU-ab41 ,GPU-ab83", ""),
+        (f"{uuid(0x41)} ,GPU-AB-83-", "1 2"),
     ],
 )
 def test_the_launchers_own_setting_is_read_as_cuda_reads_it(four, setting, expected):
     assert seen(four, setting) == expected
 
 
-def test_a_gpu_that_is_named_twice_is_refused(four):
+@pytest.mark.parametrize("setting", ["1, 1", f"{uuid(0x41)},GPU-ab41"])
+def test_a_gpu_that_is_named_twice_is_refused(four, setting):
     with pytest.raises(LaunchError, match="names a GPU twice"):
-        seen(four, "1,GPU-ab41")
+        seen(four, setting)
 
 
 def test_numbers_are_refused_where_cuda_sorts_by_speed(gpu_host):

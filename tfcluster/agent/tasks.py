@@ -48,7 +48,7 @@ class Tasks:
         self._last_signal.pop(task, None)
         options = list(start.preload["options"]) if start.preload else []
         try:
-            # Whether CUDA works after a fork has not been seen on a real GPU.
+            # TensorFlow has not been seen to use a GPU after a fork, though CUDA itself can.
             if not plan.gpus and (start.argv is None or (start.preload and _can_fork(options))):
                 request = Fork(task, workdir, env, plan.server, start.preload)
                 self._fork_server(options, env, workdir).fork(request, os.dup(output))

@@ -1,10 +1,15 @@
 """The GPUs that CUDA would show to a process with a given environment."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from tfcluster.agent.nvml import Gpu, Inventory
 from tfcluster.errors import LaunchError
+
+# CUDA ignores what follows a number or a whole UUID, so to it "0-3" and "0 1" both mean GPU 0.
+_NUMBER = re.compile(r"\s*[+-]?\d{1,9}(?!\d)", re.ASCII)
+_UUID = re.compile(r"(?:GPU|MIG)-((?:-*[\da-fA-F]){32}|(?:-*[\da-fA-F])+(?=-*\Z))", re.ASCII)
 
 
 class Visible(NamedTuple):
@@ -18,7 +23,7 @@ def visible_gpus(inventory: Inventory, environ: Mapping[str, str]) -> Visible:
     named, notes = inventory.cards, []
     if setting is not None:
         named, invalid = _named(inventory, setting)
-        if any(entry.strip().isdecimal() for entry in setting.split(",")[: len(named)]):
+        if named and _NUMBER.match(setting):
             _check_numbering(inventory, named, environ)
         if len(named) < len(inventory.cards) or invalid:
             ending = f', which CUDA reads only up to "{invalid}"' if invalid else ""
@@ -35,14 +40,10 @@ def visible_gpus(inventory: Inventory, environ: Mapping[str, str]) -> Visible:
 
 def _named(inventory: Inventory, setting: str) -> tuple[list[Gpu], str]:
     """The GPUs before the first entry that does not name exactly one, and that entry."""
-    everything = [*inventory.cards, *inventory.instances]
+    find = _by_number if _NUMBER.match(setting) else _by_uuid  # a list cannot mix the two
     named: list[Gpu] = []
-    for entry in map(str.strip, setting.split(",")):
-        matches = []
-        if entry.isascii() and entry.isdecimal():
-            matches = inventory.cards[int(entry) :][:1]
-        elif entry.startswith(("GPU-", "MIG-")):
-            matches = [gpu for gpu in everything if gpu.uuid.startswith(entry)]
+    for entry in setting.split(","):
+        matches = find(inventory, entry)
         if len(matches) != 1:
             return named, entry
         if matches[0] in named:
@@ -54,8 +55,24 @@ def _named(inventory: Inventory, setting: str) -> tuple[list[Gpu], str]:
     return named, ""
 
 
+def _by_number(inventory: Inventory, entry: str) -> list[Gpu]:
+    match = _NUMBER.match(entry)
+    return [card for card in inventory.cards if match and card.number == int(match[0])]
+
+
+def _by_uuid(inventory: Inventory, entry: str) -> list[Gpu]:
+    start = _digits(entry)
+    everything = [*inventory.cards, *inventory.instances]
+    return [gpu for gpu in everything if start and _digits(gpu.uuid).startswith(start)]
+
+
+def _digits(uuid: str) -> str:
+    match = _UUID.match(uuid)
+    return match[1].replace("-", "").lower() if match else ""
+
+
 def _check_numbering(inventory: Inventory, named: list[Gpu], environ: Mapping[str, str]) -> None:
-    if named and len(named) == len(inventory.cards) and not inventory.unreadable:
+    if len(named) == len(inventory.cards) and not inventory.unreadable:
         return  # all of them, in whatever order
     cure = "Name the GPUs by the UUIDs that `nvidia-smi -L` prints."
     if inventory.unreadable:
