@@ -1,11 +1,9 @@
 """A driver library with made-up GPUs, under the real nvidia-ml-py."""
 
 import os
-import shutil
-import subprocess
 from pathlib import Path
 
-import pytest
+from compiling import compile_library
 
 
 def uuid(bus, slot=None):
@@ -19,16 +17,9 @@ def gpu(bus, gigabytes=16, trait="plain", model="T4", slot=None):
     return f"{uuid(bus, slot)} {model} {trait} {bus} {slot or 0} {gigabytes * 10**9}"
 
 
-def compile_library(name, library):
-    if not shutil.which("gcc") and not os.environ.get("CI"):
-        pytest.skip("a fake driver needs gcc")
-    source = Path(__file__).with_name(name)
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True, timeout=60)
-
-
 def build(folder):
     """Returns a function from GPUs, in NVML's order, to the variables of a host that has them."""
-    compile_library("fake_nvml.c", folder / "libnvidia-ml.so.1")
+    compile_library(Path(__file__).with_suffix(".c").read_text(), folder / "libnvidia-ml.so.1")
 
     def host(*gpus, **variables):
         path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))

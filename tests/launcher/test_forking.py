@@ -2,9 +2,10 @@ import json
 import os
 import sys
 
-import fake_nvml
 import psutil
 import pytest
+from compiling import compile_library
+from programs import ROOT
 from waiting import until
 
 import tfcluster
@@ -123,7 +124,7 @@ def test_cuda_is_not_started_before_the_fork(tf_cluster_factory, tmp_path):
         tf.config.list_physical_devices("GPU")
         return os.getpid() if tf.test.is_built_with_cuda() else None
 
-    fake_nvml.compile_library("fake_cuda.c", tmp_path / "libcuda.so.1")
+    compile_library((ROOT / "tests/fake_cuda.c").read_text(), tmp_path / "libcuda.so.1")
     starters = tmp_path / "starters"
     env = {"LD_LIBRARY_PATH": str(tmp_path), "FAKE_CUDA_STARTERS": str(starters)}
     with tf_cluster_factory(worker=2, env=env) as cluster:

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from compiling import compile_library
 from network import Network, require
 from programs import TFCLUSTER
 
@@ -71,10 +72,8 @@ def test_without_ipv6_sockets_a_cluster_works_until_its_checkpoint_finds_the_dis
     program, script, tmp_path
 ):
     disk = on_a_disk(tmp_path / "disk", "size=1m")
-    require("gcc")
     library = tmp_path / "no_ipv6.so"
-    compiler = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", library]
-    subprocess.run(compiler, input=NO_IPV6_SOCKETS, text=True, check=True, timeout=60)
+    compile_library(NO_IPV6_SOCKETS, library)
     script(USE_EVERYTHING)
     args = [
         "--ps",
