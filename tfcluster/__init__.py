@@ -17,6 +17,7 @@ from tfcluster.errors import (
     SpecError,
     TaskFailed,
     TFClusterError,
+    VariableDeleted,
 )
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "Task",
     "TaskFailed",
     "TaskHandle",
+    "VariableDeleted",
     "connect",
     "current_task",
     "launch",

@@ -36,6 +36,10 @@ class CheckpointError(TFClusterError):
     """A checkpoint could not be written, or is missing, damaged or of other variables."""
 
 
+class VariableDeleted(TFClusterError):
+    """A handle was used after some task had deleted its variable."""
+
+
 class PeerLost(TFClusterError):
     """The server that holds shared state died, froze or lost that state."""
 

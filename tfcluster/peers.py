@@ -7,6 +7,7 @@ so everyone seems alive and only deadlines end a wait.
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tfcluster.clock import Clock
 from tfcluster.names import VISITOR, log_name
@@ -14,6 +15,15 @@ from tfcluster.names import VISITOR, log_name
 # A task whose function raised is back once it is sent its next one. A caller that sends functions
 # task by task needs a moment for that, so a barrier that finds it already gone waits this long.
 RETURN_PATIENCE = 1.0
+
+
+class Owner(NamedTuple):
+    """The process that holds something on the servers, so that others can tell when it has died."""
+
+    task: str
+    attempt: int
+    child: str = ""
+    """For a process other than the task's first, the name under which its end is announced."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def record(*steps):
 
     def recorded(link, line, program, *feeds):
         if program[0].__name__ in steps:
-            fed.append(feeds[1].tolist())
+            fed.append(feeds[-1].tolist())
         return run(link, line, program, *feeds)
 
     Link.run = recorded
@@ -57,12 +57,11 @@ def test_each_joins_a_locks_queue_in_one_step_and_no_step_is_fed_the_queue(start
 
 
 def await_creation(task):
-    from tfcluster.sync.cells import Cell
-    from tfcluster.sync.lines import key_of
+    from tfcluster.sync.entries import cell_of
 
     task.variable("first", 0)  # a client's first call has steps of its own
     servers = task.state._open().servers
-    entry = Cell(servers, key_of("variable", "late"))
+    entry = cell_of(servers, "late")
     gate, values = threading.Barrier(CROWD), []
 
     def wait():

@@ -78,16 +78,33 @@ def test_ever_new_names_leave_nothing_on_the_server(start):
             if number % 4 == 0:
                 with task.lock(f"lock {number}"):
                     table.scatter_add([0, 19_999], 1)
+            if number % 20 == 0:
+                for size in 1, 20_000:
+                    passing = task.variable(f"{size} {number}", np.zeros(size))
+                    passing.assign_add(1)
+                    passing.delete()
+
+    def record_tables(task):
+        from tfcluster.sync import graph
+
+        task.tables, create = set(), graph.Table.__init__
+
+        def recorded(table, *arguments):
+            task.tables.add(arguments)
+            create(table, *arguments)
+
+        graph.Table.__init__ = recorded
 
     def entries(task):
         from tfcluster.sync import graph
 
         def plan():
-            return [], [graph.texts().size() + graph.numbers().size()]
+            return [], [graph.Table(*arguments).size() for arguments in list(task.tables)]
 
-        return run_plan(task, plan)[0]
+        return sum(run_plan(task, plan))
 
     cluster = start(ps=2, worker=1)
+    cluster.run(record_tables)
     cluster.run(churn, 0, 400)
     (count,), memory = cluster.run(entries), cluster["ps:0"].memory
     cluster.run(churn, 400, scaled(200, 1000))

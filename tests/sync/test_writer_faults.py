@@ -32,7 +32,7 @@ def stall_before_commit(task, folder):
 
     def stalled(*arguments):
         (folder / "staged").touch()
-        until((folder / "commit").exists)
+        until(lambda: task.state.raise_if_abandoned() or (folder / "commit").exists())
         return commit(*arguments)
 
     SplitStore._commit = stalled
@@ -41,11 +41,11 @@ def stall_before_commit(task, folder):
 
 def read_resource(task, name):
     """The first element of a resource variable on the first server."""
-    from tfcluster.sync.link import string
-    from tfcluster.sync.transport import read_block
+    from tfcluster.sync.link import strings
+    from tfcluster.sync.transport import read_blocks
 
-    handle = string(task.state._client.servers.home.handle(name))
-    return run_plan(task, lambda: read_block(np.dtype("float32")), handle)[0][0, 0]
+    handle = strings([task.state._client.servers.home.handle(name)])
+    return run_plan(task, lambda: read_blocks(np.dtype("float32"), 1), handle)[0][0, 0]
 
 
 def first_block(task):
@@ -107,7 +107,7 @@ def test_the_stage_of_a_writer_that_stopped_is_freed(start, tmp_path, fault):
 
     def stages(task):
         store = task.large._store
-        store._sweep(store._servers.deadline())
+        task.state.perform(("sweep",), store._sweep)
         return store._stages.read(store._servers.deadline())
 
     cluster = start()
@@ -116,10 +116,10 @@ def test_the_stage_of_a_writer_that_stopped_is_freed(start, tmp_path, fault):
     writer.submit(outcome, stall_before_commit, tmp_path)
     until((tmp_path / "staged").exists)
     (entry,) = other.run(stages)
-    assert other.run(read_resource, f"{entry}/0") == 1
+    assert other.run(read_resource, f"stage/{entry}/0") == 1
     getattr(writer, fault)()
     until(lambda: not other.run(stages))
-    assert "Could not find variable" in str(other.run(outcome, read_resource, f"{entry}/0"))
+    assert "Could not find variable" in str(other.run(outcome, read_resource, f"stage/{entry}/0"))
     assert other.run(open_huge) == [0]
 
 
@@ -139,11 +139,11 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section_not_even_its_holders_rese
                 return tf.raw_ops.QueueDequeueV2(handle=latch(), component_types=[tf.bool])
 
             key = graph.feed(tf.int64)
-            return [key], [graph.exclusive(graph.BRIEF, key, [], body)]
+            return [key], [graph.exclusive(graph.BRIEF, [key], body)]
 
         def resend():
             key = graph.feed(tf.int64)
-            return [key], [graph.exclusive(graph.BRIEF, key, [], lambda: [tf.no_op()])]
+            return [key], [graph.exclusive(graph.BRIEF, [key], lambda: [tf.no_op()])]
 
         def let_go():
             return [], [tf.raw_ops.QueueEnqueueV2(handle=latch(), components=[True])]
@@ -175,40 +175,35 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section_not_even_its_holders_rese
     assert start(worker=1).run(scenario) == [(0, 1)]
 
 
-@pytest.mark.parametrize("abandoned", [False, True])
-def test_a_kernel_that_fails_in_a_section_does_not_keep_it(start, abandoned):
-    def scenario(task):
+@pytest.mark.parametrize("section", ["brief", "bulk"])
+def test_a_kernel_that_fails_in_a_section_does_not_keep_it_though_its_client_is_dead(
+    start, section
+):
+    def fail_unheard(task):
         import tensorflow as tf
 
         from tfcluster.sync import graph
-        from tfcluster.sync.failures import Abandoned, StepFailed
-        from tfcluster.sync.link import ints
+        from tfcluster.sync.session import Session
 
         def fail():
             def body():
                 return [tf.raw_ops.Assert(condition=False, data=["on purpose"])]
 
-            key = graph.feed(tf.int64)
-            return [key], [graph.exclusive(graph.BRIEF, key, [], body)]
+            return [], [graph.exclusive(section, [], body)]
 
-        def work(line):
-            servers.home._compile((fail,))
-            step = servers.home._steps[(fail,)]
+        with pytest.raises(tf.errors.InvalidArgumentError, match="on purpose"):
+            Session(task.state.servers["ps:1"], ["ps:1"], 60).compile(fail)()
 
-            def send(*feeds):
-                line.job.abandoned = abandoned  # as by a Ctrl-C while the step is on its way
-                return step(*feeds)
+    def use_both_sections(task):
+        on_each = [task.variable(f"small {number}", 0) for number in range(2)]
+        return [int(each.fetch_add(1)) for each in on_each], add_one(task)
 
-            servers.home._steps[(fail,)] = send
-            servers.home.run(line, (fail,), ints(line.key))
-
-        open_both(task)
-        servers = task.state._open().servers
-        with pytest.raises(Abandoned) if abandoned else pytest.raises(StepFailed, match="purpose"):
-            servers.call(servers.home, work, servers.deadline())
-        return int(task.small.fetch_add(1)), int(task.small.read())
-
-    assert start(worker=1).run(scenario) == [(0, 1)]
+    cluster = start(ps=2, news=False)
+    failing, other = cluster.clients
+    other.run(open_both)
+    failing.run(fail_unheard)
+    failing.kill()
+    assert other.run(use_both_sections) == ([0, 0], [1])
 
 
 @pytest.mark.parametrize(("ps", "size"), [(1, 1000), (2, 3000)])

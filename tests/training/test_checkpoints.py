@@ -50,9 +50,9 @@ def test_a_checkpoint_is_tensorflows_and_restores_onto_any_number_of_ps(
     tf_cluster_factory, tmp_path
 ):
     def save_in_two_files(task):
-        from tfcluster.checkpoints import saving
+        from tfcluster.checkpoints import batching
 
-        saving._FILE_BYTES = 1000
+        batching.BATCH_BYTES = 1000
         return task.save(tmp_path / "a b")
 
     with tf_cluster_factory(ps=2, worker=1) as cluster:

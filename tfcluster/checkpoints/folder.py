@@ -11,8 +11,10 @@ import json
 import os
 import re
 import shutil
+import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tfcluster.clock import Clock
@@ -22,6 +24,8 @@ FORMAT = 1
 PREFIX = "variables"
 _LABEL = "tfcluster.json"
 _DRAFT = ".unfinished"
+
+_locks: "weakref.WeakValueDictionary[Path, threading.Lock]" = weakref.WeakValueDictionary()
 
 
 def numbered(folder: Path) -> list[Path]:
@@ -59,11 +63,14 @@ def damaged(checkpoint: Path, reason: str) -> CheckpointError:
 
 @contextlib.contextmanager
 def writing(
-    folder: Path, keep: int | None, patience: float, clock: Clock
+    folder: Path, keep: int | None, patience: float, clock: Clock, waiting: Callable[[], None]
 ) -> Iterator[tuple[Path, Path]]:
-    """Gives the prefix to write to, and the one that it will have if the block ends well."""
+    """Gives the prefix to write to, and the one that it will have if the block ends well.
+
+    `waiting` is called while another save has the folder, and may raise to end the wait.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    with _alone_in(folder, patience, clock):
+    with _alone_in(folder, patience, clock, waiting):
         draft, earlier = folder / _DRAFT, numbered(folder)
         final = folder / f"ckpt-{_number(earlier[-1]) + 1 if earlier else 1}"
         shutil.rmtree(draft, ignore_errors=True)  # of a saver that was killed
@@ -86,25 +93,39 @@ def writing(
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path, patience: float, clock: Clock) -> Iterator[None]:
-    fd, deadline = os.open(folder, os.O_RDONLY), clock() + patience
-    try:
-        while True:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if clock() > deadline:
-                    raise CheckpointError(
-                        f"Another process has been saving to {folder} for {patience:g} s. "
-                        "Check that it is not frozen, or use a folder of its own for each run."
-                    ) from None
-                time.sleep(0.02)
-            except OSError:  # some network file systems have no such locks
-                break
+def _alone_in(
+    folder: Path, patience: float, clock: Clock, waiting: Callable[[], None]
+) -> Iterator[None]:
+    deadline, own_threads = (
+        clock() + patience,
+        _locks.setdefault(folder.resolve(), threading.Lock()),
+    )
+
+    def wait_until(taken: Callable[[], bool]) -> None:
+        while not taken():
+            waiting()
+            if clock() > deadline:
+                raise CheckpointError(
+                    f"Another process has been saving to {folder} for {patience:g} s. "
+                    "Check that it is not frozen, or use a folder of its own for each run."
+                )
+            time.sleep(0.02)
+
+    with contextlib.ExitStack() as held:
+        wait_until(lambda: own_threads.acquire(blocking=False))
+        held.callback(own_threads.release)
+        fd = os.open(folder, os.O_RDONLY)
+        held.callback(os.close, fd)
+        wait_until(lambda: _try_flock(fd))
         yield
-    finally:
-        os.close(fd)
+
+
+def _try_flock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some network file systems have no such locks
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _number(checkpoint: Path) -> int:

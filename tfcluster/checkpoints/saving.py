@@ -1,57 +1,66 @@
 """Writes a snapshot of the shared variables."""
 
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from tfcluster.checkpoints.batching import batches
 from tfcluster.checkpoints.folder import writing
 from tfcluster.errors import CheckpointError
 from tfcluster.sync import SharedState
 from tfcluster.sync.garbled import legibly
+from tfcluster.sync.layout import Layout, is_split
+from tfcluster.sync.link import Array
 from tfcluster.sync.snapshot import Snapshot
 
-_FILE_BYTES = 256 << 20  # and so the memory that saving takes, unless one variable is larger
+Progress = Callable[[Sequence[Layout]], None]
+"""Called before each stage of a save, with the variables that this stage has to get through."""
 
-_one_at_a_time = threading.Lock()  # a task's snapshots share their names on the servers
 
-
-def save(state: SharedState, folder: Path, keep: int | None) -> Path:
+def save(
+    state: SharedState, folder: Path, keep: int | None, progress: Progress = lambda _: None
+) -> Path:
     """Returns the checkpoint's prefix."""
-    try:
+
+    def go_on(layouts: Sequence[Layout]) -> None:
+        state.raise_if_abandoned()
+        progress(layouts)
+
+    def write() -> Path:
+        go_on([])
         # The folder comes first, so that a higher number is never an older snapshot.
-        with (
-            _one_at_a_time,
-            writing(folder, keep, state.timeout, state.peers.clock) as (draft, final),
-            state.snapshot() as snapshot,
-        ):
-            legibly(_write, snapshot, str(draft))
-    except (OSError, tf.errors.OpError) as error:
-        reason = getattr(error, "strerror", None) or _gist(error)
-        raise CheckpointError(
-            f"{state.task} could not save to {folder}: {reason}. The checkpoints that were there "
-            "are unharmed. Check the folder's permissions and free space."
-        ) from None
-    return final
+        clock, waiting = state.peers.clock, state.raise_if_abandoned
+        with writing(folder, keep, state.timeout, clock, waiting) as (draft, final):
+            with state.snapshot() as snapshot:
+                legibly(_write, snapshot, str(draft), go_on)
+            go_on([*snapshot.layouts.values()])  # which may all be still on their way to the disk
+        return final
+
+    def work(_: object) -> Path:
+        try:
+            return write()
+        except (OSError, tf.errors.OpError) as error:
+            reason = getattr(error, "strerror", None) or _gist(error)
+            raise CheckpointError(
+                f"{state.task} could not save to {folder}: {reason}. The checkpoints that were "
+                "there are unharmed. Check the folder's permissions and free space."
+            ) from None
+
+    return state.perform(("save",), work)
 
 
-def _write(snapshot: Snapshot, prefix: str) -> None:
+def _write(snapshot: Snapshot, prefix: str, go_on: Progress) -> None:
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         parts: list[str] = []
-        for names in _batches(snapshot):
+        for names in batches({name: layout.nbytes for name, layout in snapshot.layouts.items()}):
+            go_on([snapshot.layouts[name] for name in names])
             parts.append(f"{prefix}-part{len(parts)}")
-            feeds = [tf.compat.v1.placeholder(snapshot.layouts[name].dtype) for name in names]
-            # The op takes no empty list, and a variable of TensorFlow's could not have this name.
-            keys, tensors = (names, feeds) if names else (["tfcluster/empty"], [tf.constant(0)])
-            save_op = tf.raw_ops.SaveV2(
-                prefix=parts[-1],
-                tensor_names=keys,
-                shape_and_slices=[""] * len(keys),
-                tensors=tensors,
-            )
-            session.run(save_op, dict(zip(feeds, map(snapshot.read, names), strict=True)))
+            session.run(*_saving(parts[-1], dict(zip(names, snapshot.read(names), strict=True))))
         session.run(
             tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
@@ -59,16 +68,28 @@ def _write(snapshot: Snapshot, prefix: str) -> None:
         )
 
 
-def _batches(snapshot: Snapshot) -> Iterator[list[str]]:
-    batch: list[str] = []
-    size = 0
-    for name, layout in snapshot.layouts.items():
-        if batch and size + layout.nbytes > _FILE_BYTES:
-            yield batch
-            batch, size = [], 0
-        batch.append(name)
-        size += layout.nbytes
-    yield batch
+def _saving(prefix: str, values: dict[str, Array]) -> tuple[Any, dict[Any, Array]]:
+    """An op and its feeds. Small values of one kind share a feed, which costs more than they do."""
+    groups: dict[object, list[str]] = {}
+    for name, value in values.items():
+        kind = name if is_split(value.nbytes) else (value.dtype, value.shape)
+        groups.setdefault(kind, []).append(name)
+    feeds: dict[Any, Array] = {}
+    tensors: dict[str, Any] = {}
+    for names in groups.values():
+        alone, dtype = len(names) == 1, values[names[0]].dtype
+        feed = tf.compat.v1.placeholder(dtype)
+        feeds[feed] = values[names[0]] if alone else np.stack([values[name] for name in names])
+        tensors.update(zip(names, [feed] if alone else tf.unstack(feed, len(names)), strict=True))
+    # The op takes no empty list, and a variable of TensorFlow's could not have this name.
+    tensors = tensors or {"tfcluster/empty": tf.constant(0)}
+    save_op = tf.raw_ops.SaveV2(
+        prefix=prefix,
+        tensor_names=[*tensors],
+        shape_and_slices=[""] * len(tensors),
+        tensors=[*tensors.values()],
+    )
+    return save_op, feeds
 
 
 def _gist(error: Exception) -> str:

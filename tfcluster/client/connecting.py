@@ -39,6 +39,9 @@ class Connection:
         """With the name alone, this waits for a task to create it."""
         return self._task.variable(name, initial, **options)
 
+    def variables(self) -> list[str]:
+        return self._task.variables()
+
     def lock(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
         return self._task.lock(name, timeout)
 

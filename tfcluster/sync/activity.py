@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from tfcluster.names import list_tasks
+from tfcluster.sync.scopes import Scope, ScopedContext
 from tfcluster.tracing import spans
 
 Kind = Literal["barrier", "lock", "variable", "staleness", "finish", "server"]
@@ -44,23 +45,26 @@ class Wait(NamedTuple):
 def current_waits() -> list[Wait]:
     """The longest first. Any thread may call this, and it never blocks."""
     now = time.monotonic()
+    _waiting.difference_update([w for w in tuple(_waiting) if w.scope.over])
     waits = [Wait(w.kind, w.name, now - w.since, w.tasks) for w in tuple(_waiting)]
     return sorted(waits, key=lambda wait: -wait.seconds)
 
 
-class Waiting:
+class Waiting(ScopedContext["Waiting"]):
     """A `with` block in which this thread may wait. It shows from the first call of `on`."""
 
     def __init__(self, kind: Kind, name: str = "", waited: float = 0.0) -> None:
+        super().__init__()
         self.kind, self.name = kind, name
         self.since = time.monotonic() - waited
         self.tasks: tuple[str, ...] = ()
         self._changed = 0
 
-    def __enter__(self) -> "Waiting":
+    def enter(self, scope: Scope) -> "Waiting":
+        self.scope = scope
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def leave(self, *_: object) -> None:
         _waiting.discard(self)
         self._report()
 

@@ -99,18 +99,25 @@ class Barrier:
     def _meet(self, value: bytes, timeout: float) -> list[bytes]:
         thread = threading.get_ident()
         try:
-            if _waiting.setdefault(self._place, thread) != thread:
-                raise TFClusterError(
-                    f'Another thread of {self._task} already waits at barrier "{self.name}". A '
-                    "task has one place at a barrier, so give each thread a barrier with its own "
-                    "name."
-                )
-            if spans.listeners:
-                return self._meet_on_record(value, timeout)
-            return self._carrier.meet(self.name, self.members, value, timeout)
-        finally:
-            if _waiting.get(self._place) == thread:
-                del _waiting[self._place]
+            try:
+                if _waiting.setdefault(self._place, thread) != thread:
+                    raise TFClusterError(
+                        f'Another thread of {self._task} already waits at barrier "{self.name}". '
+                        "A task has one place at a barrier, so give each thread a barrier with its "
+                        "own name."
+                    )
+                if spans.listeners:
+                    return self._meet_on_record(value, timeout)
+                return self._carrier.meet(self.name, self.members, value, timeout)
+            finally:
+                self._vacate(thread)
+        except BaseException:
+            self._vacate(thread)  # in case an interrupt came during the first try
+            raise
+
+    def _vacate(self, thread: int) -> None:
+        if _waiting.get(self._place) == thread:
+            del _waiting[self._place]
 
     def _meet_on_record(self, value: bytes, timeout: float) -> list[bytes]:
         start = time.time_ns()

@@ -47,61 +47,71 @@ def parse_outcome(text: bytes, index: int, own_stamp: bytes) -> Outcome | None:
     return Outcome(frames[0], [frame[_STAMP.size :] if frame else None for frame in frames[1:]])
 
 
+def _seated() -> graph.Table:
+    """The key of the bell of whoever is in each seat."""
+    return graph.Table("barrier seats", tf.int64)
+
+
+def _outcomes() -> graph.Table:
+    return graph.Table("barrier outcomes")
+
+
 def arrive(count: int, give_up: bool) -> Plan:
     """Takes a seat, then either waits for the bell or breaks the round. Fetches the outcome."""
-    keys, words = feed(tf.int64), feed(tf.string)
-    line, bell, ticket, first_seat, seat, handle_key = graph.unpack(keys, 6)
+    receipt, keys, words = feed(tf.int64), feed(tf.int64), feed(tf.string)
+    bell, ticket = graph.unpack(receipt, 2)
+    first_seat, seat = graph.unpack(keys, 2)
     arrival, handle, verdict = graph.unpack(words, 3)
-    texts, numbers = graph.texts(), graph.numbers()
+    arrivals, handles = graph.Table("barrier arrivals"), graph.Table("barrier bell handles")
+    seated, outcomes = _seated(), _outcomes()
     flags = {}
 
     def sit() -> list[Tensor]:
-        return [numbers.put(seat, bell), texts.put(seat, arrival), texts.put(handle_key, handle)]
+        return [seated.put(seat, bell), arrivals.put(seat, arrival), handles.put(seat, handle)]
 
     def end_round(seats: Tensor, waiters: Tensor) -> list[Tensor]:
-        handle_keys = seats + count
-        arrivals = texts.get(seats, tf.constant(framed(b"")))
-        outcome = tf.strings.join([verdict, raw.ReduceJoin(inputs=arrivals, reduction_indices=0)])
-        flags["handles"] = texts.get(handle_keys, handle)
-        with after(texts.put(waiters, tf.fill([count], outcome)), flags["handles"]):
-            return [numbers.remove(seats), texts.remove(seats), texts.remove(handle_keys)]
+        found = arrivals.get(seats, tf.constant(framed(b"")))
+        outcome = tf.strings.join([verdict, raw.ReduceJoin(inputs=found, reduction_indices=0)])
+        flags["handles"] = handles.get(seats, handle)
+        with after(outcomes.put(waiters, tf.fill([count], outcome)), flags["handles"]):
+            return [table.remove(seats) for table in (seated, arrivals, handles)]
 
     seats = first_seat + tf.constant(list(range(count)), tf.int64)
     zero, axis = tf.constant(0, tf.int64), tf.constant(0)
 
     def section() -> list[Tensor]:
-        flags["fresh"] = graph.once(numbers, bell, ticket, sit)
+        flags["fresh"] = graph.once(graph.BRIEF, receipt, sit)
         with after(flags["fresh"]):
-            waiters = numbers.get(seats)
+            waiters = seated.get(seats)
             over = raw.Greater(x=raw.Min(input=waiters, axis=axis), y=zero)
             if give_up:
-                seated = tf.equal(numbers.get(seat), bell) & tf.equal(numbers.get(bell), ticket)
-                over |= seated
+                latest = tf.equal(graph.receipts(graph.BRIEF).get(bell), ticket)
+                over |= tf.equal(seated.get(seat), bell) & latest
         flags["over"] = graph.when(over, lambda: end_round(seats, waiters))
         return [flags["over"]]
 
     def ring_all() -> list[Tensor]:
         return [bells.ring(each, flags["over"]) for each in graph.unpack(flags["handles"], count)]
 
-    with after(graph.exclusive(graph.BRIEF, line, [arrival, seats], section)):
+    with after(graph.exclusive(graph.BRIEF, [bell, arrival, seats], section)):
         done = graph.when(flags["over"], ring_all)
     if not give_up:
         # A step that is sent again may have had its ring already.
         with after(done):
             done = graph.when(flags["fresh"], lambda: [bells.listen(handle)])
     with after(done):
-        return [keys, words], [texts.get(bell)]
+        return [receipt, keys, words], [outcomes.get(bell)]
 
 
 def keep_waiting() -> Plan:
     bell, handle = feed(tf.int64), feed(tf.string)
     with after(bells.listen(handle)):
-        return [bell, handle], [graph.texts().get(bell)]
+        return [bell, handle], [_outcomes().get(bell)]
 
 
 def look() -> Plan:
     """Fetches who is seated and then the outcome, which is written before seats are cleared."""
     bell, seats = feed(tf.int64), feed(tf.int64)
-    waiters = graph.numbers().get(seats)
+    waiters = _seated().get(seats)
     with after(waiters):
-        return [bell, seats], [waiters, graph.texts().get(bell)]
+        return [bell, seats], [waiters, _outcomes().get(bell)]

@@ -16,11 +16,11 @@ import tensorflow as tf
 
 from tfcluster.errors import TFClusterError
 from tfcluster.sync import graph
-from tfcluster.sync.failures import Abandoned
+from tfcluster.sync.deadline import GLANCE, Deadline
 from tfcluster.sync.graph import Tensor, feed, raw
 from tfcluster.sync.lines import Job, Line, random_key
 from tfcluster.sync.link import string
-from tfcluster.sync.servers import GLANCE, Deadline, Servers
+from tfcluster.sync.servers import Servers
 from tfcluster.sync.session import Plan
 
 RECHECK = 1.0
@@ -58,7 +58,7 @@ class Bells:
 
     def give_back(self, bell: Bell) -> None:
         if bell.listener is not None and not bell.listener.finished:
-            bell.listener.abandoned = True
+            bell.listener.abandon()
             self.ring([bell.address])
         with self._lock:
             self._spare.append(bell)
@@ -85,8 +85,7 @@ class Bells:
             )
         while not bell.listener.wait(min(GLANCE, end - time.monotonic())):
             self._home.check()
-            if self._servers.lines.closed:
-                raise Abandoned
+            self._servers.lines.check()
             if news() or time.monotonic() >= end:
                 return
         # If listening failed, the look that follows fails too, and says why.

@@ -2,28 +2,28 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tfcluster.errors import ClusterTimeout, TFClusterError
-from tfcluster.sync import arrays, barrier
+from tfcluster.sync import arrays, barrier, entries
 from tfcluster.sync.activity import Waiting
+from tfcluster.sync.arguments import checked_name
 from tfcluster.sync.arrays import Shape
 from tfcluster.sync.bells import RECHECK, Bells
-from tfcluster.sync.cells import Cell, Document, documents_with
+from tfcluster.sync.cells import Cell, Document
+from tfcluster.sync.deadline import Deadline
+from tfcluster.sync.failures import OutOfMemory, explain_memory
 from tfcluster.sync.initializer import HEARTBEAT, Initial, Initializer
-from tfcluster.sync.layout import Layout
-from tfcluster.sync.lines import key_of
-from tfcluster.sync.servers import Deadline, Servers
-from tfcluster.sync.single_store import SingleStore
-from tfcluster.sync.split_store import SplitStore
-from tfcluster.sync.store import Store
-from tfcluster.sync.transport import BULK_BYTES, Transport
+from tfcluster.sync.layout import Layout, is_split
+from tfcluster.sync.link import Array
+from tfcluster.sync.operations import VARIABLES, Operation
+from tfcluster.sync.scopes import Scope
+from tfcluster.sync.stores import Stores
 from tfcluster.sync.variable import Variable
-from tfcluster.sync.windows.leases import Windows
 
 SILENCE = 10.0
 """An initializer without a heartbeat for this long loses its claim, or sooner where the timeout is
@@ -33,35 +33,28 @@ _log = logging.getLogger("tfcluster")
 
 
 class Catalog:
-    def __init__(self, servers: Servers, bells: Bells, mover: Transport, windows: Windows) -> None:
-        self._windows = windows
-        self._servers, self._bells, self._mover = servers, bells, mover
-        self._stores: dict[str, Store] = {}
-        self._initializing: set[tuple[str, int]] = set()
+    def __init__(self, stores: Stores, bells: Bells) -> None:
+        self._servers, self._stores, self._bells = stores.servers, stores, bells
+        self._initializing: dict[tuple[str, int], Scope] = {}  # by name and thread
         self._silences: dict[str, tuple[Document, float, float]] = {}
-
-    def layouts(self) -> dict[str, Layout]:
-        entries = documents_with(self._servers, "variable", self._servers.deadline())
-        entries.sort(key=lambda entry: entry["variable"])
-        return {entry["variable"]: Layout.from_document(entry["layout"]) for entry in entries}
 
     def open(self, name: str, initial: Any, shape: Any, dtype: Any, consistent: bool) -> Variable:
         shape = None if shape is None else arrays.checked_shape(name, shape)
         dtype = None if dtype is None else arrays.checked_dtype(name, dtype)
         make: Callable[[], Initial] | None = None
         if callable(initial):
-            make = partial(self._call_initializer, name, initial, shape, dtype)
+            make = partial(_call_initializer, name, initial, shape, dtype)
         elif initial is not None:
             value, shape, dtype = _initial(name, initial, shape, dtype)
             make = partial(_given, value, shape, dtype)
         elif shape is not None and dtype is not None:
             make = partial(_given, None, shape, dtype)
-        if (name, threading.get_ident()) in self._initializing:
+        if (running := self._initializing.get((name, threading.get_ident()))) and not running.over:
             raise TFClusterError(
                 f'The initializer of variable "{name}" on {self._servers.task} asks for that same '
                 "variable, and would wait for itself."
             )
-        layout = Layout.from_document(self._find(name, make)["layout"])
+        layout = Layout.from_document(self._find_or_create(name, make)["layout"])
         if shape is not None and shape != layout.shape:
             raise ValueError(
                 f'Variable "{name}" has shape {layout.shape}, but {self._servers.task} asks for '
@@ -74,44 +67,68 @@ class Catalog:
             )
         for server in layout.servers:
             self._servers.links[server].check()
-        return Variable(name, self.store(layout), consistent)
+        return Variable(name, self._stores, layout, consistent)
 
-    def store(self, layout: Layout) -> Store:
-        if layout.id not in self._stores:
-            self._stores[layout.id] = (
-                SingleStore(self._servers, layout)
-                if len(layout.blocks) == 1 and layout.nbytes <= BULK_BYTES
-                else SplitStore(self._servers, layout, self._mover, self._windows)
-            )
-        return self._stores[layout.id]
+    def assign_all(
+        self, values: Mapping[str, Array], existing: Mapping[str, Layout], deadline: Deadline
+    ) -> None:
+        """A variable that is created here is never seen with another value."""
+        new = {n: v for n, v in values.items() if n not in existing and not is_split(v.nbytes)}
+        for name, value in new.items():
+            arrays.checked_dtype(checked_name("variable", name), value.dtype)
+        created = self._stores.create_small(new, deadline) if new else set()
 
-    def _call_initializer(
-        self, name: str, function: Callable[[], Any], shape: Shape | None, dtype: Any
-    ) -> Initial:
-        running = name, threading.get_ident()
-        self._initializing.add(running)
-        try:
-            value = function()
-        finally:
-            self._initializing.discard(running)
-        if value is None:
-            raise TypeError(f'The initializer of variable "{name}" returned None, not a value.')
-        return _initial(name, value, shape, dtype)
+        def initial(name: str) -> Array:
+            created.add(name)
+            return values[name]
 
-    def _find(self, name: str, make: Callable[[], Initial] | None) -> Document:
-        cell, deadline = Cell(self._servers, key_of("variable", name)), self._servers.deadline()
-        entry = cell.read(deadline)
-        while "variable" not in entry:
-            if make is None or "claim" in entry:
-                with Waiting("variable", name) as waiting:
-                    entry = self._wait(waiting, cell, make is not None, deadline)
-            if make is not None and "variable" not in entry:
-                initializer = Initializer(self._servers, self._bells, self._mover, name, cell)
-                entry = initializer.run(entry.get("claim"), make)
+        for name, value in values.items():
+            if name in existing:
+                Variable(name, self._stores, existing[name], True).assign(value)
+            elif name not in created:
+                variable = self.open(name, partial(initial, name), value.shape, value.dtype, True)
+                if name not in created:
+                    variable.assign(value)
+
+    def _find_or_create(self, name: str, make: Callable[[], Initial] | None) -> Document:
+        topic, deadline = (*VARIABLES, name), self._servers.deadline()
+        while True:
+            entry = self._servers.perform(topic, partial(self._find, name, bool(make)), deadline)
+            if make and "variable" not in entry:
+                entry = self._initialize(name, entry.get("claim"), make)
+            if "variable" in entry:
+                return entry
+
+    def _initialize(
+        self, name: str, claim: Document | None, make: Callable[[], Initial]
+    ) -> Document:
+        """`make` runs in the caller's thread, where it can be interrupted and has its context."""
+        servers, topic, caller = self._servers, (*VARIABLES, name), (name, threading.get_ident())
+        initializer = Initializer(servers, self._bells, partial(self._stores.get, name), name)
+        claiming = Operation(servers, topic, partial(initializer.claim, claim), servers.deadline())
+        with claiming as entry:
+            if not initializer.has_claim(entry):
+                return entry
+            self._initializing[caller] = claiming.scope
+            try:
+                initial = make()
+            finally:
+                del self._initializing[caller]
+            try:
+                return servers.perform(topic, partial(initializer.publish, initial))
+            except OutOfMemory as error:
+                raise explain_memory(error, f'variable "{name}"') from None
+
+    def _find(self, name: str, can_create: bool, deadline: Deadline) -> Document:
+        """Returns the entry once the variable exists, or it is this task's turn to create it."""
+        cell = entries.cell_of(self._servers, name)
+        entry = self._stores.finish_deletion(cell.read(deadline), deadline)
+        if "variable" not in entry and (not can_create or "claim" in entry):
+            with Waiting("variable", name) as waiting:
+                entry = self._wait(waiting, cell, can_create, deadline)
         return entry
 
     def _wait(self, waiting: Waiting, cell: Cell, can_create: bool, deadline: Deadline) -> Document:
-        """Returns the entry once the variable exists, or it is this task's turn to create it."""
         name, bell = waiting.name, self._bells.take(deadline)
         claim: Document | None = None
         warned = False
@@ -124,9 +141,7 @@ class Catalog:
             return entry | {"waiters": [*waiters, bell.address]}
 
         def vacant() -> bool:
-            return can_create and (
-                claim is None or self._servers.has_died(claim["task"], claim["attempt"])
-            )
+            return can_create and (claim is None or self._servers.has_died(claim["owner"]))
 
         try:
             while True:
@@ -141,9 +156,9 @@ class Catalog:
                     warned = True
                     _log.warning(
                         'Variable "%s" has waited over %.0f s for %s to create it.',
-                        *(name, deadline.waited, claim["task"] if claim else "another task"),
+                        *(name, deadline.waited, claim["owner"][0] if claim else "another task"),
                     )
-                waiting.on([claim["task"]] if claim else [])
+                waiting.on([claim["owner"][0]] if claim else [])
                 self._bells.wait(bell, deadline.nap(RECHECK), vacant)
         finally:
             self._bells.give_back(bell)
@@ -168,9 +183,17 @@ class Catalog:
                 "a shape and a dtype."
             )
         return ClusterTimeout(
-            f"{start} {claim['task']} did not finish initializing it. Check on that task, and "
+            f"{start} {claim['owner'][0]} did not finish initializing it. Check on that task, and "
             "that no two initializers wait for each other, or raise the `sync` timeout."
         )
+
+
+def _call_initializer(
+    name: str, function: Callable[[], Any], shape: Shape | None, dtype: Any
+) -> Initial:
+    if (value := function()) is None:
+        raise TypeError(f'The initializer of variable "{name}" returned None, not a value.')
+    return _initial(name, value, shape, dtype)
 
 
 def _initial(name: str, value: Any, shape: Shape | None, dtype: Any) -> Initial:

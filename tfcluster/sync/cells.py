@@ -10,16 +10,17 @@ document's "waiters". The server adds a line to the text for that, and the next 
 import json
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from tfcluster.sync import graph
+from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.graph import after, feed, raw
 from tfcluster.sync.lines import Line
-from tfcluster.sync.link import Link, ints, string, strings
-from tfcluster.sync.servers import Deadline, Servers
+from tfcluster.sync.link import Link, ints, strings
+from tfcluster.sync.servers import Servers
 from tfcluster.sync.session import Plan
 
 Document = dict[str, Any]
@@ -30,16 +31,13 @@ _LONGEST_PAUSE = 0.2
 
 
 class Cell:
-    def __init__(self, servers: Servers, key: int, link: Link | None = None) -> None:
+    def __init__(self, servers: Servers, table: str, key: int, link: Link | None = None) -> None:
         self._servers = servers
-        self._key = key
+        self._table, self._key = table, ints(key)
         self._link = link or servers.home
 
     def read(self, deadline: Deadline) -> Document:
-        return _parse(self.read_text(deadline))
-
-    def read_text(self, deadline: Deadline) -> bytes:
-        return self._servers.call(self._link, self._read, deadline)
+        return _parse(self._servers.call(self._link, self._read, deadline))
 
     def update(
         self,
@@ -59,14 +57,14 @@ class Cell:
             confirmed, start, conflicts = guess is None, time.monotonic(), 0
             while True:
                 found = _parse(seen)
-                wanted, keys = change(found), ints(line.key, self._key)
+                wanted = change(found)
                 if confirmed and wanted == found:
                     return found
                 if confirmed and (waiter := _newcomer(found, wanted)):
-                    seen = self._link.run(line, (_append,), keys, string(b"\n" + waiter))[0]
+                    seen = self._write(line, _append, b"\n" + waiter)
                     continue
                 text = _spell(wanted)
-                seen = self._link.run(line, (_swap,), keys, strings([seen, text]))[0]
+                seen = self._write(line, _swap, seen, text)
                 if seen == text:
                     return _parse(seen)
                 conflicts, confirmed = conflicts + confirmed, True
@@ -79,16 +77,38 @@ class Cell:
         return self._servers.call(self._link, work, deadline)
 
     def _read(self, line: Line) -> bytes:
-        text: bytes = self._link.run(line, (_read,), ints(self._key))[0][0]
+        text: bytes = self._link.run(line, (read_texts, self._table), self._key)[0][0]
+        return text
+
+    def _write(self, line: Line, build: Callable[[str], Plan], *texts: bytes) -> bytes:
+        feeds = self._key, *(strings([text]) for text in texts)
+        found = self._servers.run_once(self._link, graph.BRIEF, line, (build, self._table), *feeds)
+        text: bytes = found[0][0]
         return text
 
 
-def documents_with(servers: Servers, field: str, deadline: Deadline) -> list[Document]:
-    """The documents on the home server that have this field."""
+def all_documents(servers: Servers, table: str, deadline: Deadline) -> list[Document]:
+    """Those of a table on the home server, at one instant."""
     home = servers.home
-    (texts,) = servers.call(home, lambda line: home.run(line, (_export,)), deadline)
-    documents = (_parse(text) for text in texts if text.startswith(b'{"'))
-    return [document for document in documents if field in document]
+    (texts,) = servers.call(home, lambda line: home.run(line, (_export, table)), deadline)
+    return parse_all(texts)
+
+
+def parse_all(texts: Iterable[bytes]) -> list[Document]:
+    return [_parse(text) for text in texts]
+
+
+def fill_empty(
+    servers: Servers, table: str, documents: Mapping[int, Document], deadline: Deadline
+) -> list[bool]:
+    """Writes each document whose cell is empty, in one step. Returns which cells hold theirs."""
+    home, texts = servers.home, [_spell(document) for document in documents.values()]
+    feeds = ints(*documents), strings([b""] * len(texts)), strings(texts)
+
+    def work(line: Line) -> list[bytes]:
+        return list(servers.run_once(home, graph.BRIEF, line, (_swap, table), *feeds)[0])
+
+    return list(map(bytes.__eq__, servers.call(home, work, deadline), texts))
 
 
 def _spell(document: Document) -> bytes:
@@ -99,7 +119,7 @@ def _parse(text: bytes) -> Document:
     head, *joined = text.split(b"\n")
     document = dict(json.loads(head)) if head else {}
     for waiter in map(json.loads, joined):
-        if waiter not in document.setdefault("waiters", []):  # a step can be sent again
+        if waiter not in document.setdefault("waiters", []):
             document["waiters"].append(waiter)
     return document
 
@@ -111,45 +131,52 @@ def _newcomer(before: Document, after: Document) -> bytes | None:
     return json.dumps(last[0]).encode() if joins else None
 
 
-def _read() -> Plan:
-    key = feed(tf.int64)
-    return [key], [graph.texts().get(key)]
+def read_texts(table: str) -> Plan:
+    keys = feed(tf.int64)
+    return [keys], [graph.Table(table).get(keys)]
 
 
-def _export() -> Plan:
-    return [], [graph.texts().export()[1]]
+def _export(table: str) -> Plan:
+    return [], [graph.Table(table).export()[1]]
 
 
-def _append() -> Plan:
-    keys, addition = feed(tf.int64), feed(tf.string)
-    line, key = graph.unpack(keys, 2)
-    texts, outcome = graph.texts(), []
+def _append(table: str) -> Plan:
+    texts, keys, additions = graph.Table(table), feed(tf.int64), feed(tf.string)
 
     def append() -> list[graph.Tensor]:
-        outcome.append(tf.strings.join([texts.get(key), addition]))
-        return [texts.put(key, outcome[0])]
+        return [texts.put(keys, tf.strings.join([texts.get(keys), additions]))]
 
-    with after(graph.exclusive(graph.BRIEF, line, [addition], append)):
-        return [keys, addition], [raw.Identity(input=outcome[0])]
+    return _changing(texts, [keys, additions], append)
 
 
-def _swap() -> Plan:
-    keys, versions = feed(tf.int64), feed(tf.string)
-    line, key = graph.unpack(keys, 2)
-    old, new = graph.unpack(versions, 2)
-    texts, empty = graph.texts(), tf.constant(b"")
-    outcome = []
-
-    def write() -> list[graph.Tensor]:
-        return [
-            graph.when(raw.Equal(x=new, y=empty), lambda: [texts.remove(key)]),
-            graph.when(raw.NotEqual(x=new, y=empty), lambda: [texts.put(key, new)]),
-        ]
+def _swap(table: str) -> Plan:
+    texts, keys = graph.Table(table), feed(tf.int64, [None])
+    old, new = feed(tf.string, [None]), feed(tf.string, [None])
 
     def swap() -> list[graph.Tensor]:
-        with after(graph.when(raw.Equal(x=texts.get(key), y=old), write)):
-            outcome.append(texts.get(key))
+        matches, empty = raw.Equal(x=texts.get(keys), y=old), raw.Equal(x=new, y=b"")
+        written, removed = (
+            raw.Where(condition=matches & ~empty),
+            raw.Where(condition=matches & empty),
+        )
+        return [
+            texts.put(tf.gather(keys, written), tf.gather(new, written)),
+            texts.remove(tf.gather(keys, removed)),
+        ]
+
+    return _changing(texts, [keys, old, new], swap)
+
+
+def _changing(
+    texts: graph.Table, feeds: list[graph.Tensor], change: Callable[[], list[graph.Tensor]]
+) -> Plan:
+    """Fetches the texts as the change left them. The first feed has their keys."""
+    receipt, outcome = feed(tf.int64), []
+
+    def section() -> list[graph.Tensor]:
+        with after(graph.once(graph.BRIEF, receipt, change)):
+            outcome.append(texts.get(feeds[0]))
         return outcome
 
-    with after(graph.exclusive(graph.BRIEF, line, [old], swap)):
-        return [keys, versions], [raw.Identity(input=outcome[0])]
+    with after(graph.exclusive(graph.BRIEF, [receipt, *feeds], section)):
+        return [receipt, *feeds], [raw.Identity(input=outcome[0])]

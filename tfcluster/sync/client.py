@@ -2,11 +2,13 @@
 
 from tfcluster.sync.bells import Bells
 from tfcluster.sync.catalog import Catalog
+from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.lock import Locks
 from tfcluster.sync.relay import RelayTransport
 from tfcluster.sync.roll_call import roll_call
 from tfcluster.sync.server_carrier import ServerCarrier
-from tfcluster.sync.servers import Deadline, Servers
+from tfcluster.sync.servers import Servers
+from tfcluster.sync.stores import Stores
 from tfcluster.sync.windows.leases import Windows
 
 
@@ -18,7 +20,8 @@ class Client:
         self.locks = Locks(self.servers, bells, self.verify)
         windows = Windows(servers.links, shared_memory)
         self.mover = RelayTransport(servers.timeout)
-        self.catalog = Catalog(servers, bells, self.mover, windows)
+        self.stores = Stores(servers, self.mover, windows)
+        self.catalog = Catalog(self.stores, bells)
         self._verified = False
 
     def verify(self, deadline: Deadline) -> None:

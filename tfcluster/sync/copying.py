@@ -25,7 +25,7 @@ def copy_all(lines: Lines, pairs: Sequence[Pair]) -> None:
     for job in jobs:
         while not job.wait(1):  # it only copies memory, so it needs no deadline
             pass
-        job.result()
+        job.take_result()
 
 
 def _threads() -> int:

@@ -12,3 +12,18 @@ class Abandoned(TFClusterError):
 
 class StepFailed(TFClusterError):
     """A step failed for a reason that does not show which server is at fault."""
+
+
+class ResourceMissing(StepFailed):
+    """A step named a resource that its server does not have."""
+
+
+class OutOfMemory(StepFailed):
+    """A server has no memory for a variable or an update."""
+
+
+def explain_memory(error: OutOfMemory, what: str) -> OutOfMemory:
+    return OutOfMemory(
+        f"There is no memory for {what}: {error}. Add ps tasks on other hosts, give them more "
+        "memory, or make variables smaller or delete some. An update takes room for a second copy."
+    )

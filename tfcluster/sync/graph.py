@@ -14,8 +14,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfcluster.sync.lines import random_key
-
 raw = tf.raw_ops
 Tensor = Any
 
@@ -23,7 +21,7 @@ CONTAINER = "tfcluster"
 BUSY = "tfcluster: the section is busy"
 
 # Work on large variables has a section of its own, so that barriers do not queue behind it.
-BRIEF, BULK = "brief", "bulk"
+SECTIONS = BRIEF, BULK = "brief", "bulk"
 
 
 def feed(dtype: Any, shape: Sequence[int | None] | None = None) -> Tensor:
@@ -69,13 +67,16 @@ def mutex(name: str) -> Tensor:
 
 
 class Table:
-    """A map from int64 keys on the server. A missing key reads as zero or the empty string."""
+    """A map on the server. A missing key reads as zero or the empty string.
 
-    def __init__(self, name: str, dtype: Any) -> None:
-        self._dtype = dtype
+    Each kind of value has a table of its own, so that a listing of one never meets another kind.
+    """
+
+    def __init__(self, name: str, dtype: Any = tf.string, key_dtype: Any = tf.int64) -> None:
+        self._dtype, self._key_dtype = dtype, key_dtype
         self._missing = tf.constant(b"" if dtype == tf.string else 0, dtype)
         self._handle = raw.MutableHashTableV2(
-            key_dtype=tf.int64, value_dtype=dtype, container=CONTAINER, shared_name=f"table/{name}"
+            key_dtype=key_dtype, value_dtype=dtype, container=CONTAINER, shared_name=f"table/{name}"
         )
 
     def get(self, keys: Tensor, missing: Tensor = None) -> Tensor:
@@ -93,66 +94,73 @@ class Table:
 
     def export(self) -> tuple[Tensor, Tensor]:
         exported = raw.LookupTableExportV2(
-            table_handle=self._handle, Tkeys=tf.int64, Tvalues=self._dtype
+            table_handle=self._handle, Tkeys=self._key_dtype, Tvalues=self._dtype
         )
         return exported.keys, exported.values
 
 
-def texts() -> Table:
-    return Table("texts", tf.string)
-
-
-def numbers() -> Table:
-    return Table("numbers", tf.int64)
-
-
 def occupants(section: str) -> Table:
-    return Table(f"occupants/{section}", tf.int64)
+    """Its keys are the handles of resources that last as long as their steps."""
+    return Table(f"occupants/{section}", tf.int64, tf.string)
 
 
-def exclusive(
-    section: str,
-    line: Tensor,
-    inputs: Sequence[Tensor],
-    body: Callable[[], Iterable[Tensor]],
-) -> Tensor:
-    """Runs `body` alone in a section of the server, once every one of `inputs` has come.
+class Visit:
+    """A step's stay in a section of the server, which begins once all of `inputs` have come.
 
     The mutex alone is not enough: when a step that waits for it is cancelled, TensorFlow marks it
     free although another step holds it. So a step also signs in, and if it is not the only one
-    there it does nothing and fails with BUSY, to be tried again. Its key is drawn on the server,
-    since a step that is sent again can meet its own first try. `line` is for `sign_out`.
+    there it does nothing and fails with BUSY, to be tried again.
+
+    After a kernel's error a step never signs out, and its client may never hear of that. So it
+    signs in with the handle of an empty TensorArray, which the server destroys when the step ends.
+    Whoever gets BUSY can thus tell an occupant that has ended from one that is slow.
     """
-    present, one = occupants(section), tf.constant(1, tf.int64)
-    with after(line, *inputs):
-        lock = mutex(section)
-    with after(lock):
-        # A server with op determinism refuses an op that has no seed. No two graphs may share one.
-        visit = raw.RandomUniformInt(
-            shape=raw.Shape(input=line), minval=one, maxval=tf.int64.max, seed=random_key()
-        )
-    signed_in = present.put(visit, line)
-    with after(signed_in):
-        alone = raw.Equal(x=present.size(), y=one)
-    with after(when(alone, body)):
-        signed_out = present.remove(visit)
-    with after(signed_out):
-        released = raw.ConsumeMutexLock(mutex_lock=lock)
-    message = tf.constant(BUSY)
-    with after(released):
-        return raw.Assert(condition=alone, data=[message])
+
+    def __init__(self, section: str, inputs: Sequence[Tensor]) -> None:
+        self._present, one = occupants(section), tf.constant(1, tf.int64)
+        with after(*inputs):
+            self._lock = mutex(section)
+        array = raw.TensorArrayV3(size=tf.constant(0), dtype=tf.bool)
+        self._key = raw.Pack(values=[raw.SerializeTensor(tensor=array.handle)])
+        with after(self._lock):
+            signed_in = self._present.put(self._key, tf.constant([1], tf.int64))
+        with after(signed_in):
+            self.alone = raw.Equal(x=self._present.size(), y=one)
+
+    def require_alone(self) -> Tensor:
+        return raw.Assert(condition=self.alone, data=[tf.constant(BUSY)])
+
+    def end(self, *work: Tensor) -> Tensor:
+        with after(*work):
+            signed_out = self._present.remove(self._key)
+        with after(signed_out):
+            return raw.ConsumeMutexLock(mutex_lock=self._lock)
 
 
-def sign_out(section: str, line: Tensor) -> Tensor:
-    """Frees a section in which a step of `line` was left by a kernel's error."""
-    present = occupants(section)
-    visits, lines = present.export()
-    return present.remove(tf.gather_nd(visits, tf.where(tf.equal(lines, line))))
-
-
-def once(
-    receipts: Table, key: Tensor, ticket: Tensor, body: Callable[[], Iterable[Tensor]]
+def exclusive(
+    section: str, inputs: Sequence[Tensor], body: Callable[[], Iterable[Tensor]]
 ) -> Tensor:
-    """Runs `body` unless a step with this ticket or a later one has. For use in a section."""
-    fresh = raw.Greater(x=ticket, y=receipts.get(key))
-    return when(fresh, lambda: [receipts.put(key, ticket), *body()])
+    """Runs `body` alone in a section of the server, once every one of `inputs` has come."""
+    visit = Visit(section, inputs)
+    with after(visit.end(when(visit.alone, body))):
+        return visit.require_alone()
+
+
+def receipts(section: str) -> Table:
+    """The last ticket of each sender."""
+    return Table(f"receipts/{section}", tf.int64)
+
+
+def once(section: str, receipt: Tensor, body: Callable[[], Iterable[Tensor]]) -> Tensor:
+    """Runs `body` unless a step with this ticket or a later one has. For use in that section.
+
+    `receipt` holds the sender's key and the ticket. It is stored only after `body` has succeeded.
+    """
+    key, ticket = unpack(receipt, 2)
+    tickets = receipts(section)
+
+    def run() -> list[Tensor]:
+        with after(*body()):
+            return [tickets.put(key, ticket)]
+
+    return when(raw.Greater(x=ticket, y=tickets.get(key)), run)

@@ -8,20 +8,22 @@ to claimants, one value is published, and none after that.
 import secrets
 import threading
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from tfcluster.sync import layout as layouts
-from tfcluster.sync import transport
+from tfcluster.errors import PeerLost
+from tfcluster.sync import capacity, entries, placement
 from tfcluster.sync.bells import Bells
-from tfcluster.sync.cells import Cell, Document
-from tfcluster.sync.layout import Layout
-from tfcluster.sync.lines import Line, key_of
+from tfcluster.sync.cells import Document
+from tfcluster.sync.deadline import Deadline
+from tfcluster.sync.layout import Layout, is_split
+from tfcluster.sync.lines import Line
 from tfcluster.sync.link import Array
-from tfcluster.sync.servers import Deadline, Servers
-from tfcluster.sync.transport import Transport
+from tfcluster.sync.operations import undo_at_exit
+from tfcluster.sync.servers import Servers
+from tfcluster.sync.store import Store
 
 HEARTBEAT = 1.0
 
@@ -30,119 +32,82 @@ Initial = tuple[Array | None, tuple[int, ...], np.dtype[Any]]
 
 
 class Initializer:
-    def __init__(
-        self, servers: Servers, bells: Bells, mover: Transport, name: str, entry: Cell
-    ) -> None:
-        self._servers, self._bells, self._mover = servers, bells, mover
-        self._name, self._entry = name, entry
-        self._id = secrets.token_hex(8)
-        self._layout: Layout | None = None
+    """`claim` begins an operation that lasts while the value is made, and `publish` is another."""
 
-    def run(self, replacing: Document | None, make: Callable[[], Initial]) -> Document:
-        """Takes the claim if it is still `replacing`, and initializes. Returns the entry."""
-        servers, stop = self._servers, threading.Event()
-        claim = {"id": self._id, "task": servers.task, "attempt": servers.attempt, "beats": 0}
+    def __init__(
+        self, servers: Servers, bells: Bells, store: Callable[[Layout], Store], name: str
+    ) -> None:
+        self._servers, self._bells, self._store = servers, bells, store
+        self._name, self._entry = name, entries.cell_of(servers, name)
+        self._id = secrets.token_hex(8)
+        self._unpublished: Layout | None = None
+        self._done = threading.Event()
+
+    def claim(self, replacing: Document | None, deadline: Deadline) -> Document:
+        """Takes the claim if it is still `replacing`. Returns the entry."""
+        claim = {"id": self._id, "owner": list(self._servers.owner), "beats": 0}
 
         def take(entry: Document) -> Document:
-            free = "variable" not in entry and entry.get("claim") == replacing
+            free = not entry.keys() & {"variable", "deleted"} and entry.get("claim") == replacing
             return entry | {"claim": claim} if free else entry
 
-        deadline = servers.deadline()
-        try:
-            entry = self._entry.update(take, deadline, {})
-            if not self._is_mine(entry):
-                return entry
-            servers.lines.start(partial(self._beat, stop))
+        undo_at_exit(self._withdraw)
+        entry = self._entry.update(take, deadline, {})
+        if self.has_claim(entry):
+            self._servers.lines.start(self._beat)
             if replacing and "layout" in replacing:
-                self._destroy(Layout.from_document(replacing["layout"]), deadline)
-            initial = make()
-            deadline = servers.deadline()
-            return self._publish(*initial, deadline)
-        except BaseException as error:
-            servers.clean_up(deadline, self._withdraw, error)
-            raise
-        finally:
-            stop.set()
+                self._store(Layout.from_document(replacing["layout"])).destroy(deadline)
+        return entry
 
-    def _publish(
-        self, value: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any], deadline: Deadline
-    ) -> Document:
-        layout = self._layout = self._place(shape, dtype, deadline)
-        document = layout.to_document()
-        if layouts.is_split(layout.nbytes):
+    def has_claim(self, entry: Document) -> bool:
+        return bool(entry.get("claim", {}).get("id") == self._id)
+
+    def publish(self, initial: Initial, deadline: Deadline) -> Document:
+        value, shape, dtype = initial
+        (layout,) = placement.place(self._servers, [(shape, dtype)], deadline)
+        capacity.require_room(self._servers, layout, deadline)
+        self._unpublished = layout
+        if is_split(layout.nbytes):
             # If this process dies now, its successor knows which blocks to free.
-            self._amend(lambda claim: claim | {"layout": document}, deadline)
+            self._amend(lambda claim: claim | {"layout": layout.to_document()}, deadline)
         matrix = None if value is None else value.reshape(layout.matrix)
-
-        def write(server: int, line: Line) -> None:
-            link = self._servers.links[server]
-            blocks = layout.blocks_on(server)
-            if matrix is not None:
-                self._mover.put(line, link, [(block.name, matrix[block.where]) for block in blocks])
-            for block in blocks if matrix is None else ():
-                transport.put_zeros(line, link, block.name, block.shape, dtype)
-
-        self._on_each(layout, write, deadline)
+        self._store(layout).create(matrix, deadline)
         waiters: set[str] = set()
 
         def publish(entry: Document) -> Document:
             waiters.update(entry.get("waiters", ()))
-            return {"variable": self._name, "layout": document} if self._is_mine(entry) else entry
+            return entries.published(self._name, layout) if self.has_claim(entry) else entry
 
         entry = self._entry.update(publish, deadline)
         self._bells.ring(waiters)
-        if entry.get("layout") != document:
-            self._destroy(layout, deadline)
+        if entries.holds(entry, layout):
+            self._done.set()
         return entry
-
-    def _place(self, shape: tuple[int, ...], dtype: np.dtype[Any], deadline: Deadline) -> Layout:
-        count = len(self._servers.links)
-        everywhere = layouts.plan(self._id, shape, dtype, range(count))
-        if count == 1 or layouts.is_split(everywhere.nbytes):
-            return everywhere
-
-        def reserve(loads: Document) -> Document:
-            held = loads.get("bytes", [0] * count)
-            emptiest = held.index(min(held))
-            held[emptiest] += everywhere.nbytes
-            return {"bytes": held, "server": emptiest, "for": self._id}
-
-        server = Cell(self._servers, key_of("loads")).update(reserve, deadline)["server"]
-        return layouts.plan(self._id, shape, dtype, [server])
 
     def _withdraw(self, deadline: Deadline) -> None:
         def leave(entry: Document) -> Document:
-            return {k: v for k, v in entry.items() if k != "claim" or not self._is_mine(entry)}
+            return {k: v for k, v in entry.items() if k != "claim" or not self.has_claim(entry)}
 
+        if self._done.is_set():
+            return
         entry = self._entry.update(leave, deadline)
         self._bells.ring(entry.get("waiters", ()))
-        if self._layout and entry.get("layout") != self._layout.to_document():
-            self._destroy(self._layout, deadline)
+        if self._unpublished and not entries.holds(entry, self._unpublished):
+            with suppress(PeerLost):  # the name must not be lost along with one of the servers
+                self._store(self._unpublished).destroy(deadline)
+        self._done.set()
 
-    def _beat(self, stop: threading.Event, line: Line) -> None:
-        while not stop.wait(HEARTBEAT):
-            self._amend(
-                lambda claim: claim | {"beats": claim["beats"] + 1}, self._servers.deadline()
-            )
+    def _beat(self, line: Line) -> None:
+        def beat(claim: Document) -> Document:
+            return claim | {"beats": claim["beats"] + 1}
 
-    def _amend(self, change: Callable[[Document], Document], deadline: Deadline) -> None:
+        while not self._done.wait(HEARTBEAT) and self._amend(beat, self._servers.deadline()):
+            pass
+
+    def _amend(self, change: Callable[[Document], Document], deadline: Deadline) -> bool:
+        """Returns whether the claim is still this task's."""
+
         def amend(entry: Document) -> Document:
-            return entry | {"claim": change(entry["claim"])} if self._is_mine(entry) else entry
+            return entry | {"claim": change(entry["claim"])} if self.has_claim(entry) else entry
 
-        self._entry.update(amend, deadline)
-
-    def _is_mine(self, entry: Document) -> bool:
-        return bool(entry.get("claim", {}).get("id") == self._id)
-
-    def _destroy(self, layout: Layout, deadline: Deadline) -> None:
-        def destroy(server: int, line: Line) -> None:
-            names = [block.name for block in layout.blocks_on(server)]
-            transport.destroy(line, self._servers.links[server], names)
-
-        self._on_each(layout, destroy, deadline)
-
-    def _on_each(
-        self, layout: Layout, work: Callable[[int, Line], None], deadline: Deadline
-    ) -> None:
-        calls = [(self._servers.links[i], partial(work, i)) for i in layout.servers]
-        self._servers.call_each(calls, deadline)
+        return self.has_claim(self._entry.update(amend, deadline))

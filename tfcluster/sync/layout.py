@@ -18,6 +18,8 @@ SPLIT_BYTES = 128 << 10
 BLOCK_BYTES = 16 << 20
 """Far below the 2 GiB that fit a message, and the size at which gRPC is fastest."""
 
+BLOCK_PREFIX = "variable/"
+
 ALIGNMENT = 64
 """TensorFlow wraps an array that starts at a multiple of this, and silently copies any other."""
 
@@ -71,7 +73,7 @@ class Layout:
         cuts = [range(*pair) for pair in pairwise([*starts, length])]
         return [
             Block(
-                f"variable/{self.id}/{i}",
+                f"{BLOCK_PREFIX}{self.id}/{i}",
                 self.servers[i // self.blocks_per_server],
                 cut if by_rows else range(rows),
                 range(columns) if by_rows else cut,

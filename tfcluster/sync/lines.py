@@ -3,24 +3,33 @@
 A call on a dead or frozen server can hang past every timeout, and Ctrl-C does not interrupt it. So
 the caller only ever waits for a helper, and can walk away from it. The helpers are daemons, which
 rules out concurrent.futures: it joins its threads when the interpreter exits.
+
+`Lines.start` and `Job.wait` run in the caller's thread, so they hold up under an interrupt at any
+point. No signal handler runs in a helper.
 """
 
 import hashlib
-import os
 import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from operator import methodcaller
 from typing import Any, Generic, TypeVar
 
 from tfcluster.errors import TFClusterError
 from tfcluster.sync.failures import Abandoned
+from tfcluster.sync.forking import refuse_in_fork
+from tfcluster.sync.scopes import Scope
 
 T = TypeVar("T")
 
 # Keys are positive, and leave room above them for a few neighbours.
 _KEY_BITS = 62
+
+_this_thread = threading.local()
 
 
 def random_key() -> int:
@@ -33,27 +42,56 @@ def key_of(*parts: str) -> int:
     return (int.from_bytes(digest, "big") >> (64 - _KEY_BITS)) + 1
 
 
-class Job(Generic[T]):
-    __slots__ = ("_done", "_error", "_result", "_work", "abandoned", "finished")
+def current_line() -> "Line | None":
+    """None in any thread but a helper."""
+    return getattr(_this_thread, "line", None)
 
-    def __init__(self, work: "Callable[[Line], T]") -> None:
-        self.abandoned = False
+
+class Job(Generic[T]):
+    """One piece of work for a helper. One thread at a time waits for it."""
+
+    def __init__(self, work: "Callable[[Line], T]", scope: Scope | None = None) -> None:
+        """The job is abandoned once `scope` is over."""
+        self.scope = scope
         self.finished = False
+        self.call: Any = None
+        """The call on a server that it is in, for the thread that keeps its deadline."""
+        self.undos: list[Any] = []
+        """Of the operation that it runs."""
         self._work = work
+        self._abandoned = False
+        self._awaited: Job[Any] | None = None
         self._error: BaseException | None = None
-        # A bare lock wakes its waiter several times faster than an Event.
-        self._done = threading.Lock()
-        self._done.acquire()
+        # This wakes its waiter several times faster than an Event, and has no lock to leave held.
+        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def abandoned(self) -> bool:
+        return self._abandoned or (self.scope is not None and self.scope.over)
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        if awaited := self._awaited:
+            awaited._wake_ups.put(None)
 
     def wait(self, seconds: float) -> bool:
-        if not self.finished and self._done.acquire(timeout=max(seconds, 0)):
-            self._done.release()
+        """Whether it has finished. A helper's wait ends early if its own job is abandoned."""
+        if not self.finished:
+            if line := current_line():
+                line.job._awaited = self
+            with suppress(queue.Empty):
+                self._wake_ups.get(timeout=max(seconds, 0))
+            if line:
+                line.job._awaited = None
         return self.finished
 
-    def result(self) -> T:
+    def take_result(self) -> T:
+        """The job lets go of it, since the helper may hold the job for a moment longer."""
         if self._error is not None:
             raise self._error
-        return self._result
+        result = self._result
+        del self._result
+        return result
 
     def run(self, line: "Line") -> None:
         try:
@@ -62,9 +100,13 @@ class Job(Generic[T]):
             self._error = error
         del self._work
 
-    def finish(self) -> None:
+    def finish(self, error: BaseException | None = None) -> None:
+        self._error = error or self._error
         self.finished = True
-        self._done.release()
+        self._wake_ups.put(None)
+
+
+Inbox = queue.SimpleQueue[Job[Any] | None]
 
 
 class Line:
@@ -75,7 +117,7 @@ class Line:
 
     def __init__(self) -> None:
         self.key = random_key()
-        self.inbox: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        self.inbox = Inbox()
         self.repeats = 0
         """How many steps were sent again. The first try of one may still be running."""
         self._ticket = 0
@@ -86,33 +128,36 @@ class Line:
 
 
 class Lines:
-    """As many helpers as there have been calls at once."""
+    """As many helpers as there have been calls at once, and a thread that starts more."""
 
     def __init__(self) -> None:
         self.closed = False
-        self._pid = os.getpid()
-        self._idle: list[Line] = []
+        self._idle: list[Inbox] = []
         self._all: list[Line] = []
+        self._dispatcher = Line()
+        _start_thread(self._dispatcher, self._dispatch)
 
-    @property
-    def forked(self) -> bool:
-        return os.getpid() != self._pid
+    def check(self) -> None:
+        """Raises Abandoned if nobody wants what this thread is doing any more."""
+        line = current_line()
+        if self.closed or (line and line.job.abandoned):
+            raise Abandoned
 
-    def start(self, work: Callable[[Line], T]) -> Job[T]:
+    def start(self, work: Callable[[Line], T], scope: Scope | None = None) -> Job[T]:
+        refuse_in_fork()
         if self.closed:
             raise Abandoned
-        if self.forked:
-            raise TFClusterError(
-                "Barriers, locks and variables cannot be used in a fork of the process that "
-                "opened them. Start the child with multiprocessing's spawn method."
-            )
+        job = Job(work, scope)
         try:
-            line = self._idle.pop()
+            # idle.pop().put(job) as one call into C, so that no interrupt can come between them.
+            next(map(methodcaller("put", job), iter(self._idle.pop, None)))
         except IndexError:
-            line = self._hire()
-        job = Job(work)
-        line.inbox.put(job)
+            self._dispatcher.inbox.put(job)
         return job
+
+    def starter(self, work: Callable[[Line], object]) -> Callable[[Any], None]:
+        """A callback for a weak reference. It starts the work once, and runs no Python code."""
+        return partial(self._dispatcher.inbox.put, Job(work))
 
     def drain(self, seconds: float) -> None:
         """Waits until no helper is busy, or gives up."""
@@ -120,47 +165,59 @@ class Lines:
         while len(self._idle) < len(self._all) and time.monotonic() < end:
             time.sleep(0.002)
 
-    def abandon(self) -> None:
+    def close(self, last: Iterable[Callable[[Line], object]], seconds: float) -> None:
+        """Abandons all jobs, does the `last` works, and waits for the helpers, or gives up."""
+        self.closed = True
         for line in self._all:
             if job := getattr(line, "job", None):
-                job.abandoned = True
-
-    def close(self, last: Iterable[Callable[[Line], object]], seconds: float) -> None:
-        """Does the `last` works, and waits until the helpers have ended, or gives up."""
-        free = list(self._idle)
+                job.abandon()
         for work in last:
-            try:
-                self.start(work)
-            except TFClusterError:  # Python 3.12 starts no thread once it is exiting
-                if free:
-                    free[0].inbox.put(Job(work))
-        self.closed = True
+            self._dispatcher.inbox.put(Job(work))
+        self._dispatcher.inbox.put(None)
         end = time.monotonic() + seconds
-        for line in self._all:
-            line.inbox.put(None)
+        self._dispatcher.thread.join(seconds)
         for line in self._all:
             if line.thread is not threading.current_thread():
                 line.thread.join(max(end - time.monotonic(), 0))
 
-    def _hire(self) -> Line:
+    def _dispatch(self, own: Line) -> None:
+        while job := own.inbox.get():
+            try:
+                self._free_helper().put(job)
+            except TFClusterError as error:
+                if self.closed:  # Python 3.12 starts no thread once it is exiting
+                    job.run(own)
+                job.finish(error)
+            del job
+        for line in self._all:
+            line.inbox.put(None)
+
+    def _free_helper(self) -> Inbox:
+        with suppress(IndexError):
+            return self._idle.pop()
         line = Line()
-        line.thread = threading.Thread(None, self._serve, "tfcluster", [line], daemon=True)
-        try:
-            line.thread.start()
-        except RuntimeError as error:
-            raise TFClusterError(
-                f"Barriers, locks and variables need another thread here: {error}. Use them "
-                "before the script ends, and check the limit on processes (`ulimit -u`)."
-            ) from None
+        _start_thread(line, self._serve)
         self._all.append(line)
-        return line
+        return line.inbox
 
     def _serve(self, line: Line) -> None:
+        _this_thread.line = line
         while job := line.inbox.get():
             line.job = job
             job.run(line)
             # An idle helper must not keep a large result alive.
             del line.job
-            self._idle.append(line)
+            self._idle.append(line.inbox)
             job.finish()
             del job
+
+
+def _start_thread(line: Line, target: Callable[[Line], None]) -> None:
+    line.thread = threading.Thread(None, target, "tfcluster", [line], daemon=True)
+    try:
+        line.thread.start()
+    except RuntimeError as error:
+        raise TFClusterError(
+            f"Barriers, locks and variables need another thread here: {error}. Use them "
+            "before the script ends, and check the limit on processes (`ulimit -u`)."
+        ) from None

@@ -5,7 +5,6 @@ import random
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from tfcluster.errors import PeerLost, TFClusterError
 from tfcluster.peers import Peers
 from tfcluster.sync import graph
-from tfcluster.sync.failures import Abandoned, StepFailed
+from tfcluster.sync.failures import Abandoned, OutOfMemory, ResourceMissing, StepFailed
 from tfcluster.sync.graph import raw
 from tfcluster.sync.lines import Line
 from tfcluster.sync.session import Plan, Session, Step
@@ -42,13 +41,28 @@ def strings(values: Sequence[bytes]) -> Array:
     return np.array(values, object)
 
 
+def padded_name(name: str) -> str:
+    if len(name) > len(_BLANK):
+        raise ValueError(f"{name!r} is too long for a resource's name.")
+    return name.ljust(len(_BLANK), "_")
+
+
 class Link:
     """A session on the first of `tasks`, whose steps may span all of them.
 
     A session does not outlive its server, so a restart cannot go unnoticed.
     """
 
-    def __init__(self, tasks: Sequence[str], address: str, peers: Peers, timeout: float) -> None:
+    def __init__(
+        self,
+        tasks: Sequence[str],
+        address: str,
+        peers: Peers,
+        timeout: float,
+        parts: Sequence["Link"] = (),
+    ) -> None:
+        self.parts = parts or [self]
+        """A link to each of its servers alone."""
         self.tasks = tuple(tasks)
         self.name = tasks[0]
         self.address = address
@@ -81,7 +95,10 @@ class Link:
                 if _OUT_OF_STEP in _text(error):
                     self._spoiled = True
                 elif not self._is_transient(error):
-                    raise self._explain(line, program, error) from None
+                    raise self._explain(error) from None
+                elif graph.BUSY in _text(error):
+                    for part in self.parts:
+                        part._evict_ended_steps(line)
                 line.repeats += 1
                 time.sleep(random.uniform(0, pause))
                 pause = min(pause * 2, 0.1)
@@ -92,9 +109,12 @@ class Link:
 
     def handle(self, name: str) -> bytes:
         """The handle of a resource variable on this server, to be fed. It must be connected."""
-        if len(name) > len(_BLANK):
-            raise ValueError(f"{name!r} is too long for a resource's name.")
-        return self._model_handle.replace(_BLANK, name.encode().ljust(len(_BLANK), b"_"))
+        return self._model_handle.replace(_BLANK, padded_name(name).encode())
+
+    def around_name(self) -> tuple[bytes, bytes]:
+        """What comes before and after the padded name in a handle, for a step that makes some."""
+        head, _, tail = self._model_handle.partition(_BLANK)
+        return head, tail
 
     def check(self) -> None:
         """Raises PeerLost if the server is known to have died, without asking it."""
@@ -177,7 +197,7 @@ class Link:
         # The caller keeps the deadline. The session's own only frees a helper that is stuck.
         return isinstance(error, tf.errors.DeadlineExceededError)
 
-    def _explain(self, line: Line, program: Program, error: Any) -> TFClusterError:
+    def _explain(self, error: Any) -> TFClusterError:
         summary = f"{type(error).__name__}: {' '.join(_text(error).split())[:300]}"
         if len(self.tasks) == 1:
             if isinstance(error, tf.errors.AbortedError) and "is not found" in _text(error):
@@ -188,20 +208,19 @@ class Link:
                     f"{self.name}, which holds shared state, cannot be reached at {self.address} "
                     f"({summary}). If it died: {RESTART_ADVICE}"
                 )
-            if program[0] is not _sign_out:
-                self.sign_out(line, line.key)
-        return StepFailed(f"A step on {', '.join(self.tasks)} failed with {summary}")
+        where = ", ".join(self.tasks)
+        if isinstance(error, tf.errors.ResourceExhaustedError) and "OOM" in _text(error):
+            return OutOfMemory(f"{where} could not allocate memory ({summary})")
+        kind = ResourceMissing if isinstance(error, tf.errors.NotFoundError) else StepFailed
+        return kind(f"A step on {where} failed with {summary}")
 
-    def sign_out(self, line: Line, key: int) -> None:
-        """Frees the sections in which a kernel's error, say for lack of memory, left `key`."""
-        program = (_sign_out,)
-        try:
-            self.run(line, program, ints(key))
-        except Abandoned:
-            with suppress(tf.errors.OpError):  # the caller has left, but others need the section
-                self._compile(program)
-                self._steps[program](ints(key))
-            raise
+    def _evict_ended_steps(self, line: Line) -> None:
+        """Frees the sections in which a kernel's error has left a step. See `graph.Visit`."""
+        for key in self.run(line, (_occupants,))[0]:
+            try:
+                self.run(line, (_probe,), string(key))
+            except ResourceMissing:
+                self.run(line, (_evict,), strings([key]))
 
 
 def _text(error: Any) -> str:
@@ -221,6 +240,15 @@ def _model_handle() -> Plan:
     return [], [raw.SerializeTensor(tensor=handle)]
 
 
-def _sign_out() -> Plan:
-    key = graph.feed(tf.int64)
-    return [key], [graph.sign_out(section, key) for section in (graph.BRIEF, graph.BULK)]
+def _occupants() -> Plan:
+    return [], [tf.concat([graph.occupants(each).export()[0] for each in graph.SECTIONS], 0)]
+
+
+def _probe() -> Plan:
+    key = graph.feed(tf.string)
+    return [key], [raw.TensorArraySizeV3(handle=graph.resource(key), flow_in=0.0)]
+
+
+def _evict() -> Plan:
+    key = graph.feed(tf.string)
+    return [key], [graph.occupants(each).remove(key) for each in graph.SECTIONS]

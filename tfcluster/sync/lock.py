@@ -1,7 +1,8 @@
 """Mutual exclusion across tasks.
 
 A lock is never handed over: a waiter takes it, so that one which died or froze while waiting cannot
-become its holder.
+become its holder. Taking it is an operation whose undo is the release, so the lock is free however
+the `with` statement ends.
 """
 
 import logging
@@ -9,16 +10,21 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from types import TracebackType
 
-from tfcluster.errors import ClusterTimeout, TFClusterError
+from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
 from tfcluster.sync import barrier
 from tfcluster.sync.activity import Waiting
 from tfcluster.sync.bells import RECHECK, Bell, Bells
+from tfcluster.sync.deadline import Deadline
+from tfcluster.sync.failures import StepFailed
 from tfcluster.sync.lock_queue import NOBODY, Edit, Entry, Queue, edit_queue
-from tfcluster.sync.servers import Deadline, Servers
+from tfcluster.sync.operations import VARIABLES, Operation, settle, undo_at_exit
+from tfcluster.sync.scopes import Scope, ScopedContext
+from tfcluster.sync.servers import Servers
 from tfcluster.tracing import spans
 
 _COURTESY = 0.25
@@ -35,54 +41,41 @@ class Locks:
         self.servers = servers
         self.verify = verify
         self.bells = bells
-        self.held: dict[tuple[str, threading.Thread], _Claim] = {}
+        self.held: dict[tuple[str, threading.Thread], Operation[None]] = {}
 
 
-class Lock:
+class Lock(ScopedContext[None]):
     """A context manager. It can be entered again after it was left, and by several threads."""
 
     def __init__(self, locks: Locks, name: str, timeout: float) -> None:
+        super().__init__()
         self.name = name
         self._locks = locks
         self._timeout = timeout
 
-    def __enter__(self) -> None:
-        owner = self.name, threading.current_thread()
-        if owner in self._locks.held:
+    def enter(self, scope: Scope) -> None:
+        servers, held = self._locks.servers, self._locks.held
+        holder = self.name, threading.current_thread()
+        if holder in held and not held[holder].scope.over:
             raise TFClusterError(
-                f'This thread of {self._locks.servers.task} already holds lock "{self.name}", and '
+                f'This thread of {servers.task} already holds lock "{self.name}", and '
                 "would wait for itself. Locks are not re-entrant: take it once, further out."
             )
-        claim, deadline = (
-            _Claim(self._locks, self.name),
-            self._locks.servers.deadline(self._timeout),
-        )
-        self._locks.verify(deadline)
-        try:
-            claim.acquire(deadline)
-            self._locks.held[owner] = claim
-        except BaseException as error:
-            self._locks.held.pop(owner, None)
-            self._locks.servers.clean_up(deadline, claim.withdraw, error)
-            raise
+        claim, deadline = _Claim(self._locks, self.name), servers.deadline(self._timeout)
+        operation = Operation(servers, ("lock", self.name), claim.acquire, deadline)
+        operation.enter(scope)
+        held[holder] = operation
 
-    def __exit__(
+    def leave(
         self,
         kind: type[BaseException] | None,
         raised: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        claim = self._locks.held.pop((self.name, threading.current_thread()), None)
-        if claim is None:
+        operation = self._locks.held.pop((self.name, threading.current_thread()), None)
+        if operation is None:
             raise TFClusterError(f'Lock "{self.name}" must be left by the thread that took it.')
-        deadline = self._locks.servers.deadline()
-        try:
-            claim.withdraw(deadline)
-        except BaseException as error:
-            self._locks.servers.clean_up(deadline, claim.withdraw, error)
-            raise
-        finally:
-            spans.record("holding", self.name, claim.taken)
+        operation.leave(kind, raised, traceback)
 
 
 class _Claim:
@@ -90,21 +83,29 @@ class _Claim:
 
     def __init__(self, locks: Locks, name: str) -> None:
         self._servers, self._bells, self._name = locks.servers, locks.bells, name
-        self._me = Entry(secrets.token_hex(8), self._servers.task, self._servers.attempt, "")
-        self.taken = 0
+        self._verify = locks.verify
+        self._me = Entry(secrets.token_hex(8), *self._servers.owner, "")
         self._overdue: Entry | None = None
 
     def acquire(self, deadline: Deadline) -> None:
+        self._verify(deadline)
         bell = self._bells.take(deadline)
         try:
             self._me = self._me._replace(bell=bell.address)
+            undo_at_exit(self._withdraw)
             with spans.span("lock", self._name), Waiting("lock", self._name) as waiting:
                 self._contend(bell, deadline, waiting)
-            self.taken = time.time_ns()
+            undo_at_exit(partial(self._end_holding, self._servers.peers.clock(), time.time_ns()))
         finally:
             self._bells.give_back(bell)
 
-    def withdraw(self, deadline: Deadline) -> None:
+    def _end_holding(self, since: float, timestamp: int, deadline: Deadline) -> None:
+        # An update that was interrupted under the lock must not land under the next holder.
+        with suppress(PeerLost, StepFailed):  # which must not keep the lock from its release
+            settle(self._servers, VARIABLES, deadline, since)
+        spans.record("holding", self._name, timestamp)
+
+    def _withdraw(self, deadline: Deadline) -> None:
         """Gives up the lock, or the place in its queue."""
         release = Edit(self._me.line, NOBODY)
         queue = edit_queue(self._servers, self._name, release, self._leave, deadline)
@@ -167,7 +168,7 @@ class _Claim:
         return None
 
     def _is_dead(self, entry: Entry) -> bool:
-        return entry != self._me and self._servers.has_died(entry.task, entry.attempt)
+        return entry != self._me and self._servers.has_died(entry.owner)
 
     def _timeout_error(self, task: str, waited: float) -> ClusterTimeout:
         who = f"another thread or process named {task}" if task == self._servers.task else task

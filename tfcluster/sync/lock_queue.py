@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfcluster.peers import Owner
 from tfcluster.sync import graph
+from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.graph import Tensor, after, feed, raw
 from tfcluster.sync.lines import Line, key_of
 from tfcluster.sync.link import ints, strings
-from tfcluster.sync.servers import Deadline, Servers
+from tfcluster.sync.servers import Servers
 from tfcluster.sync.session import Plan
 
 NOBODY = b"\n"
@@ -26,7 +28,12 @@ class Entry(NamedTuple):
     id: str
     task: str
     attempt: int
+    child: str
     bell: str
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.task, self.attempt, self.child)
 
     @property
     def line(self) -> bytes:
@@ -73,8 +80,8 @@ def edit_queue(
     def work(line: Line) -> Queue:
         edit = first
         while True:
-            numbers = ints(line.key, line.next_ticket(), key, len(edit.old))
-            queue = Queue(servers.home.run(line, (_edit,), numbers, strings(edit))[0])
+            feeds = ints(key, len(edit.old)), strings(edit)
+            queue = Queue(servers.run_once(servers.home, graph.BRIEF, line, (_edit,), *feeds)[0])
             if (following := then(queue)) is None:
                 return queue
             edit = following
@@ -83,10 +90,10 @@ def edit_queue(
 
 
 def _edit() -> Plan:
-    numbers, words = feed(tf.int64), feed(tf.string)
-    line, ticket, key, length = graph.unpack(numbers, 4)
+    receipt, numbers, words = feed(tf.int64), feed(tf.int64), feed(tf.string)
+    key, length = graph.unpack(numbers, 2)
     old, new, tail = graph.unpack(words, 3)
-    texts, outcome = graph.texts(), []
+    texts, outcome = graph.Table("locks"), []
 
     def write(text: Tensor) -> list[Tensor]:
         rest = raw.Substr(input=text, pos=length, len=tf.constant(-1, tf.int64))
@@ -103,9 +110,9 @@ def _edit() -> Plan:
         return [graph.when(raw.Equal(x=front, y=old), lambda: write(text))]
 
     def section() -> list[Tensor]:
-        with after(graph.once(graph.numbers(), line, ticket, compare)):
+        with after(graph.once(graph.BRIEF, receipt, compare)):
             outcome.append(texts.get(key))
         return outcome
 
-    with after(graph.exclusive(graph.BRIEF, line, [old], section)):
-        return [numbers, words], [raw.Identity(input=outcome[0])]
+    with after(graph.exclusive(graph.BRIEF, [receipt, key, old], section)):
+        return [receipt, numbers, words], [raw.Identity(input=outcome[0])]

@@ -11,7 +11,8 @@ import logging
 import os
 import socket
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -27,6 +28,8 @@ from tfcluster.sync.transport import BULK_BYTES, Cargo, GrpcTransport, batches
 from tfcluster.system.addresses import host_of, is_loopback, join_address, port_of, source_towards
 from tfcluster.system.loopback import confine
 
+T = TypeVar("T")
+_Move = Callable[[Line, Link, Cargo], T]
 Dtypes = tuple[np.dtype[Any], ...]
 
 _CALL_BACK_PATIENCE = 10.0
@@ -43,34 +46,57 @@ class RelayTransport:
         self._timeout = timeout
         self._slow = GrpcTransport()
         self._routes: dict[Link, _Route] = {}
+        self._has_warned = False
 
     def put(self, line: Line, link: Link, cargo: Cargo) -> None:
         for batch in batches(cargo):
-            if self._run(line, link, _put, batch, [value for _, value in batch]) is None:
-                self._slow.put(line, link, batch)
+            self._move(line, link, batch, self._put, self._slow.put)
 
     def get(self, line: Line, link: Link, cargo: Cargo) -> None:
         for batch in batches(cargo):
-            if fetched := self._run(line, link, _get, batch, []):
-                for (_, out), value in zip(batch, fetched, strict=True):
-                    out[...] = value
-            else:
-                self._slow.get(line, link, batch)
+            self._move(line, link, batch, self._get, self._slow.get)
+
+    def _move(
+        self, line: Line, link: Link, batch: Cargo, fast: _Move[bool], slow: _Move[None]
+    ) -> None:
+        if line.job.abandoned:
+            raise Abandoned
+        failure = None
+        try:
+            if sum(array.nbytes for _, array in batch) >= BULK_BYTES // 2 and fast(
+                line, link, batch
+            ):
+                return
+        except tf.errors.OpError as error:
+            failure = _first_line(error)
+        slow(line, link, batch)
+        # Only now is it clear that the ps is not at fault.
+        if failure is not None and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "A large tensor could not travel to or from %s the fast way (%s), and took one "
+                "that is several times slower. This is said once. If transfers stay slow, check "
+                "that %s can connect to this task's ports.",
+                *(link.name, failure, link.name),
+            )
+
+    def _put(self, line: Line, link: Link, batch: Cargo) -> bool:
+        return self._run(line, link, _put, batch, [value for _, value in batch]) is not None
+
+    def _get(self, line: Line, link: Link, batch: Cargo) -> bool:
+        if (fetched := self._run(line, link, _get, batch, [])) is None:
+            return False
+        for (_, out), value in zip(batch, fetched, strict=True):
+            out[...] = value
+        return True
 
     def _run(
         self, line: Line, link: Link, build: Any, batch: Cargo, values: list[Array]
     ) -> list[Any] | None:
-        if line.job.abandoned:
-            raise Abandoned
-        if sum(array.nbytes for _, array in batch) < BULK_BYTES // 2:
-            return None
+        """None where there is no route, which has been warned of."""
         route = self._routes.get(link) or self._routes.setdefault(link, _Route(link, self._timeout))
-        try:
-            step = route.step(line, build, tuple(array.dtype for _, array in batch))
-            handles = strings([link.handle(name) for name, _ in batch])
-            return step(handles, *values) if step else None
-        except tf.errors.OpError:
-            return None
+        step = route.step(line, build, tuple(array.dtype for _, array in batch))
+        return step(strings([link.handle(name) for name, _ in batch]), *values) if step else None
 
 
 class _Route:
@@ -107,7 +133,7 @@ class _Route:
                 trial.close()
                 return Session(own, [link.name], self._timeout, remote=link.address)
             except (OSError, tf.errors.OpError) as error:
-                reason = str(error).strip().partition("\n")[0][:200]
+                reason = _first_line(error)
         link.ping(line)
         _log.warning(
             "%s cannot connect to a second port of this task (%s), so large tensors travel "
@@ -115,6 +141,10 @@ class _Route:
             *(link.name, reason),
         )
         return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 def _own_server(ps: str) -> str:

@@ -8,9 +8,10 @@ import secrets
 
 from tfcluster.errors import TFClusterError
 from tfcluster.sync.cells import Cell
+from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.lines import key_of
 from tfcluster.sync.link import Link
-from tfcluster.sync.servers import Deadline, Servers
+from tfcluster.sync.servers import Servers
 
 
 def roll_call(servers: Servers, deadline: Deadline) -> None:
@@ -19,7 +20,7 @@ def roll_call(servers: Servers, deadline: Deadline) -> None:
     stamps = [_stamp(servers, link, deadline) for link in servers.links]
     mine = {"tasks": [link.name for link in servers.links], "stamps": stamps}
     rolls = [
-        Cell(servers, key_of("roll"), link).update(lambda roll: roll or mine, deadline, {})
+        Cell(servers, "rolls", key_of("roll"), link).update(lambda roll: roll or mine, deadline, {})
         for link in servers.links
     ]
     for link, roll in zip(servers.links, rolls, strict=True):
@@ -37,5 +38,5 @@ def roll_call(servers: Servers, deadline: Deadline) -> None:
 def _stamp(servers: Servers, link: Link, deadline: Deadline) -> str:
     """The empty string for a server that the launcher restarted before this client first met it."""
     fresh = {"stamp": "" if servers.peers[link.name].lost_state else secrets.token_hex(8)}
-    cell = Cell(servers, key_of("stamp"), link)
+    cell = Cell(servers, "stamps", key_of("stamp"), link)
     return str(cell.update(lambda stamp: stamp or fresh, deadline, {})["stamp"])

@@ -2,19 +2,20 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
-from tfcluster.errors import BarrierBroken, PeerLost
+from tfcluster.errors import BarrierBroken
 from tfcluster.peers import Peers
 from tfcluster.sync import barrier, barrier_steps
 from tfcluster.sync.activity import Waiting
 from tfcluster.sync.barrier_steps import Outcome, framed
 from tfcluster.sync.bells import RECHECK, Bell, Bells
-from tfcluster.sync.failures import Abandoned
+from tfcluster.sync.deadline import GLANCE, Deadline
 from tfcluster.sync.lines import Job, Line, key_of
 from tfcluster.sync.link import ints, string, strings
-from tfcluster.sync.servers import GLANCE, Deadline, Servers
+from tfcluster.sync.operations import undoing
+from tfcluster.sync.servers import Servers
 
 
 class ServerCarrier:
@@ -25,17 +26,20 @@ class ServerCarrier:
     def meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
     ) -> list[bytes]:
-        deadline = self._servers.deadline(timeout)
-        self._servers.home.check()
-        bell = self._bells.take(deadline)
-        try:
-            return _Wait(self._servers, name, members, value, bell, deadline).run()
-        finally:
+        def work(deadline: Deadline) -> list[bytes]:
+            self._servers.home.check()
+            bell = self._bells.take(deadline)
+            with undoing(lambda _: self._bells.give_back(bell)):
+                values = _Wait(self._servers, name, members, value, bell, deadline).run()
             self._bells.give_back(bell)
+            return values
+
+        topic = "barrier", name, members
+        return self._servers.perform(topic, work, self._servers.deadline(timeout))
 
 
 class _Wait:
-    """One member's part in one round. A helper blocks on the server, and the caller keeps watch."""
+    """One member's part in one round. A second helper blocks on the server meanwhile."""
 
     def __init__(
         self,
@@ -57,24 +61,22 @@ class _Wait:
         self._before = [self._peers[member] for member in members]
 
     def run(self) -> list[bytes]:
-        try:
+        with undoing(self._withdraw):
             job = self._bell.listener = self._servers.lines.start(self._block)
             if job.wait(self._deadline.nap(GLANCE)):
-                outcome = job.result()
+                outcome = job.take_result()
             else:
                 with Waiting("barrier", self._name, self._deadline.waited) as waiting:
                     waiting.on([])
                     outcome = self._watch(job, waiting)
-        except BaseException as error:
-            how = "timeout" if isinstance(error, PeerLost) else "interrupt"
-            self._servers.clean_up(
-                self._servers.deadline(0), partial(self._give_up, how, []), error
-            )
-            raise
         values = [value for value in outcome.values if value is not None]
         if len(values) < len(self._members):
             raise self._error(outcome)
         return values
+
+    def _withdraw(self, deadline: Deadline) -> None:
+        with suppress(BarrierBroken):
+            self._give_up("timeout" if self._deadline.left <= 0 else "interrupt", [], deadline)
 
     def _block(self, line: Line) -> Outcome:
         outcome = self._arrive(line, b"")
@@ -91,8 +93,7 @@ class _Wait:
         seen_gone: list[str] = []
         while not job.finished:
             self._home.check()
-            if self._servers.lines.closed:
-                raise Abandoned
+            self._servers.lines.check()
             waited = deadline.waited
             # The news is read before the seats. A member that arrived and then left is found
             # either in its seat or in an outcome, and so never breaks the round.
@@ -117,15 +118,15 @@ class _Wait:
             if deadline.left <= 0:
                 return self._give_up("timeout", [], deadline)
             job.wait(deadline.nap(GLANCE))
-        return job.result()
+        return job.take_result()
 
     def _arrive(self, line: Line, verdict: bytes) -> Outcome | None:
         count, bell = len(self._members), self._bell
-        seat = self._first_seat + self._index
         (text,) = self._home.run(
             line,
             (barrier_steps.arrive, count, bool(verdict)),
-            ints(line.key, bell.key, self._ticket, self._first_seat, seat, seat + count),
+            ints(bell.key, self._ticket),
+            ints(self._first_seat, self._first_seat + self._index),
             strings([self._arrival, bell.handle, framed(verdict)]),
         )
         return self._parse(text)

@@ -1,65 +1,54 @@
-"""Calls on the servers that hold shared state: each has a deadline, and a failure has a culprit."""
+"""Calls on the servers that hold shared state: each has a deadline, and a failure has a culprit.
+
+A helper thread makes the calls of an operation, and may hang in one. The thread that waits for the
+operation keeps the deadline, and reads the launcher's news.
+"""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from tfcluster.clock import Clock
-from tfcluster.errors import PeerLost, TFClusterError
-from tfcluster.peers import Peers
+import tensorflow as tf
+
+from tfcluster.errors import PeerLost
+from tfcluster.peers import Owner, Peers
+from tfcluster.sync import graph
 from tfcluster.sync.activity import Waiting
-from tfcluster.sync.failures import Abandoned, StepFailed
-from tfcluster.sync.lines import Job, Line, Lines
-from tfcluster.sync.link import Link
+from tfcluster.sync.deadline import GLANCE, Deadline
+from tfcluster.sync.failures import StepFailed
+from tfcluster.sync.forking import is_unusable_fork
+from tfcluster.sync.lines import Job, Line, Lines, current_line
+from tfcluster.sync.link import Array, Link, Program, ints
+from tfcluster.sync.operations import PARTING, Operation, Topic, undo_at_exit, undoing
+from tfcluster.sync.session import Plan
 
 T = TypeVar("T")
-
-GLANCE = 0.1
-"""How often a waiting caller looks at the launcher's news. That costs no call."""
 
 GRACE = 2.0
 """The time that a server always gets to answer, so that a short wait does not slander it."""
 
-_PARTING = 1.0
-
 _INTRODUCTION = 30.0
 """The time that servers get to find each other, once each of them answers us."""
 
+_LOCAL_WORK_TIMEOUT = 10.0
+"""How long closing waits for an interrupted save to finish a file, and then remove it."""
 
-class Deadline:
-    """The time that one operation has, and the helpers that it walked away from."""
 
-    __slots__ = ("clock", "seconds", "start", "stragglers")
-
-    def __init__(self, seconds: float, clock: Clock) -> None:
-        self.seconds, self.clock = seconds, clock
-        self.start = clock()
-        self.stragglers: list[Job[Any]] = []
-
-    @property
-    def waited(self) -> float:
-        return self.clock() - self.start
-
-    @property
-    def left(self) -> float:
-        return self.seconds - self.waited
-
-    def nap(self, longest: float) -> float:
-        """How long to sleep before the next look. A held deadline comes no nearer, however near."""
-        return longest if self.clock.held else min(longest, self.left)
+class _Call(NamedTuple):
+    link: Link
+    deadline: Deadline
 
 
 class Servers:
     def __init__(
-        self, addresses: Mapping[str, str], task: str, attempt: int, peers: Peers, timeout: float
+        self, addresses: Mapping[str, str], owner: Owner, peers: Peers, timeout: float
     ) -> None:
-        self.task = task
-        self.attempt = attempt
+        self.owner, self.task = owner, owner.task
         self.peers = peers
         self.timeout = timeout
-        self.lines = Lines()
+        self.unsettled: dict[Operation[Any], None] = {}
+        """The operations that run or have undos left, oldest first."""
         patience = timeout + 5 * GRACE
         self.links = [Link([name], at, peers, patience) for name, at in addresses.items()]
         self.home = self.links[0]
@@ -67,91 +56,45 @@ class Servers:
         self.span = self.home
         """For steps that run on all servers."""
         if len(self.links) > 1:
-            self.span = Link(list(addresses), self.home.address, peers, patience)
+            self.span = Link(list(addresses), self.home.address, peers, patience, self.links)
+        self.lines = Lines()
 
     def deadline(self, seconds: float | None = None) -> Deadline:
         return Deadline(self.timeout if seconds is None else seconds, self.peers.clock)
 
-    def has_died(self, task: str, attempt: int) -> bool:
-        """Whether a process is known to be dead. Its successor knows that without any news."""
+    def has_died(self, owner: Sequence[Any]) -> bool:
+        """Whether an `Owner` is known to be dead. Its successor knows that without any news."""
+        task, attempt, child = owner
         state = self.peers[task]
-        latest = max(state.attempt, self.attempt if task == self.task else 0)
-        return latest > attempt or (state.attempt == attempt and not state.alive)
+        latest = max(state.attempt, self.owner.attempt if task == self.task else 0)
+        if latest > attempt or (state.attempt == attempt and not state.alive):
+            return True
+        return bool(child) and not self.peers[child].alive
+
+    def perform(
+        self, topic: Topic, work: Callable[[Deadline], T], deadline: Deadline | None = None
+    ) -> T:
+        """Does the work as an operation, or on a helper as a part of the one that it is in."""
+        if current_line():
+            return work(deadline or self.deadline())
+        return self.perform_apart(topic, work, deadline)
+
+    def perform_apart(
+        self, topic: Topic, work: Callable[[Deadline], T], deadline: Deadline | None = None
+    ) -> T:
+        """Always as an operation of its own, so that even a helper can walk away from it."""
+        with Operation(self, topic, work, deadline or self.deadline()) as result:
+            return result
 
     def call(self, link: Link, work: Callable[[Line], T], deadline: Deadline) -> T:
+        """For work that runs steps on a link. Raises PeerLost for the server that is at fault."""
+        if (line := current_line()) is None:
+            return self.perform((object(),), partial(self.call, link, work), deadline)
+        self.lines.check()
         self.check(link)
-        job = self.lines.start(work)
+        line.job.call = _Call(link, deadline)
         try:
-            return self._result(link, job, deadline)
-        except BaseException:
-            job.abandoned = True
-            deadline.stragglers.append(job)
-            raise
-
-    def call_each(
-        self, calls: Sequence[tuple[Link, Callable[[Line], T]]], deadline: Deadline
-    ) -> list[T]:
-        """Makes the calls in parallel."""
-        for link, _ in calls:
-            self.check(link)
-        jobs: list[Job[T]] = []
-        try:
-            jobs.extend(self.lines.start(work) for _, work in calls)
-            pairs = zip(calls, jobs, strict=True)
-            return [self._result(link, job, deadline) for (link, _), job in pairs]
-        except BaseException:
-            for job in jobs:
-                job.abandoned = True
-            deadline.stragglers += jobs
-            raise
-
-    def check(self, link: Link) -> None:
-        for each in self.links if link is self.span else (link,):
-            each.check()
-
-    def clean_up(
-        self, failed: Deadline, work: Callable[[Deadline], object], cause: BaseException
-    ) -> None:
-        """Undoes what an operation left on the servers when `cause` ended it.
-
-        The work comes after the operation's last step, and waits for a frozen server to thaw.
-        """
-
-        def persist(line: Line) -> None:
-            for job in failed.stragglers:
-                while not job.wait(GLANCE):
-                    if line.job.abandoned:
-                        return
-            while not line.job.abandoned:
-                deadline = self.deadline()
-                try:
-                    work(deadline)
-                    return
-                except PeerLost:
-                    if deadline.left > 0:
-                        return
-
-        with suppress(TFClusterError):
-            job = self.lines.start(persist)
-            if not isinstance(cause, PeerLost):
-                job.wait(_PARTING)
-
-    def close(self) -> None:
-        if self.lines.closed or self.lines.forked:
-            return
-        # Lets the ring that follows the release of a lock go out.
-        self.lines.drain(GLANCE)
-        self.lines.abandon()
-        # A helper that returns from TensorFlow while the interpreter exits can abort the process.
-        self.lines.close([partial(_close, link) for link in {*self.links, self.span}], _PARTING)
-
-    def _result(self, link: Link, job: Job[T], deadline: Deadline) -> T:
-        if not job.wait(GLANCE):
-            with Waiting("server", waited=GLANCE) as waiting:
-                waiting.on(link.tasks)
-                self._await(link, job, deadline)
-        try:
-            return job.result()
+            return work(line)
         except StepFailed:
             if len(link.tasks) > 1:
                 self._ping_all()
@@ -160,18 +103,114 @@ class Servers:
             # The launcher's account says how the server died, so it is the better one.
             self.check(link)
             raise
+        finally:
+            line.job.call = None
 
-    def _await(self, link: Link, job: Job[Any], deadline: Deadline) -> None:
+    def run_once(
+        self, link: Link, section: str, line: Line, program: Program, *feeds: Array
+    ) -> list[Any]:
+        """Within a call, runs a step whose first feed is the receipt for `graph.once`.
+
+        If no answer comes, the step may still be on its way. The undo then uses up its ticket.
+        """
+        receipt = ints(line.key, line.next_ticket())
+
+        def void(line: Line) -> None:
+            link.run(line, (_void_ticket, section), receipt)
+
+        with undoing(partial(self.call, link, void)):
+            return link.run(line, program, receipt, *feeds)
+
+    def call_each(
+        self, calls: Sequence[tuple[Link, Callable[[Line], T]]], deadline: Deadline
+    ) -> list[T]:
+        """Makes the calls in parallel."""
+        if (line := current_line()) is None:
+            return self.perform((object(),), partial(self.call_each, calls), deadline)
+        for link, _ in calls:
+            self.check(link)
+        others: list[tuple[Link, Job[T]]] = []
+        try:
+            others.extend((at, self.lines.start(work, line.job.scope)) for at, work in calls[1:])
+            results = [self.call(link, work, deadline) for link, work in calls[:1]]
+            for link, job in others:
+                results.append(self.call(link, partial(self._result, link, job), deadline))
+            return results
+        except BaseException:
+            for link, job in others:
+                job.abandon()
+                if line.job.undos:  # which a step that is still on its way must not come after
+                    undo_at_exit(partial(self.call, link, partial(self._join, link, job)))
+            raise
+
+    def call_on_all(self, work: Callable[[int, Line], T], deadline: Deadline) -> list[T]:
+        """Calls each server in parallel. The work is given its number."""
+        calls = [(link, partial(work, index)) for index, link in enumerate(self.links)]
+        return self.call_each(calls, deadline)
+
+    def check(self, link: Link) -> None:
+        for each in link.parts:
+            each.check()
+
+    def watch(self, job: Job[T]) -> T:
+        """Waits for a job. Raises if a server that it calls is dead or silent."""
+        while not job.wait(GLANCE):
+            self.lines.check()
+            if call := job.call:
+                with Waiting("server", waited=GLANCE) as waiting:
+                    waiting.on(call.link.tasks)
+                    self._watch_call(job, call)
+        return job.take_result()
+
+    def wait_for_call(self, job: Job[Any], deadline: Deadline) -> None:
+        """Waits out another helper's call as if it were this one's, so a silent server is named."""
+
+        def wait(line: Line) -> None:
+            while job.call is call:
+                self.lines.check()
+                self.check(call.link)
+                time.sleep(GLANCE / 5)
+
+        if call := job.call:
+            self.call(call.link, wait, deadline)
+
+    def close(self) -> None:
+        if self.lines.closed or is_unusable_fork():
+            return
+        self._await_undos()
+        # Lets the ring that follows the release of a lock go out.
+        self.lines.drain(GLANCE)
+        # A helper that returns from TensorFlow while the interpreter exits can abort the process.
+        self.lines.close([partial(_close, link) for link in {*self.links, self.span}], PARTING)
+
+    def _await_undos(self) -> None:
+        began = time.monotonic()
+        while over := [each for each in tuple(self.unsettled) if each.scope.over]:
+            local = any(each.works_locally for each in over)
+            if time.monotonic() - began > (_LOCAL_WORK_TIMEOUT if local else PARTING):
+                return
+            time.sleep(0.002)
+
+    def _join(self, link: Link, job: Job[Any], line: Line) -> None:
+        while not job.wait(GLANCE):
+            self.lines.check()
+            self.check(link)
+
+    def _result(self, link: Link, job: Job[T], line: Line) -> T:
+        self._join(link, job, line)
+        return job.take_result()
+
+    def _watch_call(self, job: Job[Any], call: _Call) -> None:
+        link, deadline = call
         answer = self.deadline(max(deadline.left, GRACE - GLANCE))
         doubt = self.deadline(_INTRODUCTION)
-        while not job.wait(answer.nap(GLANCE)):
+        while not job.wait(answer.nap(GLANCE)) and job.call is call:
             self.check(link)
-            if self.lines.closed:
-                raise Abandoned
+            self.lines.check()
             if answer.left <= 0:
                 # On a busy host, preparing a step for its first use can take all of the grace.
                 if (grace := GRACE - GLANCE - (time.monotonic() - link.excused)) <= 0:
-                    job.abandoned = True
+                    job.abandon()
                     raise self._silent(link, deadline)
                 answer = self.deadline(min(grace, GLANCE))
             if len(link.tasks) > 1 and not link.connected and doubt.left <= 0:
@@ -212,6 +251,12 @@ class Servers:
             f"{link.name}, which holds shared state, did not answer at {link.address} within "
             f"{deadline.waited:.1f} s. {advice}"
         )
+
+
+def _void_ticket(section: str) -> Plan:
+    receipt = graph.feed(tf.int64)
+    void = partial(graph.once, section, receipt, lambda: [])
+    return [receipt], [graph.exclusive(section, [receipt], lambda: [void()])]
 
 
 def _close(link: Link, line: Line) -> None:

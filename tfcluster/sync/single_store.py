@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfcluster.sync import graph
+from tfcluster.sync import graph, transport
+from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.graph import Tensor, after, feed, raw
 from tfcluster.sync.layout import Layout, is_split
 from tfcluster.sync.lines import Line
-from tfcluster.sync.link import Array, Program, ints, string
+from tfcluster.sync.link import Array, Program, string
 from tfcluster.sync.servers import Servers
 from tfcluster.sync.session import Plan
 from tfcluster.sync.store import DENSE_UPDATES, ROW_UPDATES
@@ -19,49 +20,76 @@ from tfcluster.sync.store import DENSE_UPDATES, ROW_UPDATES
 class SingleStore:
     def __init__(self, servers: Servers, layout: Layout) -> None:
         (block,) = layout.blocks
+        self._name = block.name
         self.layout = layout
         self._servers = servers
         self._link = servers.links[block.server]
         self._handle = string(self._link.handle(block.name))
-        self._traits = layout.dtype, graph.BULK if is_split(layout.nbytes) else graph.BRIEF
+        self._section = graph.BULK if is_split(layout.nbytes) else graph.BRIEF
 
-    def read(self, consistent: bool) -> Array:
-        return self._run((_read, *self._traits, consistent))[0]
+    def create(self, value: Array | None, deadline: Deadline) -> None:
+        cargo = [
+            (
+                self._name,
+                np.zeros(self.layout.matrix, self.layout.dtype) if value is None else value,
+            )
+        ]
+        self._servers.call(
+            self._link, lambda line: transport.put_small(line, self._link, cargo), deadline
+        )
 
-    def gather(self, rows: Array, consistent: bool) -> Array:
-        return self._run((_gather, *self._traits, consistent), rows)[0]
+    def destroy(self, deadline: Deadline) -> None:
+        self._run((_destroy, self._section), deadline)
 
-    def update(self, kind: str, value: Array, donated: bool = False) -> None:
-        self._run((_update, *self._traits, kind), value)
+    def read(self, consistent: bool, deadline: Deadline) -> Array:
+        return self._run((_read, self.layout.dtype, self._section, consistent), deadline)[0]
 
-    def update_rows(self, kind: str, rows: Array, values: Array) -> None:
-        self._run((_update_rows, *self._traits, kind), rows, values)
+    def gather(self, rows: Array, consistent: bool, deadline: Deadline) -> Array:
+        return self._run((_gather, self.layout.dtype, self._section, consistent), deadline, rows)[0]
 
-    def fetch_add(self, value: Array) -> Array:
-        return self._run((_fetch_add, *self._traits), value)[0]
+    def update(self, kind: str, value: Array, donated: bool, deadline: Deadline) -> None:
+        self._write((_update, self.layout.dtype, self._section, kind), deadline, value)
 
-    def compare_and_swap(self, old: Array, new: Array) -> Array:
+    def update_rows(self, kind: str, rows: Array, values: Array, deadline: Deadline) -> None:
+        self._write((_update_rows, self.layout.dtype, self._section, kind), deadline, rows, values)
+
+    def fetch_add(self, value: Array, deadline: Deadline) -> Array:
+        return self._write((_fetch_add, self.layout.dtype, self._section), deadline, value)[0]
+
+    def compare_and_swap(self, old: Array, new: Array, deadline: Deadline) -> Array:
         """Returns the value that it found."""
-        return self._run((_compare_and_swap, *self._traits), old, new)[0]
+        program = _compare_and_swap, self.layout.dtype, self._section
+        return self._write(program, deadline, old, new)[0]
 
-    def _run(self, program: Program, *feeds: Array) -> list[Array]:
+    def _run(self, program: Program, deadline: Deadline, *feeds: Array) -> list[Array]:
         def work(line: Line) -> list[Array]:
-            keys = ints(line.key, line.next_ticket())
-            return self._link.run(line, program, keys, self._handle, *feeds)
+            return self._link.run(line, program, self._handle, *feeds)
 
-        return self._servers.call(self._link, work, self._servers.deadline())
+        return self._servers.call(self._link, work, deadline)
+
+    def _write(self, program: Program, deadline: Deadline, *feeds: Array) -> list[Array]:
+        # A caller that is interrupted may refill its array while the step is being encoded. If
+        # that happens during this copy, the step is never sent.
+        own = self._handle, *(each.copy() for each in feeds)
+
+        def work(line: Line) -> list[Array]:
+            return self._servers.run_once(self._link, self._section, line, program, *own)
+
+        return self._servers.call(self._link, work, deadline)
 
 
 class _Step:
-    """What the steps share: the caller's line and ticket, the variable, and its section."""
+    """What the steps share: the variable and its section."""
 
     def __init__(self, section: str, *inputs: Tensor) -> None:
-        keys, handle = feed(tf.int64), feed(tf.string)
-        self._feeds = [keys, handle, *inputs]
-        self._line, self._ticket = graph.unpack(keys, 2)
+        handle = feed(tf.string)
+        self._feeds = [handle, *inputs]
         self.variable = graph.resource(handle)
         self._section = section
         self._inputs = [self.variable, *inputs]
+
+    def alone(self, body: Callable[[], Tensor]) -> Plan:
+        return self._feeds, [graph.exclusive(self._section, self._inputs, lambda: [body()])]
 
     def reading(self, consistent: bool, read: Callable[[], Tensor]) -> Plan:
         # Row updates do not take the variable's own lock, so a plain read could see half of one.
@@ -69,32 +97,38 @@ class _Step:
             return self._feeds, [read()]
         result = []
 
-        def body() -> list[Tensor]:
+        def body() -> Tensor:
             result.append(read())
-            return result
+            return result[0]
 
-        with after(graph.exclusive(self._section, self._line, self._inputs, body)):
+        with after(*self.alone(body)[1]):
             return self._feeds, [raw.Identity(input=result[0])]
 
-    def writing(self, write: Callable[[], Tensor]) -> Plan:
-        receipts = graph.numbers()
-
-        def body() -> list[Tensor]:
-            return [graph.once(receipts, self._line, self._ticket, lambda: [write()])]
-
-        return self._feeds, [graph.exclusive(self._section, self._line, self._inputs, body)]
+    def writing(self, write: Callable[[Tensor], Tensor]) -> Plan:
+        """`write` is given the sender's receipt."""
+        receipt = feed(tf.int64)
+        self._feeds.insert(0, receipt)
+        self._inputs.append(receipt)
+        return self.alone(lambda: graph.once(self._section, receipt, lambda: [write(receipt)]))
 
     def exchanging(self, dtype: np.dtype[Any], change: Callable[[Tensor], Tensor]) -> Plan:
         """Fetches the old value. It is kept on the server, for a step that is sent again."""
-        texts = graph.texts()
+        kept = graph.Table("old values")
 
-        def write() -> Tensor:
+        def write(receipt: Tensor) -> Tensor:
             old = raw.ReadVariableOp(resource=self.variable, dtype=dtype)
-            with after(texts.put(self._line, raw.SerializeTensor(tensor=old))):
+            with after(kept.put(graph.unpack(receipt, 2)[0], raw.SerializeTensor(tensor=old))):
                 return change(old)
 
-        with after(*self.writing(write)[1]):
-            return self._feeds, [raw.ParseTensor(serialized=texts.get(self._line), out_type=dtype)]
+        (receipt, *_), (written,) = self.writing(write)
+        with after(written):
+            old = kept.get(graph.unpack(receipt, 2)[0])
+            return self._feeds, [raw.ParseTensor(serialized=old, out_type=dtype)]
+
+
+def _destroy(section: str) -> Plan:
+    step = _Step(section)
+    return step.alone(lambda: raw.DestroyResourceOp(resource=step.variable))
 
 
 def _read(dtype: np.dtype[Any], section: str, consistent: bool) -> Plan:
@@ -113,14 +147,20 @@ def _gather(dtype: np.dtype[Any], section: str, consistent: bool) -> Plan:
 def _update(dtype: np.dtype[Any], section: str, kind: str) -> Plan:
     value = feed(dtype)
     step = _Step(section, value)
-    return step.writing(lambda: DENSE_UPDATES[kind](resource=step.variable, value=value))
+
+    def write(_: Tensor) -> Tensor:
+        # Alone, an assignment would bring a deleted variable back. Asking for its shape fails.
+        with after(*[raw.VariableShape(input=step.variable)] if kind == "assign" else []):
+            return DENSE_UPDATES[kind](resource=step.variable, value=value)
+
+    return step.writing(write)
 
 
 def _update_rows(dtype: np.dtype[Any], section: str, kind: str) -> Plan:
     rows, values = feed(tf.int64), feed(dtype)
     step = _Step(section, rows, values)
     return step.writing(
-        lambda: ROW_UPDATES[kind](resource=step.variable, indices=rows, updates=values)
+        lambda _: ROW_UPDATES[kind](resource=step.variable, indices=rows, updates=values)
     )
 
 

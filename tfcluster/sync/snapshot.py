@@ -1,152 +1,157 @@
-"""The values of many variables at one instant, across all servers.
+"""The values of all variables at one instant, across all servers.
 
-One step takes every mutex that a writer would need, on every server, and only then gives each
-block's buffer a second name. That copies nothing until a block is next written.
+One step enters every section that a writer or a creator would need, on every server. Only then does
+it read the catalog, and give the buffer of each block that is listed there a second name. So the
+set of variables is of the same instant as their values, however fast they come and go. Nothing is
+copied until a block is next written.
 """
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import itertools
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfcluster.errors import ClusterTimeout
 from tfcluster.names import INTERNAL
-from tfcluster.sync import graph, split_steps, transport
+from tfcluster.sync import entries, graph, split_steps, transport
+from tfcluster.sync.cells import parse_all
 from tfcluster.sync.client import Client
+from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.graph import Tensor, after, feed, raw
-from tfcluster.sync.layout import Block, Layout
+from tfcluster.sync.layout import BLOCK_PREFIX, Block, Layout, is_split
 from tfcluster.sync.lines import Line
-from tfcluster.sync.link import Array, ints, strings
-from tfcluster.sync.servers import Deadline
+from tfcluster.sync.link import Array, strings
+from tfcluster.sync.operations import VARIABLES, Operation, settle, undo_at_exit
 from tfcluster.sync.session import Plan
 from tfcluster.sync.split_store import SplitStore
 
 Dtypes = tuple[np.dtype[Any], ...]
+
+_TOPIC = ("snapshot",)
+_taken: dict[str, "Snapshot"] = {}  # by the start of their copies' names
 
 
 class Snapshot:
     def __init__(self, client: Client) -> None:
         self.layouts: dict[str, Layout] = {}
         self._client, self._servers = client, client.servers
-        self._kept: set[tuple[int, str]] = set()
+        self._prefix = ""
+        self._copied: dict[str, Layout] = {}  # by id
 
-    def read(self, name: str) -> Array:
-        layout = self.layouts[name]
-        out = np.empty(layout.matrix, layout.dtype)
+    def read(self, names: Sequence[str]) -> list[Array]:
+        layouts = [self.layouts[name] for name in names]
+        values = [np.empty(layout.matrix, layout.dtype) for layout in layouts]
 
         def fetch(server: int, line: Line) -> None:
-            cargo = [(self._copy_of(block), out[block.where]) for block in layout.blocks_on(server)]
-            self._client.mover.get(line, self._servers.links[server], cargo)
+            small: list[tuple[str, Array]] = []
+            large: list[tuple[str, Array]] = []
+            for layout, out in zip(layouts, values, strict=True):
+                cargo = large if is_split(layout.nbytes) else small
+                cargo += [(self._copy_of(b), out[b.where]) for b in layout.blocks_on(server)]
+            transport.get_small(line, self._servers.links[server], small)
+            self._client.mover.get(line, self._servers.links[server], large)
 
-        calls = [(self._servers.links[each], partial(fetch, each)) for each in layout.servers]
-        self._servers.call_each(calls, self._servers.deadline())
-        return out.reshape(layout.shape)
+        self._servers.perform_apart(_TOPIC, partial(self._servers.call_on_all, fetch))
+        return [value.reshape(layout.shape) for value, layout in zip(values, layouts, strict=True)]
 
-    def take(self, deadline: Deadline) -> None:
-        listed = self._list()
-        while True:
-            self.layouts = listed
-            whole = self._try(deadline)
-            # A variable that was made meanwhile may be older than an update that we have.
-            if (listed := self._list()).keys() == self.layouts.keys() and whole:
+    def take(self, deadline: Deadline) -> "Snapshot":
+        settle(self._servers, VARIABLES, deadline)
+        self._take_prefix()
+        undo_at_exit(self._drop)
+        listed = self._client.stores.layouts(deadline)
+        dtypes: set[np.dtype[Any]] = set()
+        whole = False
+        # Another try is needed only for a dtype that is new, or after a writer's death.
+        while not (whole and dtypes >= {layout.dtype for layout in listed.values()}):
+            dtypes |= {layout.dtype for layout in listed.values()}
+            self._copied |= {layout.id: layout for layout in listed.values()}
+            listed, whole = self._try(tuple(sorted(dtypes, key=str)), deadline)
+        self.layouts = {n: layout for n, layout in listed.items() if not n.startswith(INTERNAL)}
+        return self
+
+    def _take_prefix(self) -> None:
+        """A task's saves use the same names, so that each clears up after a killed one."""
+        task, _, child = self._servers.owner
+        for number in itertools.count():
+            digest = hashlib.blake2b(f"{task} {child} {number}".encode()).hexdigest()
+            self._prefix = digest[: len(BLOCK_PREFIX)]
+            if _taken.setdefault(self._prefix, self) is self:
                 return
-            if deadline.left <= 0:
-                raise ClusterTimeout(
-                    f"{self._servers.task} found no moment to save in {deadline.waited:.1f} s, "
-                    "since variables kept being created. Save once they all exist."
-                )
-
-    def drop(self, deadline: Deadline) -> None:
-        def destroy(server: int, line: Line) -> None:
-            names = [name for holder, name in self._kept if holder == server]
-            transport.destroy(line, self._servers.links[server], names)
-
-        calls = [(link, partial(destroy, i)) for i, link in enumerate(self._servers.links)]
-        self._servers.call_each(calls, deadline)
-
-    def _list(self) -> dict[str, Layout]:
-        layouts = self._client.catalog.layouts()
-        return {name: each for name, each in layouts.items() if not name.startswith(INTERNAL)}
 
     def _copy_of(self, block: Block) -> str:
-        # The same at every save, so that the next one clears up after a saver that was killed.
-        text = f"{self._servers.task} {block.name}".encode()
-        return "saved/" + hashlib.blake2b(text, digest_size=13).hexdigest()
+        return self._prefix + block.name.removeprefix(BLOCK_PREFIX)
 
-    def _try(self, deadline: Deadline) -> bool:
-        span, layouts = self._servers.span, self.layouts.values()
-        dtypes = tuple(sorted({each.dtype for each in layouts}, key=str))
-        stores = [s for s in map(self._client.catalog.store, layouts) if isinstance(s, SplitStore)]
-        feeds = []
-        for index, link in enumerate(self._servers.links):
-            for dtype in dtypes:
-                group = [
-                    b for each in layouts if each.dtype == dtype for b in each.blocks_on(index)
-                ]
-                pairs = [(block.name, self._copy_of(block)) for block in group]
-                self._kept.update((index, copy) for _, copy in pairs)
-                handles = strings([link.handle(name) for pair in pairs for name in pair])
-                feeds.append(handles.reshape(len(pairs), 2))
-        program, gates = (_freeze, span.tasks, dtypes), ints(*(s.gate for s in stores))
-        before, later, *intruders = self._servers.call(
-            span, lambda line: span.run(line, program, gates, *feeds), deadline
+    def _try(self, dtypes: Dtypes, deadline: Deadline) -> tuple[dict[str, Layout], bool]:
+        """Returns the variables of that instant, and whether no update was half applied in it."""
+        span = self._servers.span
+        ends = [strings([*link.around_name(), self._prefix.encode()]) for link in span.parts]
+        texts, keys, gates = self._servers.call(
+            span, lambda line: span.run(line, (_freeze, span.tasks, dtypes), *ends), deadline
         )
-        settled = [store.settle(gate, deadline) for store, gate in zip(stores, later, strict=True)]
-        return all(settled) and list(before) == list(later) and not any(intruders)
+        layouts = entries.layouts_in(parse_all(texts))
+        self._copied |= {layout.id: layout for layout in layouts.values()}
+        gate_of = dict(zip(keys.tolist(), gates, strict=True))
+        whole = True
+        for name, layout in layouts.items():
+            store = self._client.stores.get(name, layout) if len(layout.blocks) > 1 else None
+            if isinstance(store, SplitStore):
+                whole &= store.settle(gate_of[store.gate], deadline)
+        return layouts, whole
+
+    def _drop(self, deadline: Deadline) -> None:
+        def destroy(server: int, line: Line) -> None:
+            blocks = (b for layout in self._copied.values() for b in layout.blocks_on(server))
+            transport.destroy(line, self._servers.links[server], [*map(self._copy_of, blocks)])
+
+        self._servers.call_on_all(destroy, deadline)
+        _taken.pop(self._prefix, None)
 
 
-@contextmanager
-def snapshot(client: Client) -> Iterator[Snapshot]:
-    taken, deadline = Snapshot(client), client.servers.deadline()
-    try:
-        taken.take(deadline)
-        yield taken
-    except BaseException as error:
-        client.servers.clean_up(deadline, taken.drop, error)
-        raise
-    taken.drop(client.servers.deadline())
+def snapshot(client: Client) -> Operation[Snapshot]:
+    return Operation(client.servers, _TOPIC, Snapshot(client).take, client.servers.deadline())
 
 
 def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> Plan:
-    """Fetches the gates before and after, and how many steps got in past a faulty mutex."""
-    sections = graph.BRIEF, graph.BULK
+    """Fetches the catalog, and the keys and texts of the gates."""
     with split_steps.on(tasks, 0):
-        gates = feed(tf.int64)
-        parts = [[feed(tf.string, [None, 2]) for _ in dtypes] for _ in tasks]
-        feeds = [gates, *(each for part in parts for each in part)]
+        feeds = [feed(tf.string) for _ in tasks]
         with after(*feeds):
             turn = graph.mutex(split_steps.QUEUE)
         with after(turn):
-            before = graph.texts().get(gates)
-    locks, held, intruders, done = [], [], [], []
+            began = tf.no_op()
+    visits, entered = [], []
     for index in range(len(tasks)):
-        with split_steps.on(tasks, index), after(before):
-            locks.append([graph.mutex(section) for section in sections])
-            with after(*locks[-1]):
-                held.append(tf.add_n([graph.occupants(section).size() for section in sections]))
-    for index, part in enumerate(parts):
         with split_steps.on(tasks, index):
-            with after(*held):
-                copies = list(map(_alias_each, part, dtypes))
-            with after(*held, *copies):
-                inside = [graph.occupants(section).size() for section in sections]
-            intruders.append(tf.add_n([held[index], *inside]))
-            with after(intruders[-1]):
-                done += [raw.ConsumeMutexLock(mutex_lock=lock) for lock in locks[index]]
-    with split_steps.on(tasks, 0):
-        with after(*done):
-            later = graph.texts().get(gates)
-        with after(later):
-            return feeds, [before, later, *intruders, raw.ConsumeMutexLock(mutex_lock=turn)]
+            visits.append([graph.Visit(section, [began]) for section in graph.SECTIONS])
+            entered += [visit.require_alone() for visit in visits[-1]]
+    with split_steps.on(tasks, 0), after(*entered):
+        texts = graph.Table(entries.TABLE).export()[1]
+        gates = graph.Table(split_steps.GATES).export()
+        with after(*gates):
+            blocks = entries.listed_blocks(raw.Identity(input=texts))
+    copied = []
+    for index, ends in enumerate(feeds):
+        with split_steps.on(tasks, index):
+            local, ends = raw.IdentityN(input=[blocks, ends])
+            copied.append(local)
+            copied += [_alias_each(entries.names_among(local, index, t), ends, t) for t in dtypes]
+    ended = []
+    for index, own in enumerate(visits):
+        with split_steps.on(tasks, index):
+            # All servers wait for the slowest, since a deletion must not begin meanwhile.
+            ended += [visit.end(*copied) for visit in own]
+    with split_steps.on(tasks, 0), after(*ended):
+        return feeds, [texts, *gates, raw.ConsumeMutexLock(mutex_lock=turn)]
 
 
-def _alias_each(pairs: Tensor, dtype: np.dtype[Any]) -> Tensor:
+def _alias_each(names: Tensor, ends: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """A loop, since a server keeps every graph, and ops of its own would cost a block 40 KB."""
-    pairs = raw.Identity(input=pairs)  # on this server, and after all that it must follow
+    head, tail, prefix = graph.unpack(ends, 3)
+    copies = tf.strings.join([prefix, tf.strings.substr(names, len(BLOCK_PREFIX), -1)])
+    pairs = tf.strings.join([head, tf.stack([names, copies], 1), tail])
     count = tf.shape(pairs)[0]
 
     def alias(index: Tensor) -> list[Tensor]:

@@ -4,20 +4,22 @@ import json
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
 
 from tfcluster.errors import ClusterTimeout
-from tfcluster.sync import recycling, split_steps, transport
-from tfcluster.sync.cells import Cell, Document
-from tfcluster.sync.failures import StepFailed
+from tfcluster.sync import capacity, graph, recycling, split_steps, transport
+from tfcluster.sync.cells import Cell, Document, read_texts
+from tfcluster.sync.deadline import Deadline
+from tfcluster.sync.failures import OutOfMemory, ResourceMissing
 from tfcluster.sync.layout import Block, Layout
 from tfcluster.sync.lines import Line, key_of
 from tfcluster.sync.link import Array, Link, Program, ints, strings
-from tfcluster.sync.servers import Deadline, Servers
-from tfcluster.sync.split_steps import OPEN, SHUT
+from tfcluster.sync.operations import undoing
+from tfcluster.sync.servers import Servers
+from tfcluster.sync.split_steps import GATES, MARKS, OPEN, SHUT
 from tfcluster.sync.store import ASSIGN_COPY, DENSE_UPDATES
 from tfcluster.sync.transport import BULK_BYTES, Cargo, Transport
 from tfcluster.sync.turns import Turns
@@ -45,13 +47,34 @@ class SplitStore:
             [link.handle(block.name) for block in part]
             for link, part in zip(self._links, self._parts, strict=True)
         ]
-        self.gate = key_of("gate", layout.id)
-        self._stages = Cell(servers, key_of("stages", layout.id))
+        self.gate = key_of(layout.id)
+        self._stages = Cell(servers, "stages", key_of(layout.id))
         self._spare_stages: list[str] = []
         self._next_sweep = 0.0
+        self._has_room = False
 
-    def read(self, consistent: bool) -> Array:
-        deadline = self._servers.deadline()
+    def create(self, value: Array | None, deadline: Deadline) -> None:
+        def zeros(line: Line, link: Link, part: list[Block]) -> None:
+            for block in part:
+                transport.put_zeros(line, link, block.name, block.shape, self.layout.dtype)
+
+        if value is None:
+            self._on_each(zeros, deadline)
+        else:
+            self._move(self._mover.put, value, deadline, None)
+        self._at_home((split_steps.create_gate,), ints(self.gate), deadline)
+
+    def destroy(self, deadline: Deadline) -> None:
+        def destroy(line: Line, link: Link, part: list[Block]) -> None:
+            transport.destroy(line, link, [block.name for block in part])
+
+        self._at_home((split_steps.remove, GATES, graph.BRIEF), ints(self.gate), deadline)
+        # The stages go first, since an assignment from one would bring the blocks back.
+        for stage in self._stages.read(deadline):
+            self._clear(stage, deadline)
+        self._on_each(destroy, deadline)
+
+    def read(self, consistent: bool, deadline: Deadline) -> Array:
         if self.layout.nbytes > BULK_BYTES:
             shared = self._read_through_window(consistent, deadline)
             return self._read_over_grpc(consistent, deadline) if shared is None else shared
@@ -87,13 +110,13 @@ class SplitStore:
             self._on_each(partial(drop, stage), deadline)
         return out
 
-    def gather(self, rows: Array, consistent: bool) -> Array:
+    def gather(self, rows: Array, consistent: bool, deadline: Deadline) -> Array:
         picks = [_pick(rows, part) for part in self._parts]
         feeds = []
         for handles, part, picked in zip(self._blocks, self._parts, picks, strict=True):
             feeds += [strings(handles), _local_rows(rows, part, picked), ints(*map(len, picked))]
         program = (split_steps.gather, *self._traits, consistent)
-        found = self._observe(program, feeds, consistent, self._servers.deadline())
+        found = self._observe(program, feeds, consistent, deadline)
         out = np.empty((len(rows), self.layout.matrix[1]), self.layout.dtype)
         for part, picked, flat in zip(self._parts, picks, found, strict=True):
             for block, at in zip(part, picked, strict=True):
@@ -102,9 +125,11 @@ class SplitStore:
                 flat = flat[size:]
         return out
 
-    def update(self, kind: str, value: Array, donated: bool = False) -> None:
-        deadline, bulky = self._servers.deadline(), self.layout.nbytes > BULK_BYTES
-
+    def update(self, kind: str, value: Array, donated: bool, deadline: Deadline) -> None:
+        bulky = self.layout.nbytes > BULK_BYTES
+        if not self._has_room:
+            capacity.require_room(self._servers, self.layout, deadline)
+            self._has_room = True
         with self._turns.take(deadline):
             filled = lease_behind(value, self._geometry) if donated else None
             lease = filled or (
@@ -119,9 +144,7 @@ class SplitStore:
             else:
                 self._write(kind, partial(self._move, self._mover.put, value, deadline), deadline)
 
-    def update_rows(self, kind: str, rows: Array, values: Array) -> None:
-        deadline = self._servers.deadline()
-
+    def update_rows(self, kind: str, rows: Array, values: Array, deadline: Deadline) -> None:
         def put(stage: str, line: Line, link: Link, part: list[Block]) -> None:
             picked = _pick(rows, part)
             pieces = [values[at, block.where[1]] for block, at in zip(part, picked, strict=True)]
@@ -161,7 +184,8 @@ class SplitStore:
     def settle(self, gate: bytes, deadline: Deadline) -> bool:
         """Whether that text of the gate shows no update under way. If it does, this finishes it."""
         if update := _unfinished(gate):
-            self._finish(update, deadline)
+            with suppress(ResourceMissing):  # the variable was deleted meanwhile
+                self._finish(update, deadline)
         return not update
 
     def _commit(self, update: bytes, deadline: Deadline) -> bytes | None:
@@ -173,16 +197,11 @@ class SplitStore:
             *self._handles(stage, self._count if kind in DENSE_UPDATES else _ROW_SLOTS),
         ]
 
-        def work(line: Line) -> list[bytes]:
-            keys = ints(line.key, self.gate, *_marks(stage))
-            try:
-                return span.run(line, (split_steps.commit, *self._traits, kind), keys, *feeds)
-            except StepFailed:
-                for link in self._links:
-                    self._servers.lines.start(partial(link.sign_out, key=line.key))
-                raise
-
-        found = _unfinished(self._servers.call(span, work, deadline)[0])
+        program, keys = (split_steps.commit, *self._traits, kind), ints(self.gate, *_marks(stage))
+        (gate,) = self._servers.call(
+            span, lambda line: span.run(line, program, keys, *feeds), deadline
+        )
+        found = _unfinished(_present(gate))
         return None if found == update else found
 
     def _finish(self, update: bytes | None, deadline: Deadline) -> None:
@@ -214,10 +233,14 @@ class SplitStore:
 
         while True:
             before, later, *results = self._servers.call(span, look, deadline)
-            unfinished = _unfinished(later[0])
+            unfinished = _unfinished(_present(later[0]))
             if not consistent or (before[0] == later[0] and not unfinished):
                 return results
             self._finish(unfinished, deadline)
+
+    def _at_home(self, program: Program, keys: Array, deadline: Deadline) -> list[Array]:
+        home = self._servers.home
+        return self._servers.call(home, lambda line: home.run(line, program, keys), deadline)
 
     def _on_each(self, work: Callable[[Line, Link, list[Block]], None], deadline: Deadline) -> None:
         def bound(link: Link, part: list[Block]) -> Callable[[Line], None]:
@@ -266,39 +289,41 @@ class SplitStore:
             stage, known = self._spare_stages.pop(), True
         except IndexError:
             stage, known = secrets.token_hex(8), False
-        try:
+        with undoing(partial(self._clear, stage)):
             if not known:
-                owner: Document = {f"stage/{stage}": [self._servers.task, self._servers.attempt]}
+                owner: Document = {stage: list(self._servers.owner)}
                 self._stages.update(lambda stages: stages | owner, deadline)
             yield stage
-        except BaseException as error:
-            self._servers.clean_up(deadline, partial(self._clear, stage), error)
-            raise
         self._spare_stages.append(stage)
 
     def _sweep(self, deadline: Deadline) -> None:
         if time.monotonic() >= self._next_sweep:
             self._next_sweep = time.monotonic() + _SWEEP_PERIOD
-            for entry, owner in self._stages.read(deadline).items():
-                if self._servers.has_died(*owner):
-                    self._clear(entry.removeprefix("stage/"), deadline)
+            for stage, owner in self._stages.read(deadline).items():
+                if self._servers.has_died(owner):
+                    self._clear(stage, deadline)
 
     def _clear(self, stage: str, deadline: Deadline) -> None:
         """Drops a stage. An update on it is completed if it has begun, and otherwise never will."""
-        home, (permit, due) = self._servers.home, _marks(stage)
-
-        def unmark(link: Link, keys: Array, line: Line) -> None:
-            link.run(line, (split_steps.unmark,), np.array(line.key, np.int64), keys)
+        permit, due = _marks(stage)
 
         def drop(line: Line, link: Link, part: list[Block]) -> None:
-            unmark(link, ints(permit, due), line)
+            marks = ints(permit, *range(due, due + self._count + 1))
+            link.run(line, (split_steps.remove, MARKS, graph.BULK), marks)
             transport.destroy(line, link, _slots(stage, max(self._count, _ROW_SLOTS)))
 
-        self._servers.call(home, partial(unmark, home, ints(permit)), deadline)
-        self._finish(_unfinished(Cell(self._servers, self.gate).read_text(deadline)), deadline)
+        self._at_home((split_steps.remove, MARKS, graph.BRIEF), ints(permit), deadline)
+        ((gate,),) = self._at_home((read_texts, GATES), ints(self.gate), deadline)
+        if stage.encode() in gate and (update := _unfinished(gate)):
+            try:
+                self._commit(update, deadline)
+            except ResourceMissing:  # the variable was deleted meanwhile
+                pass
+            except OutOfMemory:  # the open gate makes every later use try again, from this stage
+                return
         self._on_each(drop, deadline)
         self._stages.update(
-            lambda stages: {k: v for k, v in stages.items() if k != f"stage/{stage}"}, deadline
+            lambda stages: {k: v for k, v in stages.items() if k != stage}, deadline
         )
 
 
@@ -308,6 +333,12 @@ def _slots(stage: str, count: int) -> list[str]:
 
 def _marks(stage: str) -> tuple[int, int]:
     return key_of("permit", stage), key_of("due", stage)
+
+
+def _present(gate: bytes) -> bytes:
+    if not gate:
+        raise ResourceMissing("The variable has no gate.")
+    return gate
 
 
 def _unfinished(gate: bytes) -> bytes | None:

@@ -3,20 +3,27 @@
 import atexit
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tfcluster.peers import Peers
+from tfcluster.peers import Owner, Peers
 from tfcluster.sync.arguments import checked_name, checked_timeout
 from tfcluster.sync.barrier import Carrier
 from tfcluster.sync.failures import Abandoned
+from tfcluster.sync.forking import note_grpc_use, refuse_in_fork
+from tfcluster.sync.operations import VARIABLES, Topic
 
 if TYPE_CHECKING:
     from tfcluster.sync.client import Client
+    from tfcluster.sync.deadline import Deadline
     from tfcluster.sync.layout import Layout
+    from tfcluster.sync.link import Array
     from tfcluster.sync.snapshot import Snapshot
     from tfcluster.sync.variable import Variable
+
+T = TypeVar("T")
 
 
 class SharedState:
@@ -34,18 +41,20 @@ class SharedState:
         peers: Peers | None = None,
         timeout: float = 600.0,
         shared_memory: bool = True,
+        child: str = "",
     ) -> None:
         if not servers:
             raise ValueError("Shared state needs at least one server to hold it.")
         self.servers = dict(servers)
         self.task = task
         self.attempt = attempt
+        self._owner = Owner(task, attempt, child)
         self.peers = Peers() if peers is None else peers
         self.timeout = checked_timeout(timeout, 600.0)
         self._shared_memory = shared_memory
         self._client: Client | None = None
         self._closed = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @property
     def carrier(self) -> Carrier:
@@ -72,15 +81,33 @@ class SharedState:
 
     def variables(self) -> "dict[str, Layout]":
         """The shape, dtype and blocks of every variable that exists, by name."""
-        return self._verified().catalog.layouts()
+        return self.perform(VARIABLES, self._verified().stores.layouts)
 
     def held_bytes(self) -> dict[str, int]:
         """The bytes of variables on each server. It takes one step, and changes nothing there."""
+        from tfcluster.sync import entries
+        from tfcluster.sync.cells import all_documents
+
         names, held = list(self.servers), dict.fromkeys(self.servers, 0)
-        for layout in self._open().catalog.layouts().values():
+        servers = self._open().servers
+        found = all_documents(servers, entries.TABLE, servers.deadline())
+        for layout in entries.layouts_in(found).values():
             for block in layout.blocks:
                 held[names[block.server]] += math.prod(block.shape) * layout.dtype.itemsize
         return held
+
+    def assign_all(self, values: "Mapping[str, Array]", existing: "Mapping[str, Layout]") -> None:
+        """Sets many variables, and creates those that are not among the `existing`."""
+        client = self._verified()
+        self.perform(VARIABLES, partial(client.catalog.assign_all, values, existing))
+
+    def perform(self, topic: Topic, work: "Callable[[Deadline], T]") -> T:
+        """Does the work on a helper thread, where no interrupt can land. See `operations`."""
+        return self._open().servers.perform(topic, work)
+
+    def raise_if_abandoned(self) -> None:
+        """For work in `perform`, to end it once its caller has left."""
+        self._open().servers.lines.check()
 
     def snapshot(self) -> "AbstractContextManager[Snapshot]":
         """Every variable as it was at one instant, kept on the servers while the block lasts."""
@@ -98,8 +125,7 @@ class SharedState:
 
     def close(self) -> None:
         """Ends the sessions and the helper threads, within about a second. The state stays."""
-        with self._lock:
-            self._closed = True
+        self._closed = True
         if self._client is not None:
             atexit.unregister(self.close)
             self._client.servers.close()
@@ -110,14 +136,22 @@ class SharedState:
         return client
 
     def _open(self) -> "Client":
+        refuse_in_fork()
+        if self._client is None and not self._closed:
+            self._connect()
+        if self._client is None or self._closed:
+            raise Abandoned
+        return self._client
+
+    def _connect(self) -> None:
         from tfcluster.sync.client import Client
         from tfcluster.sync.servers import Servers
 
         with self._lock:
-            if self._closed:
-                raise Abandoned
             if self._client is None:
-                servers = Servers(self.servers, self.task, self.attempt, self.peers, self.timeout)
-                self._client = Client(servers, self._shared_memory)
+                note_grpc_use()
                 atexit.register(self.close)
-            return self._client
+                servers = Servers(self.servers, self._owner, self.peers, self.timeout)
+                self._client = Client(servers, self._shared_memory)
+        if self._closed:  # by another thread meanwhile
+            self.close()

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.layout import Layout
 from tfcluster.sync.link import Array
 
@@ -25,16 +26,25 @@ ROW_UPDATES = {
 
 
 class Store(Protocol):
-    """Each update is applied once and as a whole."""
+    """Each update is applied once and as a whole. The methods are parts of an operation.
+
+    They raise StepFailed once the store has been destroyed.
+    """
 
     layout: Layout
 
-    def read(self, consistent: bool) -> Array: ...
+    def create(self, value: Array | None, deadline: Deadline) -> None:
+        """Makes the blocks, with zeros for None. No other task knows of them yet."""
 
-    def gather(self, rows: Array, consistent: bool) -> Array: ...
+    def destroy(self, deadline: Deadline) -> None:
+        """Frees all that is on the servers. It may be called again, and by several tasks."""
 
-    def update(self, kind: str, value: Array, donated: bool = False) -> None:
+    def read(self, consistent: bool, deadline: Deadline) -> Array: ...
+
+    def gather(self, rows: Array, consistent: bool, deadline: Deadline) -> Array: ...
+
+    def update(self, kind: str, value: Array, donated: bool, deadline: Deadline) -> None:
         """`kind` is one of DENSE_UPDATES. A `donated` value is never touched again."""
 
-    def update_rows(self, kind: str, rows: Array, values: Array) -> None:
+    def update_rows(self, kind: str, rows: Array, values: Array, deadline: Deadline) -> None:
         """`kind` is one of ROW_UPDATES."""

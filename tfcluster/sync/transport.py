@@ -3,7 +3,7 @@
 No guarantee depends on how: nobody sees what is written here until a later step commits it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,7 +19,7 @@ BULK_BYTES = 512 << 10
 """Up to this size a value travels with its step. Beyond it, more steps and a faster way pay."""
 
 _BLOCKS_A_STEP = 4
-_AT_ONCE = 8
+_GROUP_SIZES = 64, 8, 1  # each takes a graph of its own, which a server keeps for ever
 
 
 Cargo = Sequence[tuple[str, Array]]
@@ -40,12 +40,41 @@ class GrpcTransport:
     """Feeds and fetches through the server's own session: one step each, but slow for its size."""
 
     def put(self, line: Line, link: Link, cargo: Cargo) -> None:
-        for name, value in cargo:
-            link.run(line, (_put, value.dtype), string(link.handle(name)), value)
+        for pair in cargo:
+            put_small(line, link, [pair])
 
     def get(self, line: Line, link: Link, cargo: Cargo) -> None:
-        for name, out in cargo:
-            out[...] = link.run(line, (read_block, out.dtype), string(link.handle(name)))[0]
+        for pair in cargo:
+            get_small(line, link, [pair])
+
+
+def put_small(line: Line, link: Link, cargo: Cargo) -> None:
+    """Like `Transport.put`, with many blocks in one step."""
+    for handles, values in _groups(link, cargo):
+        link.run(line, (_put, values[0].dtype, len(values)), handles, *values)
+
+
+def get_small(line: Line, link: Link, cargo: Cargo) -> None:
+    for handles, outs in _groups(link, cargo):
+        values = link.run(line, (read_blocks, outs[0].dtype, len(outs)), handles)
+        for out, value in zip(outs, values, strict=True):
+            out[...] = value
+
+
+def _groups(link: Link, cargo: Cargo) -> Iterator[tuple[Array, list[Array]]]:
+    """The handles and the arrays of blocks of one dtype."""
+    for dtype in {array.dtype for _, array in cargo}:
+        alike = [pair for pair in cargo if pair[1].dtype == dtype]
+        for part in _slices(len(alike)):
+            handles = strings([link.handle(name) for name, _ in alike[part]])
+            yield handles, [array for _, array in alike[part]]
+
+
+def _slices(count: int) -> Iterator[slice]:
+    start = 0
+    for size in _GROUP_SIZES:
+        while count - start >= size:
+            yield slice(start, start := start + size)
 
 
 def batches(cargo: Cargo) -> list[Cargo]:
@@ -61,20 +90,25 @@ def put_zeros(
 
 def destroy(line: Line, link: Link, names: Sequence[str]) -> None:
     handles = [link.handle(name) for name in names]
-    for start in range(0, len(handles), _AT_ONCE):
-        # Filled up with repeats, so that one graph serves every count.
-        batch = (handles[start : start + _AT_ONCE] * _AT_ONCE)[:_AT_ONCE]
-        link.run(line, (_destroy_batch,), strings(batch))
+    (many, few, _), start = _GROUP_SIZES, 0
+    while start < len(handles):
+        size = few if len(handles) - start <= few else many
+        # Filled up with repeats, so that few steps and graphs serve every count.
+        group = (handles[start : start + size] * size)[:size]
+        link.run(line, (destroy_blocks, size), strings(group))
+        start += size
 
 
-def read_block(dtype: np.dtype[Any]) -> Plan:
-    handle = feed(tf.string)
-    return [handle], [raw.ReadVariableOp(resource=graph.resource(handle), dtype=dtype)]
+def read_blocks(dtype: np.dtype[Any], count: int) -> Plan:
+    handles = feed(tf.string)
+    blocks = graph.resources(handles, count)
+    return [handles], [raw.ReadVariableOp(resource=block, dtype=dtype) for block in blocks]
 
 
-def _put(dtype: np.dtype[Any]) -> Plan:
-    handle, value = feed(tf.string), feed(dtype)
-    return [handle, value], [raw.AssignVariableOp(resource=graph.resource(handle), value=value)]
+def _put(dtype: np.dtype[Any], count: int) -> Plan:
+    handles, values = feed(tf.string), [feed(dtype) for _ in range(count)]
+    pairs = zip(graph.resources(handles, count), values, strict=True)
+    return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
 
 
 def _zeros(dtype: np.dtype[Any]) -> Plan:
@@ -83,11 +117,6 @@ def _zeros(dtype: np.dtype[Any]) -> Plan:
     return [handle, shape], [raw.AssignVariableOp(resource=graph.resource(handle), value=zeros)]
 
 
-def _destroy_batch() -> Plan:
-    batch = feed(tf.string)
-    return [batch], [raw.DestroyResourceOp(resource=r) for r in graph.resources(batch, _AT_ONCE)]
-
-
-def destroy_one() -> Plan:
-    handle = feed(tf.string)
-    return [handle], [raw.DestroyResourceOp(resource=graph.resource(handle))]
+def destroy_blocks(count: int) -> Plan:
+    handles = feed(tf.string)
+    return [handles], [raw.DestroyResourceOp(resource=r) for r in graph.resources(handles, count)]

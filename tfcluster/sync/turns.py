@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tfcluster.sync.cells import Cell, Document
+from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.layout import Layout
 from tfcluster.sync.lines import key_of
-from tfcluster.sync.servers import Deadline, Servers
+from tfcluster.sync.operations import undoing
+from tfcluster.sync.servers import Servers
 
 HUGE_BYTES = 256 << 20
 """On one server. From here on a turn costs under a hundredth of the update."""
@@ -26,25 +28,22 @@ _POLL = 0.02
 class Turns:
     def __init__(self, servers: Servers, layout: Layout) -> None:
         self._servers, self._layout = servers, layout
-        self._cell = Cell(servers, key_of("turns", layout.id))
+        self._cell = Cell(servers, "turns", key_of(layout.id))
 
     @contextmanager
     def take(self, deadline: Deadline) -> Iterator[None]:
         if self._layout.nbytes < HUGE_BYTES * len(self._layout.servers):
             yield
             return
-        me = [secrets.token_hex(8), self._servers.task, self._servers.attempt]
+        me = [secrets.token_hex(8), *self._servers.owner]
 
         def leave(until: Deadline) -> None:
             self._cell.update(lambda turns: _without(turns, [me]), until)
 
-        try:
+        with undoing(leave):
             self._wait(me, deadline)
             yield
-        except BaseException as error:
-            self._servers.clean_up(deadline, leave, error)
-            raise
-        leave(deadline)
+            leave(deadline)
 
     def _wait(self, me: list[object], deadline: Deadline) -> None:
         """Tasks stand in one line, and those at its front have the turns."""
@@ -53,7 +52,7 @@ class Turns:
 
         def join(turns: Document) -> Document:
             line = turns.get("line", [])
-            dead = [entry for entry in line if self._servers.has_died(*entry[1:])]
+            dead = [entry for entry in line if self._servers.has_died(entry[1:])]
             return _without({"line": line if me in line else [*line, me]}, dead + stuck)
 
         while me not in (holders := self._cell.update(join, deadline)["line"][:_AT_ONCE]):

@@ -1,15 +1,23 @@
 """A task's handle on a shared variable."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
+from tfcluster.errors import VariableDeleted
 from tfcluster.sync import arrays
+from tfcluster.sync.deadline import Deadline
+from tfcluster.sync.failures import OutOfMemory, StepFailed, explain_memory
+from tfcluster.sync.layout import Layout
 from tfcluster.sync.link import Array
+from tfcluster.sync.operations import VARIABLES
 from tfcluster.sync.single_store import SingleStore
-from tfcluster.sync.store import Store
+from tfcluster.sync.stores import Stores
 from tfcluster.tracing import spans
+
+T = TypeVar("T")
 
 MAX_ROW_BYTES = 1 << 30
 """The most that one row operation moves, indices included. It travels as one message."""
@@ -20,16 +28,16 @@ class Variable:
 
     Each update is applied once and as a whole. Every method raises PeerLost if a server that holds
     the variable dies, freezes or was restarted. An update that raises that, or is interrupted, is
-    applied either whole or not at all.
+    applied whole before this process next uses the variable, or never.
     """
 
-    def __init__(self, name: str, store: Store, consistent: bool) -> None:
+    def __init__(self, name: str, stores: Stores, layout: Layout, consistent: bool) -> None:
         self.name = name
-        self.shape = store.layout.shape
-        self.dtype = store.layout.dtype
+        self.shape = layout.shape
+        self.dtype = layout.dtype
         self.consistent = consistent
-        self._store = store
-        self._matrix = store.layout.matrix
+        self._stores, self._store = stores, stores.get(name, layout)
+        self._matrix = layout.matrix
 
     def __repr__(self) -> str:
         return f'<shared Variable "{self.name}" shape={self.shape} dtype={self.dtype}>'
@@ -37,16 +45,16 @@ class Variable:
     def read(self) -> Array:
         """One version of the value, unless `consistent` is off. The array is the caller's own."""
         with spans.span("pull", self.name, "read"):
-            return self._store.read(self.consistent).reshape(self.shape)
+            return self._perform(self._store.read, self.consistent).reshape(self.shape)
 
     def assign(self, value: Any) -> None:
         with spans.span("push", self.name, "assign"):
-            self._store.update("assign", self._dense(value))
+            self._perform(self._store.update, "assign", self._dense(value), False)
 
     def assign_add(self, value: Any) -> None:
         self._need_numbers("assign_add")
         with spans.span("push", self.name, "assign_add"):
-            self._store.update("assign_add", self._dense(value))
+            self._perform(self._store.update, "assign_add", self._dense(value), False)
 
     def donate_add(self, value: Array) -> None:
         """Like `assign_add`, for an array that nobody will touch again, even after an error.
@@ -55,24 +63,24 @@ class Variable:
         """
         self._need_numbers("donate_add")
         with spans.span("push", self.name, "assign_add"):
-            self._store.update("assign_add", self._dense(value), donated=True)
+            self._perform(self._store.update, "assign_add", self._dense(value), True)
 
     def assign_sub(self, value: Any) -> None:
         self._need_numbers("assign_sub")
         with spans.span("push", self.name, "assign_sub"):
-            self._store.update("assign_sub", self._dense(value))
+            self._perform(self._store.update, "assign_sub", self._dense(value), False)
 
     def fetch_add(self, value: Any = 1) -> Any:
         """Adds to a scalar, and returns the value before as a numpy scalar."""
         self._need_numbers("fetch_add")
         with spans.span("push", self.name, "fetch_add"):
-            return self._scalar("fetch_add").fetch_add(self._dense(value))[0, 0]
+            return self._perform(self._scalar("fetch_add").fetch_add, self._dense(value))[0, 0]
 
     def compare_and_set(self, old: Any, new: Any) -> bool:
         """Sets a scalar to `new` if it equals `old`, and returns whether it did."""
         store, expected = self._scalar("compare_and_set"), self._dense(old)
         with spans.span("push", self.name, "compare_and_set"):
-            found = store.compare_and_swap(expected, self._dense(new))
+            found = self._perform(store.compare_and_swap, expected, self._dense(new))
         return bool(found[0, 0] == expected[0, 0])
 
     def gather(self, rows: Any) -> Array:
@@ -82,7 +90,9 @@ class Variable:
         if not math.prod(shape):
             return np.empty(shape, self.dtype)
         with spans.span("pull", self.name, "gather"):
-            return self._store.gather(indices.ravel(), self.consistent).reshape(shape)
+            return self._perform(self._store.gather, indices.ravel(), self.consistent).reshape(
+                shape
+            )
 
     def scatter_add(self, rows: Any, values: Any) -> None:
         """Adds to rows. A row that is named twice gets both values."""
@@ -90,7 +100,7 @@ class Variable:
         indices, matrix = self._sparse(rows, values)
         if matrix.size:
             with spans.span("push", self.name, "scatter_add"):
-                self._store.update_rows("scatter_add", indices, matrix)
+                self._perform(self._store.update_rows, "scatter_add", indices, matrix)
 
     def scatter_update(self, rows: Any, values: Any) -> None:
         """Replaces rows. A row that is named twice gets the last of its values."""
@@ -101,7 +111,30 @@ class Variable:
             indices, matrix = distinct, matrix[len(indices) - 1 - from_end]
         if matrix.size:
             with spans.span("push", self.name, "scatter_update"):
-                self._store.update_rows("scatter_update", indices, matrix)
+                self._perform(self._store.update_rows, "scatter_update", indices, matrix)
+
+    def delete(self) -> None:
+        """Frees the variable and its name, for all tasks. Its handles then raise VariableDeleted.
+
+        Deleting it again does nothing, even if the name has a new variable by then.
+        """
+        self._perform(self._stores.delete, self.name, self._store.layout)
+
+    def _perform(self, method: Callable[..., T], *arguments: Any) -> T:
+        def work(deadline: Deadline) -> T:
+            try:
+                return method(*arguments, deadline)
+            except OutOfMemory as error:
+                raise explain_memory(error, f'an operation on variable "{self.name}"') from None
+            except StepFailed:
+                if self._stores.exists(self.name, self._store.layout, deadline):
+                    raise
+            raise VariableDeleted(
+                f'{self._stores.servers.task} cannot use variable "{self.name}": it was deleted. '
+                "To make a new one of that name, call variable() with an initial value."
+            )
+
+        return self._stores.servers.perform((*VARIABLES, self.name), work)
 
     def _dense(self, value: Any) -> Array:
         return arrays.converted(self.name, value, self.shape, self.dtype).reshape(self._matrix)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tfcluster.errors import CheckpointError
-from tfcluster.names import RESUMED, index_of, job_of, select_tasks, task_name
+from tfcluster.names import INTERNAL, RESUMED, index_of, job_of, select_tasks, task_name
 from tfcluster.protocol.messages import Notice
 from tfcluster.sync import Barrier, Carrier, SharedState
 from tfcluster.sync.windows.service import serve_windows
@@ -159,6 +159,10 @@ class Task:
         state = self._resumed_state()
         return state.variable(name, initial, shape=shape, dtype=dtype, consistent=consistent)
 
+    def variables(self) -> list[str]:
+        """The names of the shared variables that exist, in alphabetical order."""
+        return [name for name in self._resumed_state().variables() if not name.startswith(INTERNAL)]
+
     def share(
         self,
         variables: Iterable[Any],
@@ -240,6 +244,8 @@ class Task:
         )
 
     def _state(self) -> SharedState:
+        if self._shared is not None:
+            return self._shared
         with self._lock:
             if self._shared is None:
                 link, chief = self._link, next(iter(self._ranked), None)

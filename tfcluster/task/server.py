@@ -6,6 +6,7 @@ from typing import Any
 
 from tfcluster.errors import LaunchError
 from tfcluster.names import task_name
+from tfcluster.sync.forking import note_grpc_use
 from tfcluster.system.addresses import all_on_loopback, port_of
 from tfcluster.system.loopback import confine, refusal_warning
 from tfcluster.system.proxy import bypass_proxy
@@ -22,6 +23,7 @@ def start_server(identity: Identity, warn: Callable[[str], object]) -> Any:
         raise LaunchError(f"{name} has no address in TF_CONFIG, so it cannot have a server.")
     address = identity.cluster[identity.job][identity.index]
     bypass_proxy(address for job in identity.cluster.values() for address in job)
+    note_grpc_use()
     try:
         # It listens from here on, but answers nobody until it is started.
         server = tf.distribute.Server(

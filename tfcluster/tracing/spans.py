@@ -24,8 +24,18 @@ class Listener(Protocol):
 listeners: list[Listener] = []
 
 _OFF = nullcontext()
+_this_thread = threading.local()
 
 os.register_at_fork(after_in_child=listeners.clear)  # nothing would ever drain them there
+
+
+def lane() -> str:
+    """The name of this thread, or of the one that it acts for."""
+    return getattr(_this_thread, "lane", "") or threading.current_thread().name
+
+
+def act_for(lane: str) -> None:
+    _this_thread.lane = lane
 
 
 def record(
@@ -38,8 +48,8 @@ def record(
 ) -> None:
     """Reports what this thread has done from `start`, a `time.time_ns()`, until now."""
     if listeners:
-        duration, lane = max(time.time_ns() - start, 0), threading.current_thread().name
-        event = Event(duration, start, lane, kind, name, detail, "", False, members, tuple(blamed))
+        duration, own = max(time.time_ns() - start, 0), lane()
+        event = Event(duration, start, own, kind, name, detail, "", False, members, tuple(blamed))
         for listener in tuple(listeners):
             listener.hear(event)
 

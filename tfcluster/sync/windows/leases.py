@@ -68,6 +68,8 @@ class Lease:
         self.views = mapping.handles[geometry.key]
         self._connection, self._memory, self._geometry = connection, mapping.memory, geometry
         self._reusable = True
+        self.array: weakref.ref[Array] | None = None
+        """The array that it is lent to."""
 
     def __enter__(self) -> None:
         pass
@@ -93,9 +95,10 @@ class Lease:
             out = recycling.empty(layout.matrix, layout.dtype)
             copy_all(lines, [(own, part) for part, own in self._pair_with(out)])
             return out
-        _lent.add(self)
         # Every view of this array keeps it alive, since numpy makes it their base.
         array: Array = np.frombuffer(self._memory, np.uint8, layout.nbytes)
+        self.array = weakref.ref(array)
+        _lent.add(self)
         weakref.finalize(array, self._give_back).atexit = False
         return array.view(layout.dtype).reshape(layout.matrix)
 
@@ -158,6 +161,9 @@ class Windows:
         """None where shared memory cannot be had, now or at all."""
         if not self._enabled:
             return None
+        for lease in list(_lent):
+            if lease.array and lease.array() is None:  # an interrupt cut its finalizer short
+                lease.close()
         patience = min(max(seconds, 0.1), _PATIENCE)
         with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
             if not self._all_here:

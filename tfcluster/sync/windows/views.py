@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from tfcluster.sync import graph
 from tfcluster.sync.graph import feed, raw
-from tfcluster.sync.link import Array, string
+from tfcluster.sync.link import Array, string, strings
 from tfcluster.sync.session import Plan, Session, Step
-from tfcluster.sync.transport import destroy_one
+from tfcluster.sync.transport import destroy_blocks
 
 _PATIENCE = 60.0
 
@@ -20,7 +20,7 @@ class Views:
     def __init__(self, task: str, address: str) -> None:
         self._session = Session(address, [task], _PATIENCE)
         self._steps: dict[np.dtype[Any], Step] = {}
-        self._destroy = self._session.compile(destroy_one)
+        self._destroy = self._session.compile(lambda: destroy_blocks(1))
         self._nothing = self._session.compile(lambda: ([], [tf.no_op()]))
         self._array: Array | None = None
         self._retired: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
@@ -36,7 +36,7 @@ class Views:
 
     def remove(self, memory: mmap.mmap, handles: set[bytes]) -> None:
         for handle in handles:
-            self._destroy(string(handle))
+            self._destroy(strings([handle]))
         self._retired.add(memory)
 
     def let_go(self) -> bool:
@@ -73,6 +73,6 @@ class Views:
         try:
             self._session.compile(fill)(string(handle))
         finally:
-            self._destroy(string(handle))
+            self._destroy(strings([handle]))
         if not sample.all():
             raise OSError(f"this TensorFlow copies arrays of {dtype}")
