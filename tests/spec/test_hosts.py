@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tfcluster.errors import SpecError
-from tfcluster.spec import by_host, place_tasks
+from tfcluster.spec import by_host, place_tasks, spec_from_dict
 
 
 @pytest.fixture
@@ -73,6 +73,35 @@ def test_a_hostfile_that_does_not_do_is_explained(place):
         place("{ps: 1, worker: 2}", file="a slots=2")
 
 
+@pytest.mark.parametrize(
+    ("items", "hosts"),
+    [
+        ("a:3, b:2", "a a a b"),
+        ("a:1, b, c", "a b c b"),
+        ("a:0, me@b:2, 192.0.2.1:2", "me@b me@b 192.0.2.1 192.0.2.1"),
+        ("'fd00::2', 'me@fd00::1:2'", "fd00::2 me@fd00::1:2 fd00::2 me@fd00::1:2"),
+        ("'fd00::2 slots=3', '::1'", "fd00::2 fd00::2 fd00::2 ::1"),
+    ],
+)
+def test_a_list_gives_slots_as_a_hostfile_does(place, items, hosts):
+    lines = items.replace(", ", "\n").replace("'", "")
+    assert place("{ps: 1, worker: 3}", f"[{items}]") == hosts
+    assert place("{ps: 1, worker: 3}", file=lines) == hosts
+    assert place(f"{{worker: {{replicas: 4, hosts: [{items}]}}}}", "null") == hosts
+
+
+def test_a_list_with_too_few_slots_is_explained(place):
+    with pytest.raises(SpecError, match=r"hosts: \[a:1, b:1\]: There are 3 tasks for 2 slots"):
+        place("{worker: 3}", "[a:1, b:1]")
+
+
+@pytest.mark.parametrize(("slots", "notices"), [(8, 0), (22, 1), (2222, 1)])
+def test_slots_that_look_like_a_port_get_a_notice(load, slots, notices):
+    spec = load(f"backend: ssh\njobs: {{ps: 1}}\nhosts: [a:{slots}, b:{slots}]")
+    assert ["not a port" in notice for notice in spec.notices] == [True] * notices
+    assert spec_from_dict(spec.to_data()) == spec
+
+
 def test_jobs_with_the_same_hosts_take_turns_and_others_start_afresh(place):
     assert place("{ps: 1, worker: 3}", "[a, b]") == "a b a b"
     assert place("{ps: {hosts: [c]}, worker: 3}", "[a, b]") == "c a b a"
@@ -98,7 +127,14 @@ def test_a_port_may_be_used_once_on_each_host(place):
 
 @pytest.mark.parametrize(
     ("hosts", "problem"),
-    [("[]", "empty list"), ("[a b]", "cannot name a host"), ("['a:22']", "takes no port")],
+    [
+        ("[]", "empty list"),
+        ("[a b]", "has 'b' after the host"),
+        ("[' ']", "cannot name a host"),
+        ("['-oOption:2']", "cannot name a host"),
+        ("[a:2 slots=2]", "gives its slots twice"),
+        ("[a:22222]", "the host's slots, up to 4,096, and not a port"),
+    ],
 )
 def test_a_wrong_list_is_refused_when_the_spec_is_read(refusal, hosts, problem):
     assert problem in refusal(f"jobs: {{ps: 1}}\nhosts: {hosts}")

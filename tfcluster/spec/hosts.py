@@ -3,14 +3,14 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tfcluster.errors import SpecError
 from tfcluster.names import index_of, job_of, list_tasks, task_name
 from tfcluster.spec import limits
-from tfcluster.spec.model import Spec
+from tfcluster.spec.model import Hosts, Spec
 from tfcluster.spec.tree import legible
 
 LOCAL_HOST = "localhost"
@@ -18,7 +18,11 @@ LOCAL_HOST = "localhost"
 # ssh puts a host into the user's ProxyCommand and Match exec, which a shell runs.
 _HOST = re.compile(r"(?:\w[\w.+@-]*@)?[\w:][\w.:+%-]{0,254}")
 _SLOTS = re.compile(r"(slots|count|cpu|max[-_]slots)=(.*)", re.IGNORECASE)
-_LINE = 'Write one host a line, like "node1 slots=2".'
+_FORM = 'Give each host a line or an item of its own, like "node1" or "node1 slots=2".'
+# With more colons it is an IPv6 address, whose last group is no count.
+_WITH_SLOTS = re.compile(r"([^:]+):(\d+)")
+_SSH_PORT, _FIRST_USER_PORT = 22, 1024
+_PORTS = "Put ssh's port in your ssh config or in ssh.args, and a task's in its job's `ports`."
 
 
 @dataclass(frozen=True)
@@ -27,19 +31,19 @@ class _Host:
     slots: int | None = None
 
 
-def checked_host(name: str) -> str:
-    """Raises a ValueError that continues a sentence about the name."""
-    if not _HOST.fullmatch(name):
-        raise ValueError(
-            f"has {name[:60]!r}, which cannot name a host. Give a name, an address or an alias "
-            'from your ssh config, with "user@" before it if need be.'
-        )
-    if re.fullmatch(r"[^:]+:\d+", name):
-        raise ValueError(
-            f"has {name[:60]!r}, but a host takes no port. Put ssh's port in your ssh config or in "
-            "ssh.args, and a task's in its job's `ports`."
-        )
-    return name
+def checked_host(item: str) -> str:
+    """An item of a list is like a line of a hostfile. A ValueError continues a sentence on it."""
+    _parse_host(item)
+    return item
+
+
+def port_notices(lists: Iterable[Hosts]) -> Iterator[str]:
+    """Addresses are written as host:port nearly everywhere else, so say so if one looks like it."""
+    for item in (item for hosts in lists if isinstance(hosts, tuple) for item in hosts):
+        slots = int(found[2]) if (found := _WITH_SLOTS.fullmatch(item)) else 0
+        if slots == _SSH_PORT or slots >= _FIRST_USER_PORT:
+            yield f'In hosts, "{item}" is a host with {slots} slots, and not a port. {_PORTS}'
+            return
 
 
 def place_tasks(spec: Spec) -> dict[str, str]:
@@ -56,11 +60,15 @@ def place_tasks(spec: Spec) -> dict[str, str]:
         takers.setdefault(hosts, []).extend(task_name(name, i) for i in range(job.replicas))
     placed: dict[str, str] = {}
     for hosts, tasks in takers.items():
-        listed = _read_hostfile(Path(hosts)) if isinstance(hosts, str) else [*map(_Host, hosts)]
+        if isinstance(hosts, str):
+            source, listed = hosts, _read_hostfile(Path(hosts))
+        else:
+            source = legible(f"hosts: [{', '.join(hosts)}]", limits.ECHOED)
+            listed = [*map(_parse_host, hosts)]
         placed.update(zip(tasks, _in_turn(listed), strict=False))
         if left := [task for task in tasks if task not in placed]:
             raise SpecError(
-                f"{hosts}: There are {len(tasks)} tasks for {len(tasks) - len(left)} slots, which "
+                f"{source}: There are {len(tasks)} tasks for {len(tasks) - len(left)} slots, which "
                 f"leaves out {list_tasks(left)}. Add slots, or give a job `hosts` of its own."
             )
     _check_ports(spec, placed)
@@ -110,24 +118,34 @@ def _read_hostfile(path: Path) -> list[_Host]:
         )
     hosts = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
-        if words := "=".join(map(str.strip, line.partition("#")[0].split("="))).split():
+        if text := line.partition("#")[0].strip():
             try:
-                hosts.append(_parse_line(*words))
+                hosts.append(_parse_host(text))
             except ValueError as problem:
                 raise SpecError(f"{path}:{number}: This line {problem}") from None
     if not hosts:
-        raise SpecError(f"{path}: This hostfile names no host. {_LINE}")
+        raise SpecError(f"{path}: This hostfile names no host. {_FORM}")
     return hosts
 
 
-def _parse_line(name: str, *settings: str) -> _Host:
-    if mpich := re.fullmatch(r"([^:]+):(\d+)", name):
-        name, settings = mpich[1], (f"slots={mpich[2]}", *settings)
-    checked_host(name)
+def _parse_host(text: str) -> _Host:
+    name, *settings = "=".join(map(str.strip, text.split("="))).split() or [text]
+    if mpich := _WITH_SLOTS.fullmatch(name):
+        if float(mpich[2]) > limits.TASKS:
+            raise ValueError(
+                f"has {name[:60]!r}, but what follows the colon is the host's slots, up to "
+                f"{limits.TASKS:,}, and not a port. {_PORTS}"
+            )
+        name, settings = mpich[1], [f"slots={mpich[2]}", *settings]
+    if not _HOST.fullmatch(name):
+        raise ValueError(
+            f"has {name[:60]!r}, which cannot name a host. Give a name, an address or an alias "
+            'from your ssh config, with "user@" before it if need be.'
+        )
     counts: dict[bool, int] = {}
     for setting in settings:
         if not (known := _SLOTS.fullmatch(setting)):
-            raise ValueError(f"has {setting[:60]!r} after the host. {_LINE}")
+            raise ValueError(f"has {setting[:60]!r} after the host. {_FORM}")
         if not re.fullmatch("[0-9]{1,6}", known[2]) or int(known[2]) > limits.TASKS:
             raise ValueError(
                 f"has {setting[:60]!r}. Slots are a whole number up to {limits.TASKS:,}."

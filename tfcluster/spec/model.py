@@ -9,7 +9,7 @@ from tfcluster.names import job_of, task_name
 FORMAT = 1
 
 Hosts = tuple[str, ...] | str | None
-"""Host names, or the absolute path of a hostfile."""
+"""Hosts as a hostfile's lines give them, such as "a" or "a:2", or the absolute path of one."""
 
 Address = str | dict[str, str]
 """What peers call a host: "auto", an interface or a subnet, or one of these or an address each."""

@@ -8,6 +8,7 @@ from tfcluster.errors import SpecError
 from tfcluster.names import task_name
 from tfcluster.spec import limits
 from tfcluster.spec.commands import Verbatim, parse_python_command
+from tfcluster.spec.hosts import port_notices
 from tfcluster.spec.model import Checkpoint, Hosts, Job, Slurm, Spec, Ssh, Timeouts
 from tfcluster.spec.roles import find_job
 from tfcluster.spec.settings import JobSettings, SpecSettings, read_settings
@@ -36,8 +37,10 @@ def resolve(root: Entry, *, name: str, base: Path, extra_args: Sequence[str] = (
         )
     _check_ports(root, jobs, one_host=settings.backend == "local")
     _check_copy(root, settings)
-    has_hosts = settings.hosts or any(job.hosts for job in jobs.values())
-    unused = "Every task runs on this machine. To use `hosts`, set `backend: ssh`."
+    hosts = [settings.hosts, *(job.hosts for job in jobs.values())]
+    notices = [*port_notices(hosts)]
+    if any(hosts) and settings.backend == "local":
+        notices.append("Every task runs on this machine. To use `hosts`, set `backend: ssh`.")
     return Spec(
         name=settings.name or safe_name(name),
         workdir=_workdir(root, base, settings.workdir),
@@ -55,7 +58,7 @@ def resolve(root: Entry, *, name: str, base: Path, extra_args: Sequence[str] = (
         slurm=Slurm(**dict(settings.slurm)),
         max_restarts=settings.max_restarts,
         kubernetes=settings.kubernetes.resolved() if settings.kubernetes else None,
-        notices=(unused,) if has_hosts and settings.backend == "local" else (),
+        notices=tuple(notices),
     )
 
 
