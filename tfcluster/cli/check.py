@@ -11,13 +11,23 @@ from tfcluster.names import list_tasks
 from tfcluster.system.programs import check_program
 
 
-@click.command()
-@click.argument("path", required=False, metavar="SPEC", shell_complete=completion.files)
+@click.command(cls=options.EndsInCommand)
+@click.argument("path", required=False, metavar="SPEC [-- ARGS]", shell_complete=completion.files)
 @options.overrides
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of YAML.")
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of specs instead.")
-def check(path: str | None, overrides: tuple[str, ...], as_json: bool, schema: bool) -> None:
-    """Check a spec and print it with every default filled in. Starts nothing."""
+@click.pass_context
+def check(
+    context: click.Context,
+    path: str | None,
+    overrides: tuple[str, ...],
+    as_json: bool,
+    schema: bool,
+) -> None:
+    """Check a spec and print it with every default filled in. Starts nothing.
+
+    What follows -- counts as it does for `run`: more arguments, or the command of a TFJob.
+    """
     import yaml
 
     from tfcluster.spec import by_host, json_schema, load_spec, place_tasks
@@ -25,9 +35,12 @@ def check(path: str | None, overrides: tuple[str, ...], as_json: bool, schema: b
     if schema:
         click.echo(json.dumps(json_schema(), indent=2))
         return
+    command = options.trailing(context)
+    if path is None and len(command) == 1:  # `check -- SPEC`, as a careful script writes it
+        path = command.pop()
     if path is None:
-        raise click.UsageError("Give a spec, or --schema.")
-    spec = load_spec(path, overrides=overrides)
+        raise click.UsageError("Give a spec before any --, or --schema.")
+    spec = load_spec(path, overrides=overrides, extra_args=command)
     if as_json:
         click.echo(json.dumps(spec.to_data(), indent=2))
     else:
