@@ -3,11 +3,16 @@
 portpicker finds a free port but reserves nothing, so launches at the same time would collide. A
 socket that is bound and never listens does reserve it: the kernel gives the port to nobody who
 asks for a free one, yet the task's server can bind it, and bind it again after a restart.
+
+That takes SO_REUSEADDR on both sockets. Linux looks at the holder's flag when the server binds.
+gVisor, a sandbox for containers, keeps the flags that the holder was bound with.
 """
 
 import contextlib
 import errno
+import functools
 import socket
+from typing import Literal
 
 import portpicker
 import psutil
@@ -18,6 +23,9 @@ from tfcluster.system.loopback import wildcard_socket
 from tfcluster.system.processes import describe
 
 _TRIES = 100
+
+_Reuse = Literal["after bind", "before bind"]
+"""When a holder gets SO_REUSEADDR."""
 
 
 class Ports:
@@ -49,18 +57,44 @@ class Ports:
 
     def _take(self, port: int, pinned: bool) -> int:
         with contextlib.ExitStack() as stack:
-            holder = stack.enter_context(wildcard_socket())
             if LINUX:
-                # An exclusive bind fails for a minute after a run, while its connections are in
-                # TIME_WAIT. A shared one does not, and this name keeps other launches off it.
+                # This name keeps other launches off the port, which a shared bind does not.
                 claim = stack.enter_context(socket.socket(socket.AF_UNIX))
                 claim.bind(f"\0tfcluster-port-{port}")
-                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, pinned)
-            holder.bind(("", port))
-            # Set after the bind: that stays exclusive, and TensorFlow can still take the port.
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reuse = _reuse_that_admits_a_server()
+            # An exclusive bind fails for a minute after a run, while its connections are in
+            # TIME_WAIT. So a pinned port, which every run uses, gets a shared one.
+            holder = stack.enter_context(
+                _bound(port, "before bind" if pinned or reuse is None else reuse)
+            )
+            if reuse is None:
+                holder.close()  # it has shown that the port is free, and would block the server
             self._held.push(stack.pop_all())
         return port
+
+
+@functools.cache
+def _reuse_that_admits_a_server() -> _Reuse | None:
+    """Tries each way on a spare port. The first is better, since its bind is exclusive."""
+    for reuse in ("after bind", "before bind"):
+        with _bound(0, reuse) as holder:
+            try:
+                _bound(holder.getsockname()[1], "before bind").close()  # as TensorFlow binds
+                return reuse
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+    return None
+
+
+def _bound(port: int, reuse: _Reuse) -> socket.socket:
+    with contextlib.ExitStack() as stack:
+        sock = stack.enter_context(wildcard_socket())
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse == "before bind")
+        sock.bind(("", port))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        stack.pop_all()
+    return sock
 
 
 def _explain(task: str, port: int | None, error: Exception) -> str:
