@@ -85,6 +85,24 @@ def test_the_run_policy_in_its_new_and_old_place(load, policy):
     assert (spec.max_restarts, spec.timeouts.run) == (0, 90)
 
 
+@pytest.mark.parametrize(
+    ("policy", "overrides", "evaluator", "others"),
+    [
+        ("  runPolicy: {cleanPodPolicy: None}", [], 600, 5),
+        ("", [], 600, 5),
+        ("  runPolicy: {cleanPodPolicy: Running}", [], 5, 5),
+        ("  cleanPodPolicy: All", [], 5, 5),
+        ("", ["jobs.evaluator.linger=2h"], 7200, 5),
+        ("", ["timeouts.linger=0"], 0, 0),
+    ],
+)
+def test_the_clean_pod_policy_gives_the_evaluator_time(load, policy, overrides, evaluator, others):
+    spec = load(JOB + "    Evaluator: {template: *pod}\n" + policy, overrides=overrides)
+    assert (spec.linger_of("evaluator:0"), spec.linger_of("worker:1")) == (evaluator, others)
+    assert (spec.wait_for, spec.notices) == (("worker:0",), ())
+    assert spec_from_dict(spec.to_data()) == spec
+
+
 def test_variables_are_expanded_as_the_kubelet_does(load, monkeypatch):
     monkeypatch.setenv("OUTSIDE", "mine")
     lines = [
@@ -109,12 +127,12 @@ def test_variables_are_expanded_as_the_kubelet_does(load, monkeypatch):
 
 def test_one_notice_lists_what_is_ignored(load):
     job = in_container(["image: i", "workingDir: /no/such", "env: [{name: TF_CONFIG, value: x}]"])
-    job += "            - {name: proxy}\n          volumes: []\n  cleanPodPolicy: None\n"
+    job += "            - {name: proxy}\n          volumes: []\n  ttlSecondsAfterFinished: 9\n"
     spec = load("kind: Service\nmetadata: {name: board}\n---\n" + job)
     assert spec.jobs["worker"].env == {}
     assert spec.notices == (
-        "c.yaml: Ignored in this TFJob: cleanPodPolicy, volumes, image, the container proxy, "
-        "TF_CONFIG in env, workingDir, Service board.",
+        "c.yaml: Ignored in this TFJob: ttlSecondsAfterFinished, volumes, image, "
+        "the container proxy, TF_CONFIG in env, workingDir, Service board.",
     )
 
 
@@ -170,6 +188,7 @@ def test_what_kubectl_get_prints_is_read(load):
         (JOB.replace("[python, t.py]", "python t.py"), 12, "command must be a list"),
         (JOB + "      restartPolicy: Sometimes\n", 14, 'must be "Never" or "OnFailure"'),
         (JOB + "  successPolicy: All\n", 14, '"AllWorkers"'),
+        (JOB + "  cleanPodPolicy: Never\n", 14, 'must be "None" or "Running" or "All"'),
         (JOB + "  activeDeadlineSeconds: 0\n", 14, "1 or more"),
         (in_container(["env: {A: 1}"]), 14, "env must be a list"),
         (in_container(["env: [{value: 1}]"]), 14, "needs a name"),

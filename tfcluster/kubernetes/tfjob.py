@@ -109,6 +109,7 @@ def _dropped(spec: Spec) -> list[str]:
     dropped += ["malloc"] if spec.malloc != "auto" else []
     for name, job in spec.jobs.items():
         dropped += [f"jobs.{name}.{k}" for k in ("threads", "ports") if getattr(job, k) != "auto"]
+        dropped += [f"jobs.{name}.linger"] if job.linger is not None else []
     if any("TF_CONFIG" in {**spec.env, **job.env} for job in spec.jobs.values()):
         dropped.append("TF_CONFIG in env")
     return dropped

@@ -16,6 +16,9 @@ Address = str | dict[str, str]
 
 RestartOn = Literal["failure", "signal", "exit"]
 
+ENDLESS_RESTARTS = 1_000_000
+"""What the restart policies of a TFJob become, since they have no count."""
+
 
 @dataclass(frozen=True)
 class Pod:
@@ -56,6 +59,8 @@ class Job:
     restart_on: RestartOn = "failure"
     placeholders: bool = True
     kubernetes: Pod | None = None
+    linger: float | None = None
+    """In the place of `timeouts.linger`."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +133,11 @@ class Spec:
 
     def waits_for(self, task: str) -> bool:
         return task in self.wait_for or job_of(task) in self.wait_for
+
+    def linger_of(self, task: str) -> float:
+        """How long the task's command may go on once the `wait_for` tasks are done."""
+        job = self.jobs.get(job_of(task))
+        return self.timeouts.linger if job is None or job.linger is None else job.linger
 
     def hides_gpus(self, task: str) -> bool:
         """From a ps unless it asks for some, and from the tasks that the launcher supplies."""

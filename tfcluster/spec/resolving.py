@@ -117,6 +117,7 @@ def _job(root: Entry, name: str, job: JobSettings, base: Path, extra_args: tuple
         hosts=_hosts(base, job.hosts),
         restart_on=job.restart_on,
         placeholders=job.placeholders,
+        linger=job.linger,
         kubernetes=job.kubernetes.resolved() if job.kubernetes else None,
     )
 

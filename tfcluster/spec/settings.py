@@ -25,6 +25,7 @@ class JobSettings(Settings):
     placeholders: values.Flag = True
     restarts: values.Count = 0
     restart_on: Annotated[RestartOn, expecting("failure, signal or exit")] = "failure"
+    linger: Annotated[values.Duration | None, OrNull] = None
     threads: values.Threads = "auto"
     gpus: Annotated[values.Gpus | None, OrNull] = None
     ports: values.Ports = None

@@ -8,13 +8,14 @@ from tfcluster.spec import limits
 from tfcluster.spec.commands import has_placeholders, parse_python_command
 from tfcluster.spec.container_env import ContainerEnv
 from tfcluster.spec.manifest import Field
+from tfcluster.spec.model import ENDLESS_RESTARTS
 from tfcluster.spec.roles import TFJOB_ROLES
 from tfcluster.spec.tree import Entry, did_you_mean, legible, shown
 from tfcluster.spec.values import safe_name
 
-_ENDLESS = 1_000_000
+_EVALUATOR_LINGER = "10m"  # Kubernetes sets no limit, but many evaluators never end
 _RESTART_ON = {"Never": "", "OnFailure": "failure", "ExitCode": "signal", "Always": "exit"}
-_RUN_POLICY = ("backoffLimit", "activeDeadlineSeconds")
+_RUN_POLICY = ("backoffLimit", "activeDeadlineSeconds", "cleanPodPolicy")
 _CONTAINER = ("name", "command", "args", "env", "envFrom", "workingDir")
 
 
@@ -36,7 +37,7 @@ class TFJob:
         roles = spec["tfReplicaSpecs"]
         self.root = Entry({"jobs": Entry(self._read_jobs(roles), roles.origin)}, tfjob.origin)
         self._read_metadata(tfjob["metadata"])
-        self._read_run_policy(spec)
+        self._read_run_policy()
         self._read_workdir()
         self._ignored += [
             f"{other['kind'].text()} {other['metadata']['name'].text()}".strip()
@@ -54,6 +55,7 @@ class TFJob:
         }
         self._supply_commands(running)
         self.root.value.setdefault("wait_for", self._awaited(running))
+        self._let_the_evaluator_finish(running)
         sentences = []
         if self._ignored:
             sentences.append(f"Ignored in this TFJob: {_listed(self._ignored)}.")
@@ -104,7 +106,7 @@ class TFJob:
         }
         if restart_on := _RESTART_ON[policy.choice(*_RESTART_ON)]:
             job["restart_on"] = Entry(restart_on, policy.origin)
-            job["restarts"] = Entry(_ENDLESS, policy.origin)
+            job["restarts"] = Entry(ENDLESS_RESTARTS, policy.origin)
         if command:
             job["command"] = _command(command + self._args[name], container["command"].origin)
         if has_placeholders(command + self._args[name]):  # to Kubernetes they are only text
@@ -129,9 +131,12 @@ class TFJob:
             self.root.value["name"] = Entry(safe_name(name), metadata.origin)
         self._ignored += [key for key in ("namespace", "labels", "annotations") if metadata[key]]
 
-    def _read_run_policy(self, spec: Field) -> None:
-        # Older files have these directly under `spec`.
-        limit, deadline = (spec["runPolicy"][name] or spec[name] for name in _RUN_POLICY)
+    def _run_policy(self, name: str) -> Field:
+        """Older files have it directly under `spec`."""
+        return self._spec["runPolicy"][name] or self._spec[name]
+
+    def _read_run_policy(self) -> None:
+        limit, deadline = map(self._run_policy, ("backoffLimit", "activeDeadlineSeconds"))
         if limit:
             self.root.value["max_restarts"] = Entry(limit.count(), limit.origin)
         if deadline:
@@ -173,6 +178,18 @@ class TFJob:
         names: list[str] = [name for name in ("chief", "master") if name in jobs]
         names = names or ([workers] if "worker" in jobs else [])
         return Entry([Entry(name, policy.origin) for name in names], policy.origin)
+
+    def _let_the_evaluator_finish(self, jobs: dict[str, dict[str, Entry]]) -> None:
+        """Under the policy None, which is the operator's default, no pod is deleted at the end.
+
+        Only the evaluator has work left by then. A ps or a worker may serve for ever.
+        """
+        policy = self._run_policy("cleanPodPolicy")
+        keeps_pods = policy.choice("None", "Running", "All") == "None"
+        timeouts = self.root.value.get("timeouts", Entry({}, "")).value
+        overridden = isinstance(timeouts, dict) and "linger" in timeouts
+        if keeps_pods and "evaluator" in jobs and not overridden:
+            jobs["evaluator"].setdefault("linger", Entry(_EVALUATOR_LINGER, policy.origin))
 
 
 def _pick(manifests: list[Entry]) -> tuple[Field, list[Field]]:
