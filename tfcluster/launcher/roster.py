@@ -6,19 +6,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from tfcluster.launcher.events import Decision, StartTask
+from tfcluster.launcher.events import Decision, Say, StartTask
+from tfcluster.launcher.missing_scripts import script_is_missing
 from tfcluster.launcher.records import Attempt, TaskRecord
 from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of
 from tfcluster.peers import PeerState
 from tfcluster.protocol.messages import News
 from tfcluster.spec import Spec
+from tfcluster.spec.model import ENDLESS_RESTARTS
 
 
 class Roster:
     def __init__(
-        self, spec: Spec, log_path: Callable[[str], str], decide: Callable[[Decision], None]
+        self,
+        spec: Spec,
+        log_path: Callable[[str], str],
+        decide: Callable[[Decision], None],
+        last_output: Callable[[str], str] = lambda task: "",
     ) -> None:
-        self._log_path, self._decide = log_path, decide
+        self._log_path, self._decide, self._last_output = log_path, decide, last_output
+        self._jobs_without_script: set[str] = set()
         self.state_in_use = False
         self._restarts_left = math.inf if spec.max_restarts is None else spec.max_restarts
         self._tasks: dict[str, TaskRecord] = {}
@@ -90,6 +97,8 @@ class Roster:
     def left(self, task: TaskRecord, reason: str, *, alive: bool, gone: bool = True) -> None:
         departures = task.peer.departures + 1
         unwanted = (task.now.code != 0 or task.must_stay) and not task.now.ended_by
+        if unwanted:
+            self._give_up_if_script_is_missing(task)
         returning = not alive and (task.now.restart_due or (unwanted and self.may_restart(task)))
         self._tell(
             task, alive=alive, gone=gone, reason=reason, departures=departures, returning=returning
@@ -109,6 +118,21 @@ class Roster:
     def came_back(self, task: TaskRecord) -> None:
         if task.peer.gone and task.peer.alive:
             self._tell(task, gone=False)
+
+    def _give_up_if_script_is_missing(self, task: TaskRecord) -> None:
+        """Only for a task with endless restarts that has used none. A counted few do no harm."""
+        endless = task.restarts_left >= ENDLESS_RESTARTS and self.may_restart(task)
+        if not endless or not script_is_missing(task.now, self._last_output(task.name)):
+            return
+        task.restarts_left = 0
+        if (job := job_of(task.name)) not in self._jobs_without_script:
+            self._jobs_without_script.add(job)
+            text = (
+                f"{task.name} is not restarted, since a script, module or folder that it needs is "
+                'not there. If only a TFJob\'s image has it, give the command after "--", as in: '
+                "-- python train.py"
+            )
+            self._decide(Say(text))
 
     def _tell(self, task: TaskRecord, **changes: Any) -> None:
         task.peer = replace(task.peer, **changes)
