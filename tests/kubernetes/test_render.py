@@ -191,3 +191,11 @@ def test_a_tfjob_that_ends_sooner_than_the_spec_says_so(render_text):
     notices = render_text(spec, to="tfjob").stderr
     assert "A TFJob ends with chief:0 and then stops the other tasks" in notices
     assert "no effect there: restarts, jobs.chief.threads." in notices
+
+
+def test_the_last_resort_deadline_leaves_a_job_its_linger(render):
+    def deadline(**more):
+        spec = {"jobs": {"worker": {"command": "true", **more}}, "timeouts": {"run": 60}}
+        return render(spec)[-1]["spec"]["activeDeadlineSeconds"]
+
+    assert deadline(linger="1h") == deadline() + 3600

@@ -101,6 +101,7 @@ def _job(
         # Only a last resort: this clock starts sooner than the launcher's, and at its end the pods
         # are deleted with their logs, where the launcher would have named the late tasks.
         waits = objects.settings.pending + timeouts.start + timeouts.heartbeat
+        waits += max(job.linger or 0 for job in objects.spec.jobs.values())
         policy["activeDeadlineSeconds"] = math.ceil(timeouts.run + waits) + grace
     if pod.pod.get("hostNetwork"):  # so that the scheduler gives each pod a node of its own
         others = [p for p in pod.container.get("ports", ()) if p.get("containerPort") != PORT]
