@@ -11,8 +11,9 @@ from programs import TFCLUSTER, Program
 
 def pytest_configure():
     # Programs inherit that a signal is ignored, as under nohup, but they do not inherit a handler.
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, lambda *_: None)
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(config, items):

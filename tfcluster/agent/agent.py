@@ -20,17 +20,20 @@ from tfcluster.agent.stacks import Stacks
 from tfcluster.agent.survey import Findings, Surveys, add_agents_view
 from tfcluster.agent.switchboard import Line, Switchboard
 from tfcluster.agent.tasks import Tasks
+from tfcluster.agent.warnings import Warnings
+from tfcluster.clock import running_time
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.loop import Loop
+from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.protocol.silence import Silence
 from tfcluster.system.addresses import all_on_loopback
 from tfcluster.system.linux import open_process
 from tfcluster.system.processes import describe, is_alive
+from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FIRST_BEAT_PATIENCE = 60.0
+_TSTP_TO_STOP = 4.0  # seconds. Slurm leaves 2 between the two.
 
 
 class Agent:
@@ -43,7 +46,7 @@ class Agent:
         self._site = Site(loop, token)
         self._output = OutputPipes(loop, self._launcher)
         self._tasks = Tasks(loop, self._on_task_event)
-        self._guard = Guard(loop, self._tasks, lambda text: self._launcher.send(m.Notice(text)))
+        self._guard = Guard(loop, self._tasks, self._warn)
         self._stacks = Stacks(loop, self._tasks)
         self._barriers = Barriers(loop, self._launcher, (), "")
         self._board = Switchboard(loop, token, self._on_task_message, self._on_hangup)
@@ -51,6 +54,8 @@ class Agent:
         self._surveys = Surveys(loop, self._tasks, self._board)
         self._hold = m.Hold(False)
         self._plans = self._site.plans
+        self._warnings = Warnings(loop, self._tasks, self._plans, self._warn)
+        self._suspension: Timer | None = None
         self._layout = m.Layout({}, {}, 0)
         self._guarding = True
         self._is_remote = False
@@ -58,15 +63,16 @@ class Agent:
         self._news: dict[str, m.News] = {}
         self._open_calls: dict[str, int] = {}  # of each resident task that is ready
 
-    def serve(self, warden_gone: int, owner: int | None) -> None:
+    def serve(self, from_warden: int, owner: int | None) -> None:
         """Returns when the launcher or the warden is gone."""
-        loop = self._loop
+        loop, warden = self._loop, os.getppid()
         signal.set_wakeup_fd(loop.wake_fd, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: loop.post(self._tasks.reap))
-        for number in STOP_SIGNALS:
-            tell = partial(self._on_stop_signal, number, os.getppid())
-            signal.signal(number, lambda *_, tell=tell: loop.post(tell))
-        loop.on_readable(warden_gone, loop.stop)
+        handle(
+            (*STOP_SIGNALS, *WARNINGS, signal.SIGTSTP),
+            lambda number, _: loop.post(partial(self._on_signal, number, warden)),
+        )
+        loop.on_readable(from_warden, partial(self._hear_warden, from_warden))
         self._is_remote = owner is None
         if owner is None:
             self._silence.allow(_FIRST_BEAT_PATIENCE)
@@ -83,10 +89,35 @@ class Agent:
             self._board.close()
             self._site.release()
 
-    def _on_stop_signal(self, number: int, warden: int) -> None:
+    def _on_signal(self, number: int, warden: int) -> None:
+        if number in WARNINGS:
+            self._warnings.note(number, reached_all=True)
+        elif number == signal.SIGTSTP:
+            self._announce_suspension()
         # The kernel sends HUP to a paused agent whose warden dies. That is a loss, and no request.
-        if os.getppid() == warden:
+        elif os.getppid() == warden:
             self._launcher.send(m.Interrupted(number))
+
+    def _hear_warden(self, fd: int) -> None:
+        """Each byte is the number of a warning that it got."""
+        if not (numbers := os.read(fd, 4096)):
+            self._loop.stop()
+        for number in numbers:
+            self._warnings.note(number)
+
+    def _announce_suspension(self) -> None:
+        """A launcher outside the job is not suspended with it, and would take this host for lost.
+
+        The loop's time stands still during the suspension, so the timer ends after it.
+        """
+        if self._suspension:
+            self._suspension.cancel()
+        self._launcher.send(m.Hold(True))
+        over = partial(self._launcher.send, m.Hold(False))
+        self._suspension = self._loop.later(_TSTP_TO_STOP, over)
+
+    def _warn(self, text: str) -> None:
+        self._launcher.send(m.Notice(text))
 
     def _on_silence(self) -> None:
         # If the launcher was only paused, it finds this when it goes on, and quotes it.
@@ -128,6 +159,8 @@ class Agent:
                 self._barriers = Barriers(self._loop, self._launcher, self._plans, order.logs)
             case m.Start():
                 self._start(order)
+            case m.Signal() if (number := signal.Signals[order.name]) in WARNINGS:
+                self._warnings.note(number)
             case m.Signal():
                 self._signal(order)
             case m.News():
@@ -155,7 +188,7 @@ class Agent:
                 self._reply(order.request, found)
             case m.Release():
                 self._tasks.kill_everything()
-                self._release(time.monotonic() + 2, order.return_files)
+                self._release(running_time() + 2, order.return_files)
 
     def _on_task_message(self, line: Line, message: m.Message) -> None:
         match message:
@@ -228,12 +261,12 @@ class Agent:
         targets = self._tasks.signal(order.tasks, number, spare=idle)
         if order.request:
             pausing = targets if number == signal.SIGSTOP else []
-            self._reply_when_paused(order.request, pausing, time.monotonic() + 2)
+            self._reply_when_paused(order.request, pausing, running_time() + 2)
 
     def _reply_when_paused(self, request: int, rest: list[psutil.Process], deadline: float) -> None:
         with contextlib.suppress(psutil.Error):
             rest = [process for process in rest if process.status() != psutil.STATUS_STOPPED]
-        if rest and time.monotonic() < deadline:
+        if rest and running_time() < deadline:
             self._loop.later(0.002, partial(self._reply_when_paused, request, rest, deadline))
         else:
             self._reply(request, {})
@@ -246,7 +279,7 @@ class Agent:
         self._launcher.send(m.Reply(request, answers))
 
     def _release(self, deadline: float, return_files: bool) -> None:
-        if self._tasks.running and time.monotonic() < deadline:
+        if self._tasks.running and running_time() < deadline:
             # Their exits are on the way, and must not reach the next cluster.
             self._loop.later(0.005, partial(self._release, deadline, return_files))
             return

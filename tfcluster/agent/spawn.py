@@ -1,6 +1,7 @@
 """Starts a child of the agent."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,11 @@ def spawn(
 ) -> "subprocess.Popen[bytes]":
     """The child leads its own session, so that the terminal's Ctrl-C reaches only the launcher."""
     agent = os.getpid()
+
+    def prepare() -> None:
+        die_with(agent)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # tasks are stopped by it, whoever ignores it
+
     return subprocess.Popen(
         [sys.executable if argv[0] == "python" else argv[0], *argv[1:]],
         cwd=workdir,
@@ -22,5 +28,5 @@ def spawn(
         stderr=output,
         pass_fds=keep,
         start_new_session=True,
-        preexec_fn=lambda: die_with(agent),  # safe, as the agent has no threads
+        preexec_fn=prepare,  # safe, as the agent has no threads
     )

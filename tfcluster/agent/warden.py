@@ -10,11 +10,13 @@ import signal
 import traceback
 from typing import NoReturn
 
-from tfcluster.agent.agent import STOP_SIGNALS, Agent
+from tfcluster.agent.agent import Agent
 from tfcluster.agent.workdir import remove_copy
 from tfcluster.system.linux import adopt_orphans
 from tfcluster.system.processes import descendants, kill_all
-from tfcluster.system.signals import outlive_warnings
+from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle, outlive_warnings
+
+_FORWARDED = *STOP_SIGNALS, signal.SIGTSTP
 
 
 def run_agent(token: str, owner: int | None) -> NoReturn:
@@ -26,20 +28,20 @@ def run_agent(token: str, owner: int | None) -> NoReturn:
     from_launcher, to_launcher = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    warden_gone, warden_alive = os.pipe()
+    from_warden, to_agent = os.pipe()
     agent = os.fork()
     code = 1
     try:
         adopt_orphans()
         if agent == 0:
-            os.close(warden_alive)
+            os.close(to_agent)
             os.setpgid(0, 0)  # so that one signal to a group cannot kill both
-            Agent(token, from_launcher, to_launcher).serve(warden_gone, owner)
+            Agent(token, from_launcher, to_launcher).serve(from_warden, owner)
             code = 0
         else:
-            for fd in (from_launcher, to_launcher, warden_gone):
+            for fd in (from_launcher, to_launcher, from_warden):
                 os.close(fd)
-            code = _wait_for(agent)
+            code = _wait_for(agent, to_agent)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -52,12 +54,19 @@ def run_agent(token: str, owner: int | None) -> NoReturn:
         os._exit(code)
 
 
-def _wait_for(agent: int) -> int:
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, _: os.kill(agent, number))
+def _wait_for(agent: int, to_agent: int) -> int:
+    """Passes signals on meanwhile: with cgroups, Slurm signals only the process that it started."""
+
+    def tell(number: int, _: object) -> None:
+        # Not as a signal, from which the agent would conclude that every process got one.
+        with contextlib.suppress(OSError):
+            os.write(to_agent, bytes([number]))
+
+    os.set_blocking(to_agent, False)
+    handle(WARNINGS, tell)
+    handle(_FORWARDED, lambda number, _: os.kill(agent, number))
     # Without reaping, so that the handlers above cannot hit a recycled pid.
     ended = os.waitid(os.P_PID, agent, os.WEXITED | os.WNOWAIT)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    handle(_FORWARDED, signal.SIG_IGN)
     assert ended is not None
     return ended.si_status if ended.si_code == os.CLD_EXITED else 128 + ended.si_status

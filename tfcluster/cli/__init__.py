@@ -9,6 +9,7 @@ import click
 
 import tfcluster
 from tfcluster.errors import SpecError, TFClusterError
+from tfcluster.system.signals import outlive_warnings
 
 
 def _commands() -> list[click.Command]:
@@ -25,6 +26,7 @@ def program() -> None:
 
 
 def main() -> None:
+    outlive_warnings()  # from the start, since reading a spec takes a while
     try:
         sys.exit(program.main(prog_name="tfcluster", standalone_mode=False))
     except click.ClickException as error:

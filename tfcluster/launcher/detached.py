@@ -26,6 +26,7 @@ from tfcluster.protocol import messages as m
 from tfcluster.protocol.connection import Connection
 from tfcluster.spec import Spec
 from tfcluster.system.addresses import host_of, port_of
+from tfcluster.system.signals import WARNINGS, handle
 
 _SETTLING_TIME = 1.0  # a command counts as ready once it runs, though it may be about to fail
 _LOOK_MS = 50
@@ -44,8 +45,8 @@ def start_detached(spec: Spec, run_dir: Path | None) -> tuple[int, str, m.Addres
         ours.close()
         _Detached(theirs).run(spec, run_dir)
     theirs.close()
-    for number in (signal.SIGINT, signal.SIGTERM):  # it is our child, so the pid stays its own
-        signal.signal(number, lambda number, _: os.kill(launcher, number))
+    # It is our child, so the pid stays its own.
+    handle((signal.SIGINT, signal.SIGTERM, *WARNINGS), lambda number, _: os.kill(launcher, number))
     with contextlib.suppress(EOFError, ConnectionError), ours:
         connection = Connection(ours)
         up = _await_servers(spec, connection)

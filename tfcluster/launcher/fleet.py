@@ -52,6 +52,7 @@ class Fleet:
         self._requests: dict[int, _Request] = {}
         self._numbers = itertools.count(1)
         self._held_news: list[bytes] = []
+        self._silences: dict[str, Silence] = {}
         self._clocks: dict[str, deque[tuple[float, float]]] = {}
         self._keep_beating(heartbeat / LOOKS)
 
@@ -62,7 +63,8 @@ class Fleet:
     def connect(self, host: str, read_fd: int, write_fd: int) -> None:
         hear, lose = partial(self._hear, host), partial(self._lose, host, False)
         channel = self.channels[host] = Channel(self._loop, read_fd, write_fd, hear, lose)
-        Silence(self._loop, channel, partial(self._lose, host, True)).allow(self._heartbeat)
+        self._silences[host] = Silence(self._loop, channel, partial(self._lose, host, True))
+        self.set_suspended(host, False)
         if self._remote:
             self._beat(host, self._heartbeat)
 
@@ -115,6 +117,9 @@ class Fleet:
         """Before the launcher stops itself. The next heartbeat undoes it."""
         for host in self.channels:
             self._beat(host, _LONGEST_SUSPENSION)
+
+    def set_suspended(self, host: str, suspended: bool) -> None:
+        self._silences[host].allow(_LONGEST_SUSPENSION if suspended else self._heartbeat)
 
     def _split(self, tasks: list[str]) -> dict[str, list[str]]:
         """The empty name, for processes of no task, goes to every host."""

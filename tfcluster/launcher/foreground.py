@@ -19,9 +19,10 @@ from tfcluster.launcher.report import describe_ending, describe_outcome
 from tfcluster.launcher.run import Run
 from tfcluster.launcher.timelines import Tracer
 from tfcluster.launcher.tmux import Windows, check_tmux
-from tfcluster.names import list_jobs, list_tasks
+from tfcluster.names import job_of, list_jobs, list_tasks
 from tfcluster.protocol.messages import Interrupted, Ready, Signal
 from tfcluster.spec import Spec
+from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle, tstp_allowed, tstp_deferred
 
 
 def run_in_foreground(
@@ -39,14 +40,17 @@ def run_in_foreground(
     switches = {"TFCLUSTER_PDB": pdb, "TFCLUSTER_TRACE": trace}  # which each task's probe reads
     spec = replace(spec, env={**spec.env, **{name: "1" for name, on in switches.items() if on}})
     folder = RunFolder(spec.name, run_dir)
-    run = Run(spec, Console.for_command_line(spec.tasks), folder, AgentPool())
-    prompts = Prompts(run, any_input=pdb)
-    Control(run, prompts, "run")
-    if tracer:
-        tracer.follow(run)
-    if tmux:
-        Windows(run, prompts)
-    code = narrate_and_execute(run, folder)
+    with tstp_deferred() as tstp:
+        run = Run(spec, Console.for_command_line(spec.tasks), folder, AgentPool())
+        prompts = Prompts(run, any_input=pdb)
+        Control(run, prompts, "run")
+        if tracer:
+            tracer.follow(run)
+        if tmux:
+            Windows(run, prompts)
+        if tstp is not None:
+            _suspend_on(tstp, run)
+        code = narrate_and_execute(run, folder)
     return code or int(bool(tracer and tracer.failed))
 
 
@@ -68,15 +72,14 @@ def narrate_and_execute(run: Run, folder: RunFolder) -> int:
 
 @contextmanager
 def _signals_go_to(run: Run) -> Iterator[None]:
-    def handler(number: int, _: object) -> None:
-        run.loop.post(partial(run.dispatch, Interrupted(number)))
+    def on_signal(number: int) -> None:
+        if number in WARNINGS:
+            _pass_on(run, signal.Signals(number).name)
+        else:
+            run.dispatch(Interrupted(number))
 
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, handler) for number in numbers}
-    previous[signal.SIGTSTP] = signal.signal(
-        signal.SIGTSTP, lambda *_: run.loop.post(partial(_suspend, run))
+    previous = handle(
+        (*STOP_SIGNALS, *WARNINGS), lambda number, _: run.loop.post(partial(on_signal, number))
     )
     # The console's thread may be the one that gets a signal, and that wakes nobody by itself.
     wake_fd = os.dup(run.loop.wake_fd)
@@ -90,16 +93,31 @@ def _signals_go_to(run: Run) -> Iterator[None]:
             signal.signal(number, handler_before)
 
 
-def _suspend(run: Run) -> None:
+def _pass_on(run: Run, name: str) -> None:
+    commands = [task for task in run.spec.tasks if run.spec.jobs[job_of(task)].command]
+    if running := [task for task in commands if run.supervisor.roster[task].now.running]:
+        run.console.say(f"Got {name}. Passing it on to {list_tasks(running)}.")
+        run.send(Signal(running, name))
+    else:
+        run.console.say(f"Got {name}, but no command is running to pass it on to.")
+
+
+def _suspend_on(tstp: int, run: Run) -> None:
     """Ctrl-Z reaches only the launcher, since each task has a session of its own."""
-    tasks = [task.name for task in run.supervisor.roster]
 
-    def stop_self(_: object) -> None:
+    def stop_tasks() -> None:
+        run.loop.on_readable(tstp, None)
+        tasks = [task.name for task in run.supervisor.roster]
+        run.fleet.ask(Signal(tasks, "SIGSTOP"), partial(stop_self, tasks))
+
+    def stop_self(tasks: list[str], _: object) -> None:
         run.fleet.expect_silence()
-        os.kill(os.getpid(), signal.SIGSTOP)
-        run.send(Signal(tasks, "SIGCONT"))
+        with tstp_allowed():  # it stops here, unless a CONT has come or no shell could send one
+            pass
+        run.fleet.send(Signal(tasks, "SIGCONT"))
+        run.loop.on_readable(tstp, stop_tasks)
 
-    run.ask(Signal(tasks, "SIGSTOP"), stop_self)
+    run.loop.on_readable(tstp, stop_tasks)
 
 
 def _narrate(run: Run, folder: RunFolder, event: e.Event | e.Conclude) -> None:

@@ -2,11 +2,11 @@
 
 import itertools
 import secrets
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from tfcluster.backends.agents import Agents
+from tfcluster.clock import running_time
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
 from tfcluster.launcher import orders
 from tfcluster.launcher.fleet import Fleet
@@ -52,7 +52,7 @@ class Opening:
         self._problems: dict[str, list[str]] = {}
         self._bad_spec = True
         self._patience = max(spec.timeouts.start, 0 if self._remote else _SHORTEST_LOCAL_PATIENCE)
-        self._deadline = time.monotonic() + self._patience
+        self._deadline = running_time() + self._patience
         loop.later(self._patience, self._expire)
 
     def on_up(self, host: str, read_fd: int, write_fd: int) -> None:
@@ -118,7 +118,7 @@ class Opening:
         The launcher's own tasks are left out: a spec cannot fix their ports, and may not need them.
         """
         self._awaited = set(self._tasks)
-        patience = min(_DIAL_PATIENCE, 0.8 * (self._deadline - time.monotonic()))
+        patience = min(_DIAL_PATIENCE, 0.8 * (self._deadline - running_time()))
         count = len(self._tasks)
         everything = count == 1 or count * len(self._addresses) <= _ALL_PORTS_UP_TO
         listed = by_host(self._agents.placement).values()

@@ -32,6 +32,7 @@ _OPEN_PORTS = (
     "This cluster's TensorFlow ports have no authentication: whoever can reach its hosts can run "
     "code as you. Keep them on a network that you trust (see docs/security.md)."
 )
+_DEBUGGER = ""  # as a holder of the clock, beside the names of hosts
 
 
 class Run:
@@ -73,6 +74,7 @@ class Run:
         self._closing: Closing | None = None
         self._in_copies = spec.backend == "ssh" and spec.ssh.copy and not spec.ssh.workdir
         self._warned: set[str] = set()
+        self._holders: set[str] = set()
         self._alarm: Timer | None = None
         self._line_timer: Timer | None = None
         self._refusal: TFClusterError | None = None
@@ -119,6 +121,9 @@ class Run:
             self._handle(event)
 
     def _handle(self, event: e.Event) -> None:
+        if isinstance(event, (m.Interrupted, e.Close)):  # a stop waits for no suspended host
+            for host in self._holders - {_DEBUGGER}:
+                self._on_suspension(host, False)
         before = self.supervisor.deadline
         for decision in self.supervisor.handle(event, self.clock()):
             self._carry_out(decision)
@@ -134,8 +139,13 @@ class Run:
             if seconds <= 0 or not self.clock.held:
                 self._alarm = self.loop.later(seconds, lambda: self.dispatch(e.Tick()))
 
-    def hold(self, held: bool) -> None:
-        """Stops or restarts the clock of every deadline in the cluster, but for the heartbeat."""
+    def hold(self, held: bool, holder: str = _DEBUGGER) -> None:
+        """Stops or restarts the clock of every deadline in the cluster, but for the heartbeat.
+
+        It stands while the debugger holds it, or any host that is suspended.
+        """
+        (self._holders.add if held else self._holders.discard)(holder)
+        held = bool(self._holders)
         if held != self.clock.held:
             self.clock.hold(held)
             self.barriers.rounds.hold(held)
@@ -207,6 +217,8 @@ class Run:
                 self._watch_lines()
             case m.Interrupted() if self._agents.is_remote:
                 self.dispatch(m.Interrupted(message.number, host))
+            case m.Hold():
+                self._on_suspension(host, message.held)
             case m.Notice():
                 self.warn(message.text)
             case m.Opened() | m.Refused() | m.Dialed():
@@ -266,7 +278,12 @@ class Run:
         files = self.folder.files if self._in_copies and self.folder and self.logs.folder else None
         self._closing = Closing(self.loop, self.fleet, files, self.console.say)
 
+    def _on_suspension(self, host: str, suspended: bool) -> None:
+        self.fleet.set_suspended(host, suspended)
+        self.hold(suspended, host)
+
     def _on_lost(self, host: str, silent: bool) -> None:
+        self.hold(False, host)
         if silent:
             self._agents.drop(host)
         if self._closing:

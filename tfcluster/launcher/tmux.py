@@ -18,6 +18,7 @@ from tfcluster.launcher.prompts import Prompts
 from tfcluster.launcher.run import Run
 from tfcluster.launcher.terminal import owns_keyboard
 from tfcluster.protocol.messages import Resumed, Stopped
+from tfcluster.system.signals import tstp_allowed
 
 _PATIENCE = 10.0
 _LOOK_INTERVAL = 0.2
@@ -106,6 +107,7 @@ class Windows:
         self._run.console.cover(False)
 
 
+@tstp_allowed()  # or Ctrl-Z would never work in the windows of a server that this starts
 def _tmux(*args: str) -> str:
     return subprocess.run(
         ["tmux", *args],

@@ -10,14 +10,14 @@ import itertools
 import os
 import select
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from tfcluster.clock import TICK, running_time, stop_ticking, tick
+
 Callback = Callable[[], object]
 _EPOLL = hasattr(select, "epoll")
-_LONGEST_SLEEP = 3600.0  # epoll refuses a timeout of weeks
 
 
 class Timer:
@@ -29,7 +29,7 @@ class Timer:
 
 
 class Loop:
-    """Sleeps until there is work. Only `post` may be called from another thread."""
+    """Its timers go by `running_time`. Only `post` may be called from another thread."""
 
     def __init__(self) -> None:
         # Both have the same interface and flags, but for the unit of time.
@@ -55,7 +55,7 @@ class Loop:
 
     def later(self, seconds: float, callback: Callback) -> Timer:
         timer = Timer(callback)
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), timer))
+        heapq.heappush(self._timers, (running_time() + seconds, next(self._order), timer))
         return timer
 
     def post(self, callback: Callback) -> bool:
@@ -69,11 +69,18 @@ class Loop:
             return True
 
     def run(self) -> None:
+        try:
+            self._run()
+        finally:
+            stop_ticking()
+
+    def _run(self) -> None:
         while self._running:
-            timeout = self._run_timers() if self._timers else None
+            tick()
+            timeout = self._run_timers()
             if not self._running:
                 return
-            for fd, events in self._poller.poll(timeout if _EPOLL else timeout and timeout * 1000):
+            for fd, events in self._poller.poll(timeout if _EPOLL else timeout * 1000):
                 # Looked up anew, since an earlier callback of this batch may have closed it.
                 if events != select.POLLOUT and (reader := self._readers.get(fd)):
                     reader()
@@ -120,15 +127,16 @@ class Loop:
         reading = select.POLLIN if fd in self._readers else 0
         return reading | (select.POLLOUT if fd in self._writers else 0)
 
-    def _run_timers(self) -> float | None:
+    def _run_timers(self) -> float:
+        """Returns how long the loop may sleep."""
         while self._timers:
             when, _, timer = self._timers[0]
-            if timer.callback and (left := when - time.monotonic()) > 0:
-                return min(left, _LONGEST_SLEEP)
+            if timer.callback and (left := when - running_time()) > 0:
+                return min(left, TICK)
             heapq.heappop(self._timers)
             if timer.callback:
                 timer.callback()
-        return None
+        return TICK
 
     def _run_posted(self) -> None:
         os.read(self._woken, 4096)
