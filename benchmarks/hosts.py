@@ -28,6 +28,7 @@ _NETWORK = f'ip link set lo up && ip address add {_SUBNET}.0/24 dev lo && exec "
 _ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", _NETWORK, "sh"]
 _SSH = """#!/bin/sh
 : > called
+[ "$1" = -G ] && exit
 for command; do :; done
 exec unshare --pid --mount-proc --kill-child sh -c "$command"
 """

@@ -31,7 +31,10 @@ SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
 ReturnToService=2
 GresTypes=gpu
 NodeName={nodes} CPUs=4 RealMemory=4000 Gres=gpu:2
-PartitionName=main Nodes=ALL Default=YES
+PartitionName=main Nodes=ALL Default=YES PreemptMode=REQUEUE GraceTime=600
+PartitionName=urgent Nodes=ALL PriorityTier=2
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 """
 
 
@@ -99,4 +102,4 @@ class Slurm(Service):
         super().reset()
 
     def _is_free(self):
-        return self.ask("sinfo", "--noheader", "--format=%t") == "idle"
+        return self.ask("sinfo", "--noheader", "--partition=main", "--format=%t") == "idle"

@@ -44,9 +44,10 @@ class Sshd(Service):
     CLIENTS = ("ssh",)
     HELPERS = ("sshd", "sshd-session", "sshd-auth")
     PRIVATE = Path("/run/private")
+    SSHD = "sshd"
 
     def _set_up(self):
-        require("sshd", "ssh", "ssh-keygen", "nft")
+        require(self.SSHD, "ssh", "ssh-keygen", "nft")
         self.config = self.folder / "ssh_config"
         self.config.write_text(_CLIENT.format(folder=self.folder))
         self.args = ["-F", str(self.config)]
@@ -82,6 +83,9 @@ class Sshd(Service):
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir(parents=True)
 
+    def _more_mounts(self, own):
+        return {}
+
     def _serve(self, host):
         own = self.folder / host.name
         for folder in (self.home(host), self.private(host), own / "run/sshd"):
@@ -93,5 +97,21 @@ class Sshd(Service):
         config = own / "sshd_config"
         config.write_text(_SERVER.format(folder=self.folder, host=host.name, address=host.address))
         mounts = {"/run": own / "run", "/etc/passwd": own / "passwd", "/etc/shadow": own / "shadow"}
-        argv = [*host.enter_named(mounts), shutil.which("sshd"), "-D", "-e", "-f", config]
+        mounts.update(self._more_mounts(own))
+        argv = [*host.enter_named(mounts), shutil.which(self.SSHD), "-D", "-e", "-f", config]
         self._start(f"sshd-{host.name}", argv, {"PATH": os.environ["PATH"]})
+
+
+class RecentSshd(Sshd):
+    """OpenSSH 9.8 or later, which penalizes failed logins. `.ci/run` installs it."""
+
+    _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    SSHD = str(_CACHE / "tfcluster/openssh/bin/sshd")
+
+    def _set_up(self):
+        super()._set_up()
+        self.prefix += ["env", f"PATH={Path(self.SSHD).parent}:{os.environ['PATH']}"]
+
+    def _more_mounts(self, own):
+        (own / "var/empty").mkdir(mode=0o755, parents=True)  # which this build must find
+        return {"/var": own / "var"}

@@ -103,6 +103,17 @@ def test_submit_passes_on_a_refusal_beside_what_it_asked_for(slurm, program, tmp
     assert "invalid partition specified: nowhere" in screen
 
 
+def test_submit_gets_what_it_prints_whatever_sbatchs_variables_say(slurm, program, tmp_path):
+    (tmp_path / "spec.yaml").write_text("jobs: {worker: {gpus: 1}}\nslurm: {sbatch: --time=5}")
+    env = {"SBATCH_JOB_NAME": "x", "SBATCH_TIMELIMIT": "9", "SBATCH_GPUS": "4", "SBATCH_WCKEY": "k"}
+    submit = program(*slurm.prefix, *TFCLUSTER, "submit", "spec.yaml", "--", "--hold", env=env)
+    screen = submit.finish().screen
+    assert "for --job-name=spec --ntasks=1 --gpus-per-task=1 --time=5 --hold\n" in screen
+    assert "SBATCH_WCKEY=k applies" in screen
+    job = slurm.job(*submit.expect(r"Submitted batch job (\d+)"))
+    assert (job["JobName"], job["TimeLimit"], job.get("TresPerJob")) == ("spec", "00:05:00", None)
+
+
 def test_submit_without_slurm_says_where_to_go(program, tmp_path):
     (tmp_path / "spec.yaml").write_text("jobs: {worker: 3}")
     run = program(*TFCLUSTER, "submit", "spec.yaml", env={"PATH": str(tmp_path)}).finish(1)

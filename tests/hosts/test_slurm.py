@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import shutil
+import signal
+import time
 
 import pytest
 from hosts.hostile import HOSTILE
@@ -11,7 +14,10 @@ from programs import TFCLUSTER
 from waiting import PATIENCE, until
 
 from tfcluster.backends.allocation import Allocation, Share
+from tfcluster.backends.client import Queries
+from tfcluster.protocol.loop import Loop
 from tfcluster.spec import spec_from_dict
+from tfcluster.system.processes import is_paused
 
 SHARE = ["sh", "-c", "echo $(hostname) $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"]
 WAITING = {"worker": {"replicas": 2, "command": ["sh", "-c", "echo up; exec sleep 600"]}}
@@ -28,6 +34,11 @@ class Job:
 
     def wait_until_up(self):
         until(lambda: self.screen.count("| up") == 2, explain=lambda: self.screen)
+
+    def start_again(self):
+        """Slurm holds a requeued job back for two minutes."""
+        eventually(lambda: self._slurm.job(self.number)["JobState"] == "PENDING")
+        self._slurm.ask("scontrol", "update", f"JobId={self.number}", "StartTime=now")
 
     def finish(self, state, status):
         """Checks Slurm's state and the run's status, and that nothing is left."""
@@ -125,6 +136,14 @@ def test_a_warning_signal_is_left_to_the_commands(slurm, submit, script, tmp_pat
     assert job.finish("COMPLETED", "succeeded").screen.count("| warned 2") == 2
 
 
+def test_a_warning_for_the_batch_step_alone_is_passed_on(slurm, submit):
+    command = ["sh", "-c", "trap 'echo warned; exit 0' USR2; echo up; sleep 600 & wait"]
+    job = submit({"worker": {"replicas": 2, "command": command}}, "--", "-N2")
+    job.wait_until_up()
+    slurm.ask("scancel", "--batch", "--signal=USR2", job.number)
+    assert job.finish("COMPLETED", "succeeded").screen.count("| warned") == 2
+
+
 def test_term_to_the_batch_step_alone_lets_the_launcher_stop_the_tasks(slurm, submit):
     job = submit(WAITING, "--", "-N2")
     job.wait_until_up()
@@ -137,6 +156,64 @@ def test_the_time_limit_is_an_interruption_and_leaves_nothing(slurm, submit):
     job.wait_until_up()
     slurm.ask("scontrol", "update", f"JobId={job.number}", "EndTime=now")  # noticed within 30 s
     assert "reached its time limit" in job.finish("TIMEOUT", "interrupted").screen
+
+
+def test_a_preempted_job_blames_no_task_and_resumes_from_its_checkpoint(
+    slurm, submit, script, tmp_path
+):
+    command = script("""
+        import tfcluster
+
+        lives = tfcluster.current_task().variable("lives", 0)
+        lives.assign_add(1)
+        print("life", lives.read())
+        if "SLURM_RESTART_COUNT" not in os.environ:
+            signal.pause()
+    """)
+    jobs = {"ps": 1, "worker": {"command": command, "preload": True, "restarts": 3}}
+    saves = {"dir": "saved", "every": 0.2}
+    job = submit(jobs, "--", "-N2", "--exclusive", "--open-mode=append", checkpoint=saves)
+    until(lambda: "life 1" in job.screen, explain=lambda: job.screen)
+    older = {*tmp_path.glob("saved/ckpt-*")}
+    until(lambda: len({*tmp_path.glob("saved/ckpt-*")} - older) > 1)
+    slurm.ask("sbatch", "--partition=urgent", "-N2", "--output=/dev/null", "--wrap=true")
+    until(lambda: "Waiting for Slurm" in job.screen, explain=lambda: job.screen)
+    assert re.search(f"(?s)job {job.number} was preempted.*interrupted after", job.screen)
+    assert slurm.job(job.number)["JobState"] == "RUNNING"
+    slurm.ask("scontrol", "requeue", job.number)  # as Slurm would at the end of the grace time
+    job.start_again()
+    until(lambda: "succeeded after" in job.screen, explain=lambda: job.screen)
+    assert "life 2" in job.screen
+    assert not re.search("Root cause|Restarting", job.screen)
+
+
+def test_a_requeue_is_an_interruption(slurm, submit, tmp_path):
+    job = submit(WAITING, "--", "-N2", restarts=3)
+    job.wait_until_up()
+    slurm.ask("scontrol", "requeue", job.number)
+    until(lambda: "interrupted after" in job.screen, explain=lambda: job.screen)
+    assert f"Slurm job {job.number} was requeued" in job.screen
+    assert not re.search("Root cause|Restarting", job.screen)
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["batch", "launcher outside the job"])
+def test_a_job_goes_on_after_a_suspension_that_outlasts_its_timeouts(
+    slurm, submit, run_inside, tmp_path, inside
+):
+    command = ["sh", "-c", "echo up; until [ -e resumed ]; do sleep 0.05; done"]
+    jobs, timeouts = {"worker": {"replicas": 2, "command": command}}, {"heartbeat": 2, "run": 6}
+    if inside:
+        number = (run := submit(jobs, "--", "-N2", timeouts=timeouts)).number
+    else:
+        number = slurm.admit()["SLURM_JOB_ID"]
+        run = run_inside(f"env SLURM_JOB_ID={number}", jobs, timeouts=timeouts)
+    until(lambda: run.screen.count("| up") == 2, explain=lambda: run.screen)
+    slurm.ask("scontrol", "suspend", number)
+    eventually(lambda: any(map(is_paused, slurm.network["b"].processes())))
+    time.sleep(4)  # the suspension itself, after Slurm's 2 s between TSTP and STOP
+    slurm.ask("scontrol", "resume", number)
+    (tmp_path / "resumed").touch()
+    run.finish("COMPLETED", "succeeded") if inside else run.finish()
 
 
 def test_a_launcher_that_slurm_does_not_signal_still_sees_an_interruption(slurm, run_inside):
@@ -199,7 +276,27 @@ def test_the_end_of_a_job_is_seen_though_its_term_hits_the_question(tmp_path, mo
     (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{first}\necho ' JobState=TIMEOUT Reason=None'")
     (tmp_path / "scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    assert Allocation("7", {}).ending(PATIENCE) == "Slurm job 7 reached its time limit."
+    loop, answers = Loop(), []
+    queries = Queries(loop, dict(os.environ))
+    Allocation("7", {}).ask_ending(queries, lambda why: (answers.append(why), loop.stop()))
+    loop.run()
+    loop.close()
+    assert answers == ["Slurm job 7 reached its time limit."]
+
+
+def test_the_launcher_goes_on_while_scontrol_hangs(slurm, run_inside, tmp_path):
+    (tmp_path / "bin").mkdir()
+    hang = f"[ -e {tmp_path}/failed ] && touch {tmp_path}/asked && exec sleep 600"
+    real = shutil.which("scontrol")
+    (tmp_path / "bin/scontrol").write_text(f'#!/bin/sh\n{hang}\nexec {real} "$@"')
+    (tmp_path / "bin/scontrol").chmod(0o755)
+    talk = "until [ -e asked ]; do sleep 0.05; done; echo meanwhile; exec sleep 600"
+    command = ["sh", "-c", f"[ {{index}} = 0 ] && touch failed && exit 3; {talk}"]
+    entry = f"env SLURM_JOB_ID={slurm.admit()['SLURM_JOB_ID']} PATH={tmp_path}/bin:{os.defpath}"
+    run = run_inside(entry, {"worker": {"replicas": 2, "command": command}})
+    run.expect("meanwhile")
+    run.process.send_signal(signal.SIGINT)  # which only gets ahead of the failure if it is heard
+    run.finish(130)
 
 
 def test_outside_an_allocation_it_says_how_to_get_one(run_inside):

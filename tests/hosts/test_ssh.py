@@ -11,6 +11,7 @@ import psutil
 import pytest
 from hosts.hostile import HOSTILE
 from hosts.services import eventually
+from job_control import AS_A_JOB, launcher_of
 from programs import ROOT
 from waiting import until
 
@@ -135,16 +136,18 @@ def test_a_login_that_a_busy_server_drops_is_tried_again(sshd, run_ssh, tmp_path
     assert (tmp_path / "dropped").exists()
 
 
-def test_a_suspended_launcher_is_not_taken_for_a_lost_one(sshd, run_ssh):
+def test_a_suspended_launcher_is_not_taken_for_a_lost_one(sshd, run_spec):
     jobs = workers(["sh", "-c", "echo up; exec sleep 600"], 1)
-    run = run_ssh(jobs, timeouts={"heartbeat": 2})
+    settings = {**sshd.settings(), "timeouts": {"heartbeat": 2}}
+    run = run_spec(jobs, prefix=[*AS_A_JOB, *sshd.prefix], **settings)
     run.expect(r"\| up")
-    run.process.send_signal(signal.SIGTSTP)
-    until(lambda: psutil.Process(run.process.pid).status() == psutil.STATUS_STOPPED)
+    launcher = launcher_of(run)
+    launcher.send_signal(signal.SIGTSTP)
+    until(lambda: launcher.status() == psutil.STATUS_STOPPED)
     time.sleep(3)  # the pause itself, which outlasts the heartbeat
     assert "sleep 600" in sshd.strays()
-    run.process.send_signal(signal.SIGCONT)
-    run.process.terminate()
+    launcher.resume()
+    launcher.terminate()
     assert "Lost" not in run.finish(143).screen
 
 
@@ -155,6 +158,7 @@ def test_a_config_for_interactive_use_and_a_chatty_login_do_no_harm(sshd, run_ss
     lines = ["RequestTTY force", "RemoteCommand tmux", "ControlMaster auto", "ControlPersist 600"]
     lines += [f"ControlPath {sshd.folder}/master-%h", "PermitLocalCommand yes", "LocalCommand date"]
     lines += ["LocalForward 6006 localhost:6006", "ExitOnForwardFailure yes"]
+    lines += ["StdinNull yes", "ForkAfterAuthentication yes", "SessionType none"]
     run = run_ssh(workers(), with_config(sshd, tmp_path, "\n".join(lines)))
     assert len(places(run)) == 3
     assert "no newline" not in run.screen

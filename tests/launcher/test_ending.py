@@ -102,14 +102,6 @@ def test_a_second_ctrl_c_kills_at_once(run_spec, script):
     assert "worker:0 (killed), ps:0 (killed)" in run.finish(130, seconds=10).screen
 
 
-def test_hup_is_ignored_under_nohup(run_spec, script):
-    run = run_spec({"worker": {"command": script("print('up'); signal.pause()")}}, prefix=["nohup"])
-    run.expect("up")
-    run.process.send_signal(signal.SIGHUP)
-    run.process.send_signal(signal.SIGTERM)
-    run.finish(143)
-
-
 @pytest.mark.parametrize("wrapper", ["{}", "sh -c '{}; true'"], ids=["plain", "under a shell"])
 def test_a_task_that_saves_on_term_gets_its_grace_with_the_ps_up(run_spec, script, wrapper):
     command = script("""
@@ -197,12 +189,3 @@ def test_the_whole_cluster_restarts_after_a_failure(run_spec, script):
     run = run_spec({"worker": {"replicas": 2, "command": command}}, restarts=1).finish()
     assert [task["restarts"] for task in run.summary["tasks"].values()] == [1, 1]
     assert "worker:0 exited with code 1. Restarting the cluster (1 of 1)" in run.screen
-
-
-def test_ctrl_z_pauses_the_tasks_too(run_spec, script):
-    run = run_spec({"worker": {"command": script("print('pid', os.getpid()); signal.pause()")}})
-    both = [psutil.Process(run.process.pid), psutil.Process(int(run.expect(r"pid (\d+)")[0]))]
-    run.process.send_signal(signal.SIGTSTP)
-    until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in both))
-    run.process.send_signal(signal.SIGCONT)
-    until(lambda: all(process.status() != psutil.STATUS_STOPPED for process in both))

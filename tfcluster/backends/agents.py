@@ -31,8 +31,8 @@ class Agents(Protocol):
     def explain_silence(self) -> str:
         """What became of a host that was dropped, and what to do."""
 
-    def interruption(self) -> str | None:
-        """Why a scheduler is ending the run, if one is. Its signals would pass for failures."""
+    def ask_scheduler(self, then: Callable[[str | None], None]) -> None:
+        """`then` gets why a scheduler is ending the run, if one is: at once, or within seconds."""
 
     def drop(self, host: str) -> None:
         """Gives up on a host that is silent."""

@@ -4,9 +4,14 @@ import contextlib
 import os
 import re
 import subprocess
+import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import psutil
+
+from tfcluster.backends.client import Queries
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import job_of
 from tfcluster.spec import Spec
@@ -15,6 +20,11 @@ from tfcluster.spec.hosts import place_pinned
 _SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*)(.*)$", re.MULTILINE)
 _GPUS = re.compile(r"\bgpu(?::[^:(,\s]+)?:(\d+)")
 _STATE = re.compile(r"^ +JobState=(\S+) Reason=(\S+)", re.MULTILINE)
+_PREEMPTED = re.compile(r"^ +(?:PreemptEligibleTime=\S+ )?PreemptTime=(?!None)", re.MULTILINE)
+_RESTARTS = re.compile(r"^ +Requeue=\d+ Restarts=(\d+)", re.MULTILINE)
+_MAY_REQUEUE = re.compile(r"^ +Requeue=1 ", re.MULTILINE)
+_ANSWER_TIMEOUT = 5.0
+_GRACE_POLL = 30.0
 _ALIVE = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 
 
@@ -30,6 +40,8 @@ class Share:
 class Allocation:
     job: str
     nodes: dict[str, Share]
+    restarts: int = 0
+    """How often the job had been requeued when this run began."""
 
     @classmethod
     def current(cls, patience: float) -> "Allocation":
@@ -45,11 +57,11 @@ class Allocation:
         for names, cpus, rest in _SHARE.findall(record):
             share = Share(_count(cpus), sum(map(int, _GPUS.findall(rest))))
             nodes.update(dict.fromkeys(_expand(names, patience), share))
-        if ending := _ending(job, record):
+        if ending := _ending(job, record, _restarts(record)):
             raise LaunchError(f"{ending} Start a new job, or leave the shell of the old one.")
         if not nodes:
             raise LaunchError(f"`scontrol --details show job {job}` lists no node to run on.")
-        return cls(job, nodes)
+        return cls(job, nodes, _restarts(record))
 
     def place(self, spec: Spec) -> dict[str, str]:
         """Tasks without `hosts` spread over the nodes, in proportion to what the job has there."""
@@ -76,23 +88,62 @@ class Allocation:
             free[placed[task]] -= wanted[task]
         return {task: placed[task] for task in spec.tasks}
 
-    def ending(self, patience: float) -> str | None:
-        """Why Slurm is ending the job, if it is."""
-        for _ in range(2):  # the TERM that ends the job may hit scontrol too
-            with contextlib.suppress(LaunchError):
-                return _ending(self.job, _scontrol(patience / 2, "job", self.job))
-        return None
+    def ask_ending(
+        self, queries: Queries, then: Callable[[str | None], None], tries: int = 2
+    ) -> None:
+        """`then` gets why Slurm is ending the job, if it is."""
+
+        def read(record: str) -> None:
+            if record or tries == 1:
+                then(_ending(self.job, record, self.restarts))
+            else:  # the TERM that ends the job may hit scontrol too
+                self.ask_ending(queries, then, tries - 1)
+
+        queries.ask(["scontrol", "show", "job", self.job], _ANSWER_TIMEOUT, read)
 
 
-def _ending(job: str, record: str) -> str | None:
+def wait_out_grace_time(say: Callable[[str], None]) -> None:
+    """Slurm requeues a preempted job only if its batch script lasts until its GraceTime is over.
+
+    So where this process is that script, it stays until Slurm ends it or the job.
+    """
+    with contextlib.suppress(LaunchError, psutil.Error):
+        started_by_slurm = psutil.Process(os.getppid()).name() == "slurmstepd"
+        job = os.environ["SLURM_JOB_ID"]
+        if started_by_slurm and "SLURM_STEP_ID" not in os.environ and _is_in_grace_time(job):
+            say("Waiting for Slurm to end the job, which it would not requeue if this exited now.")
+            while _is_in_grace_time(job):
+                time.sleep(_GRACE_POLL)
+
+
+def _is_in_grace_time(job: str) -> bool:
+    record = _scontrol(_GRACE_POLL, "job", job)
+    state = _STATE.search(record)
+    running = state and state[1] == "RUNNING"
+    return bool(running and _PREEMPTED.search(record) and _MAY_REQUEUE.search(record))
+
+
+def _ending(job: str, record: str, restarts: int) -> str | None:
     found = _STATE.search(record)
-    if not found or found[1] in _ALIVE:
+    if not found:
+        return None
+    # For the length of its GraceTime, a job that got TERM for this reason is still RUNNING.
+    if found[1] == "PREEMPTED" or _PREEMPTED.search(record):
+        return f"Slurm job {job} was preempted."
+    if _restarts(record) > restarts:
+        return f"Slurm job {job} was requeued."
+    if found[1] in _ALIVE:
         return None
     if found[1] == "TIMEOUT" or found[2] == "TimeLimit":
         return f"Slurm job {job} reached its time limit."
     if found[1] == "NODE_FAIL" or found[2] == "NodeDown":
         return f"Slurm job {job} lost a node."
     return f"Slurm job {job} was cancelled or has ended."
+
+
+def _restarts(record: str) -> int:
+    found = _RESTARTS.search(record)
+    return int(found[1]) if found else 0
 
 
 def _count(ranges: str) -> int:

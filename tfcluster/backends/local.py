@@ -126,8 +126,8 @@ class LocalAgents:
             "killed with them. If it was only slow, raise timeouts.sync."
         )
 
-    def interruption(self) -> str | None:
-        return None
+    def ask_scheduler(self, then: Callable[[str | None], None]) -> None:
+        then(None)
 
     def drop(self, host: str) -> None:
         self.close(reusable=False)

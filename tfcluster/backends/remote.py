@@ -1,18 +1,17 @@
 """Agents on other hosts, each behind a local client such as ssh whose stdio is its lifeline."""
 
 import contextlib
-import os
 import random
 import secrets
 import signal
-import socket
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from tfcluster.backends.client import KEPT_OUTPUT, Client, Queries
 from tfcluster.protocol.greeting import Greeting, find_greeting, own_greeting
 from tfcluster.protocol.loop import Loop
 
@@ -23,7 +22,6 @@ BOOT = (
 
 _AT_ONCE = 64  # handshakes: more would only make each of them slower
 _TRIES = 6
-_KEPT_OUTPUT = 1 << 14
 _QUOTED_LINES = 4
 _EXIT_PATIENCE = 5.0
 
@@ -38,6 +36,9 @@ class Way(Protocol):
     environ: dict[str, str]
     """Of the local client."""
 
+    def prepare(self, host: str, queries: Queries, then: Callable[[str], None]) -> None:
+        """Finds out what `command` must know. `then` gets the host's jump host, or nothing."""
+
     def command(self, host: str, *args: str) -> list[str]:
         """Runs `python -c BOOT ARGS` on the host."""
 
@@ -47,91 +48,38 @@ class Way(Protocol):
     def is_busy(self, output: str) -> bool:
         """Whether the failure is one that a second try may not have."""
 
-    def interruption(self) -> str | None:
+    def ask_scheduler(self, queries: Queries, then: Callable[[str | None], None]) -> None:
         """See `Agents`."""
 
 
-class _Client:
-    def __init__(self, loop: Loop, argv: list[str], environ: dict[str, str]) -> None:
-        self._loop = loop
-        self.chatter = b""
-        """What came before the greeting."""
-        self._errors = b""
-        self._signalled = False
-        self.socket, theirs = socket.socketpair()
-        self._stderr, stderr = os.pipe()
-        try:
-            # With no terminal of its own, it can neither prompt nor be hit by Ctrl-C.
-            self.process = subprocess.Popen(
-                argv,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                stderr=stderr,
-                env=environ,
-                start_new_session=True,
-            )
-        except OSError:
-            self.socket.close()
-            os.close(self._stderr)
-            raise
-        finally:
-            theirs.close()
-            os.close(stderr)
-        os.set_blocking(self._stderr, False)
-        loop.on_readable(self._stderr, self._read_errors)
-
-    @property
-    def errors(self) -> str:
-        self._read_errors()
-        return self._errors.decode(errors="replace")
-
-    @property
-    def failed_by_itself(self) -> bool:
-        return bool(self.process.returncode) and not self._signalled
-
-    def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)  # a fork of ours may hold a copy
-
-    def wait(self, until: float) -> None:
-        """Until its output ends, which goes nowhere now but must not block it."""
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            while (left := until - time.monotonic()) > 0:
-                self.socket.settimeout(left)
-                if not self.socket.recv(1 << 16):
-                    break
-            self.process.wait(max(0, until - time.monotonic()))
-
-    def signal(self, number: int) -> None:
-        if self.process.returncode is None:  # not reaped, so the number is still its own
-            self._signalled = True
-            with contextlib.suppress(OSError):
-                os.killpg(self.process.pid, number)  # with a ProxyCommand, if there is one
-
-    def close(self) -> None:
-        self.signal(signal.SIGKILL)
-        self.process.wait()
-        for fd in (self._stderr, self.socket.fileno()):
-            self._loop.on_readable(fd, None)
-        os.close(self._stderr)
-        self.socket.close()
-
-    def _read_errors(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            if data := os.read(self._stderr, 1 << 16):
-                self._errors = (self._errors + data)[-_KEPT_OUTPUT:]
-            else:
-                self._loop.on_readable(self._stderr, None)
+@dataclass
+class _JumpHost:
+    first: str
+    """The host that tries it out."""
+    works: bool = False
+    failed: str = ""
+    """A host behind it whose login has failed."""
+    waiting: list[str] = field(default_factory=list)
 
 
 class RemoteAgents:
+    """The first login through a jump host goes alone, and none begins after one has failed.
+
+    From OpenSSH 9.8 on, sshd refuses an address for up to ten minutes after a few failed logins.
+    """
+
     is_remote = True
 
     def __init__(self, way: Way, silence: float) -> None:
         self.placement, self.silence = way.placement, silence
         self._way = way
         self._queue = deque((host, 1) for host in dict.fromkeys(way.placement.values()))
-        self._clients: dict[str, _Client] = {}
+        self._jump_hosts: dict[str, _JumpHost | None] = {}
+        """Of each host that is prepared."""
+        self._jump_hosts_by_name: dict[str, _JumpHost] = {}
+        self._ending: str | None = None
+        self._askers: list[Callable[[str | None], None]] = []
+        self._clients: dict[str, Client] = {}
         self._connecting: set[str] = set()
         self._tokens: dict[str, str] = {}
         self._greeted: set[str] = set()
@@ -144,9 +92,12 @@ class RemoteAgents:
         warn: Callable[[str], None],
     ) -> None:
         self._loop, self._on_up, self._on_failure, self._warn = loop, on_up, on_failure, warn
+        self._queries = Queries(loop, self._way.environ)
         self._connect_more()
 
     def explain_delay(self, host: str) -> str:
+        if (jump := self._jump_hosts.get(host)) and host in jump.waiting:
+            return f"It was waiting for the login to {jump.first}, through the same jump host."
         client = self._clients.get(host)
         if client and client.chatter.strip():
             return (
@@ -168,18 +119,29 @@ class RemoteAgents:
             "themselves. Check on it. If it was only slow, raise timeouts.heartbeat."
         )
 
-    def interruption(self) -> str | None:
-        return self._way.interruption()
+    def ask_scheduler(self, then: Callable[[str | None], None]) -> None:
+        def answer(ending: str | None) -> None:
+            self._ending, askers, self._askers = ending, self._askers, []
+            for asker in askers:
+                asker(ending)
+
+        if self._ending:
+            then(self._ending)
+            return
+        self._askers.append(then)
+        if len(self._askers) == 1:  # every node can fail at once, and one question does for all
+            self._way.ask_scheduler(self._queries, answer)
 
     def drop(self, host: str) -> None:
         self._clients[host].signal(signal.SIGTERM)
 
     def close(self, reusable: bool) -> None:
+        self._queries.close()
         clients = {host: self._clients[host] for host in self._greeted}
         self._end_clients()
         # A client that we had to signal has a host that does not answer.
         unclean = [host for host, client in clients.items() if client.failed_by_itself]
-        if unclean and not self._way.interruption():
+        if unclean and not self._ending:
             self._sweep(unclean[:_AT_ONCE])
 
     def _sweep(self, hosts: list[str]) -> None:
@@ -187,7 +149,7 @@ class RemoteAgents:
         for host in hosts:
             with contextlib.suppress(OSError):
                 argv = self._way.command(host, self._tokens[host], "sweep")
-                self._clients[host] = _Client(self._loop, argv, self._way.environ)
+                self._clients[host] = Client(self._loop, argv, self._way.environ)
         self._end_clients()
 
     def _end_clients(self) -> None:
@@ -208,15 +170,47 @@ class RemoteAgents:
     def _connect_more(self) -> None:
         while self._queue and len(self._connecting) < _AT_ONCE:
             host, attempt = self._queue.popleft()
-            argv = self._way.command(host, self._tokens.setdefault(host, secrets.token_hex(12)))
-            try:
-                client = self._clients[host] = _Client(self._loop, argv, self._way.environ)
-            except OSError as error:
-                cure = "Check that it is installed here, and `ulimit -n` and `ulimit -u`."
-                self._on_failure(host, f"{argv[0]} could not start: {error.strerror}. {cure}")
-                return
-            self._connecting.add(host)
-            self._loop.on_readable(client.socket.fileno(), partial(self._listen, host, attempt))
+            jump = self._jump_hosts.get(host)
+            if host not in self._jump_hosts:
+                self._connecting.add(host)
+                self._way.prepare(host, self._queries, partial(self._on_prepared, host))
+            elif jump and jump.failed:
+                self._on_failure(
+                    host,
+                    f"It was not tried, since it is behind the same jump host as {jump.failed}, "
+                    "and repeated failures can lock you out of that.",
+                )
+            elif jump and not jump.works and host != jump.first:
+                jump.waiting.append(host)
+            else:
+                self._connect(host, attempt)
+
+    def _on_prepared(self, host: str, name: str) -> None:
+        self._jump_hosts[host] = (
+            self._jump_hosts_by_name.setdefault(name, _JumpHost(host)) if name else None
+        )
+        self._connecting.remove(host)
+        self._queue.appendleft((host, 1))
+        self._loop.later(0, self._connect_more)  # a direct call could recurse once for each host
+
+    def _connect(self, host: str, attempt: int) -> None:
+        argv = self._way.command(host, self._tokens.setdefault(host, secrets.token_hex(12)))
+        try:
+            client = self._clients[host] = Client(self._loop, argv, self._way.environ)
+        except OSError as error:
+            cure = "Check that it is installed here, and `ulimit -n` and `ulimit -u`."
+            self._on_failure(host, f"{argv[0]} could not start: {error.strerror}. {cure}")
+            self._settle_jump_host(host, logged_in=False)
+            return
+        self._connecting.add(host)
+        self._loop.on_readable(client.socket.fileno(), partial(self._listen, host, attempt))
+
+    def _settle_jump_host(self, host: str, logged_in: bool) -> None:
+        if jump := self._jump_hosts[host]:
+            jump.works |= logged_in
+            jump.failed = jump.failed or ("" if logged_in else host)
+            self._queue.extend((other, 1) for other in jump.waiting)
+            jump.waiting.clear()
 
     def _listen(self, host: str, attempt: int) -> None:
         client = self._clients[host]
@@ -225,12 +219,13 @@ class RemoteAgents:
         except OSError:
             data = b""
         greeting = find_greeting(client.chatter + data)
-        client.chatter = (client.chatter + data)[-_KEPT_OUTPUT:]
+        client.chatter = (client.chatter + data)[-KEPT_OUTPUT:]
         if data and not greeting:
             return
         self._loop.on_readable(client.socket.fileno(), None)
         self._connecting.remove(host)
         if greeting:
+            self._settle_jump_host(host, logged_in=True)
             self._greet(host, greeting, client.socket.fileno())
         else:
             self._fail(host, attempt)
@@ -263,10 +258,11 @@ class RemoteAgents:
             pause = random.SystemRandom().uniform(0.05, 0.1) * 2**attempt
             self._loop.later(pause, partial(self._retry, host, attempt + 1))
             return
-        problem = self._way.diagnose(host, errors) or self._diagnose(
-            errors, client.process.returncode
-        )
-        self._on_failure(host, problem + _quoted(errors or client.chatter.decode(errors="replace")))
+        clients_own = self._way.diagnose(host, errors)
+        self._settle_jump_host(host, logged_in=not clients_own)
+        problem = clients_own or self._diagnose(errors, client.process.returncode)
+        quote = _quoted(errors or client.chatter.decode(errors="replace"))
+        self.ask_scheduler(lambda ending: self._on_failure(host, (ending or problem) + quote))
 
     def _retry(self, host: str, attempt: int) -> None:
         self._queue.append((host, attempt))

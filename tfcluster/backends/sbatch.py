@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import yaml
@@ -27,6 +27,11 @@ _REPLACED_BY = {
     "--cpus-per-task": r"-c|--cpus-per",
     "--gpus-per-task": _GPUS,
     "--gpus-per-node": _GPUS,
+}
+# An option outranks its own variable, but Slurm would add these to it, or refuse the pair.
+_RIVAL_VARIABLES = {
+    r"SBATCH_(GPUS(_PER_\w+)?=|(GRES|TRES_PER_TASK)=.*gpu)": _GPUS,
+    r"SBATCH_CPUS_PER_GPU=": _REPLACED_BY["--cpus-per-task"],
 }
 
 
@@ -55,6 +60,21 @@ def implied_options(spec: Spec, sbatch_args: Sequence[str]) -> list[str]:
         for option, value in _needs(_for_slurm(spec)).items()
         if value and not any(re.match(_REPLACED_BY[option], each) for each in given)
     ]
+
+
+def environment_for(options: Sequence[str], inherited: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out sbatch's variables that ask for the same as `options`, in another way."""
+    given = [" ".join(each) for each in _options(options)]
+    rivals = [
+        variables
+        for variables, kind in _RIVAL_VARIABLES.items()
+        if any(re.match(kind, each) for each in given)
+    ]
+    return {
+        name: value
+        for name, value in inherited.items()
+        if not any(re.match(variables, f"{name}={value}") for variables in rivals)
+    }
 
 
 def notices(spec: Spec) -> list[str]:

@@ -3,8 +3,10 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 
 from tfcluster.backends.allocation import Allocation
+from tfcluster.backends.client import Queries
 from tfcluster.backends.remote import BOOT
 from tfcluster.errors import SpecError
 from tfcluster.spec import Spec
@@ -18,7 +20,6 @@ _NOT_FOR_AGENTS = re.compile(
     r"|LABELIO|STD(IN|OUT|ERR)MODE|INPUT|OUTPUT|ERROR)"
 )
 _TAKES_STDIO = re.compile(r"-[lioe]|--(label|pty|input|output|error)(=|$)")
-_LONGEST_QUESTION = 10.0
 _REQUIRED = (
     "--nodes=1",
     "--ntasks=1",
@@ -38,13 +39,14 @@ class Srun:
                 "a node. Remove it. Each task's output is in the run's logs."
             )
         self._allocation = Allocation.current(spec.timeouts.start)
-        # No heartbeat goes out while a busy controller is asked.
-        self._end_patience = min(_LONGEST_QUESTION, spec.timeouts.heartbeat / 2)
         self.placement = self._allocation.place(spec)
         self.python = os.path.expanduser(spec.slurm.python or sys.executable)
         self.environ = {
             name: value for name, value in os.environ.items() if not _NOT_FOR_AGENTS.fullmatch(name)
         }
+
+    def prepare(self, host: str, queries: Queries, then: Callable[[str], None]) -> None:
+        then("")
 
     def command(self, host: str, *args: str) -> list[str]:
         options = [*self._defaults(host), *self._args, *_REQUIRED, f"--nodelist={host}"]
@@ -53,8 +55,6 @@ class Srun:
     def diagnose(self, host: str, output: str) -> str | None:
         if "execve()" in output:
             return None
-        if ending := self.interruption():
-            return ending
         if re.search(r'Unable to create step|Try "srun --help"|srun: (fatal|error: Inv)', output):
             return "srun could not start a step there. Check slurm.srun against what the job has."
         return None
@@ -63,8 +63,8 @@ class Srun:
         """srun waits for a busy controller by itself."""
         return False
 
-    def interruption(self) -> str | None:
-        return self._allocation.ending(self._end_patience)
+    def ask_scheduler(self, queries: Queries, then: Callable[[str | None], None]) -> None:
+        self._allocation.ask_ending(queries, then)
 
     def _defaults(self, host: str) -> list[str]:
         # After `sbatch --export=NONE` a task would not even have a PATH.

@@ -5,7 +5,9 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Callable
 
+from tfcluster.backends.client import Queries
 from tfcluster.backends.remote import BOOT
 from tfcluster.errors import SpecError
 from tfcluster.spec import Spec, place_tasks
@@ -18,6 +20,8 @@ _REQUIRED = (
     "PermitLocalCommand=no",
     "ControlMaster=no",  # an open master is used, but a new one would outlive the run
 )
+# The same, against what -n, -f, -N and -s do. Clients before 8.7 refuse these keywords.
+_REQUIRED_IF_KNOWN = {"StdinNull": "no", "ForkAfterAuthentication": "no", "SessionType": "default"}
 _LONGEST_CONNECT = 30
 _FLAGS = "-[46AaCfGgKkMNnqsTtVvXxYy]*"  # those that take no value may share one dash
 # Behind a proxy ssh knows no address. One that works, but cannot go on, adds "open failed".
@@ -42,11 +46,17 @@ _FAILURES = {
     ),
     r"usage: ssh|command-line( line \d+)?:|[Bb]ad configuration option|Can't open user config"
     r"|Bad port": "ssh refused its options. Check ssh.args and your ssh config.",
-    r"Connection refused|timed out|No route to host|Network is unreachable|channel \d+: open failed"
-    r"|kex_exchange_identification|Connection (closed|reset) by": (
+    r"Connection refused|timed out|No route to host|Network is unreachable"
+    r"|channel \d+: open failed": (
         "It is unreachable. Check that it is up and runs sshd, until `{ssh}` works."
     ),
 }
+# No more can be known, since the client does not show the reason that sshd gives.
+_TURNED_AWAY = (
+    "The connection was closed before the login. sshd does that when it is busy (MaxStartups), and "
+    "for up to 10 minutes after failed logins from the same address (PerSourcePenalties). Wait, "
+    "and check that `{ssh}` works."
+)
 
 
 class OpenSsh:
@@ -64,7 +74,10 @@ class OpenSsh:
                 f"ssh.args has {option}, but ssh's input and output are how tfcluster talks to a "
                 "host. Remove it."
             )
-        connect = max(1, min(_LONGEST_CONNECT, int(spec.timeouts.start / 2)))
+        self._required: dict[str, list[str]] = {}
+        self._connect_timeout = connect = max(
+            1, min(_LONGEST_CONNECT, int(spec.timeouts.start / 2))
+        )
         # Keep-alives end a client whose launcher was killed while the network was down.
         alive = math.ceil(spec.timeouts.heartbeat / 2)
         self._defaults = [f"ConnectTimeout={connect}", f"ServerAliveInterval={alive}"]
@@ -73,6 +86,21 @@ class OpenSsh:
             # Those in a config are for one login by hand, and would collide with it.
             self._defaults.append("ClearAllForwardings=yes")
 
+    def prepare(self, host: str, queries: Queries, then: Callable[[str], None]) -> None:
+        """`ssh -G` prints the value of each keyword that the client knows, and does not log in."""
+
+        def read(output: str) -> None:
+            config = dict(re.findall(r"(?m)^(\w+) (.*)$", output))
+            self._required[host] = [
+                f"{key}={value}"
+                for key, value in _REQUIRED_IF_KNOWN.items()
+                if key.lower() in config
+            ]
+            then(config.get("proxyjump", "").partition(",")[0] or config.get("proxycommand", ""))
+
+        argv = self.command(host)
+        queries.ask([argv[0], "-G", *argv[1:]], self._connect_timeout, read)
+
     def command(self, host: str, *args: str) -> list[str]:
         home = "~/" if self.python.startswith("~/") else ""
         python = home + shlex.quote(self.python.removeprefix(home))
@@ -80,7 +108,7 @@ class OpenSsh:
             python = f"./{python}"
         return [
             "ssh",
-            *(f"-o{option}" for option in _REQUIRED),
+            *(f"-o{option}" for option in (*_REQUIRED, *self._required.get(host, ()))),
             *self._args,
             *(f"-o{option}" for option in self._defaults),
             *("-T", "--", host, f"exec {python} -c {shlex.join([BOOT, *args])}"),
@@ -89,15 +117,16 @@ class OpenSsh:
     def diagnose(self, host: str, output: str) -> str | None:
         by_hand = shlex.join(["ssh", *self._args, host])
         found = (text for pattern, text in _FAILURES.items() if re.search(pattern, output))
-        problem = next((text.replace("{ssh}", by_hand) for text in found), None)
+        problem = next(found, _TURNED_AWAY if re.search(_DROPPED, output) else "")
+        problem = problem.replace("{ssh}", by_hand)
         if problem and _PROXY_ENDED in output and "open failed" not in output:
             return f"Its jump host or proxy failed. {problem}"
-        return problem
+        return problem or None
 
     def is_busy(self, output: str) -> bool:
         """sshd drops logins at random once ten are under way, as on a jump host for many hosts."""
         rest, drops = re.subn(_DROPPED, "", output)
         return drops > 0 and not any(re.search(pattern, rest) for pattern in _FAILURES)
 
-    def interruption(self) -> str | None:
-        return None
+    def ask_scheduler(self, queries: Queries, then: Callable[[str | None], None]) -> None:
+        then(None)

@@ -1,6 +1,7 @@
 """`tfcluster submit`."""
 
 import os
+import re
 import shlex
 import subprocess
 
@@ -8,6 +9,8 @@ import click
 
 from tfcluster.cli import completion, options
 from tfcluster.errors import LaunchError
+
+_OPTION = re.compile(r"SBATCH_|SLURM_(CLUSTERS|HINT)$")  # variables that sbatch reads as options
 
 
 class _EndsInOptions(options.EndsInCommand):
@@ -26,7 +29,7 @@ def submit(context: click.Context, path: str, overrides: tuple[str, ...]) -> int
         tfcluster submit cluster.yaml -- --nodes=2 --cpus-per-task=8 --time=1:00:00
     With --wait after --, it waits, and its exit status is the run's.
     """
-    from tfcluster.backends.sbatch import batch_script, implied_options, notices
+    from tfcluster.backends.sbatch import batch_script, environment_for, implied_options, notices
     from tfcluster.spec import load_spec
 
     spec, given = load_spec(path, overrides=overrides), options.trailing(context)
@@ -36,9 +39,12 @@ def submit(context: click.Context, path: str, overrides: tuple[str, ...]) -> int
     # Said first, since a refusal by sbatch makes sense only beside what was asked for.
     asked = [*implied_options(spec, given), *spec.slurm.sbatch, *given]
     click.echo(f"tfcluster: Asking Slurm for {shlex.join(asked)}", err=True)
+    env = environment_for(asked, os.environ)
+    if variables := [f"{name}={env[name]}" for name in sorted(env) if _OPTION.match(name)]:
+        click.echo(f"tfcluster: Where those do not say, {shlex.join(variables)} applies.", err=True)
     try:
-        # The options go on the command line too, where they outrank SBATCH_* variables.
-        status = subprocess.run(["sbatch", *given], input=os.fsencode(script)).returncode
+        # The options go on the command line too, since variables outrank #SBATCH lines.
+        status = subprocess.run(["sbatch", *asked], input=os.fsencode(script), env=env).returncode
     except OSError as error:
         raise LaunchError(
             f"sbatch could not be run: {error.strerror}. Submit from a login node of the Slurm "

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from tfcluster.backends.allocation import wait_out_grace_time
 from tfcluster.backends.local import AgentPool
 from tfcluster.launcher import events as e
 from tfcluster.launcher.console import Console
@@ -51,6 +53,8 @@ def run_in_foreground(
         if tstp is not None:
             _suspend_on(tstp, run)
         code = narrate_and_execute(run, folder)
+    if spec.backend == "slurm" and code == 128 + signal.SIGTERM:
+        wait_out_grace_time(lambda text: print(f"tfcluster: {text}", file=sys.stderr, flush=True))
     return code or int(bool(tracer and tracer.failed))
 
 

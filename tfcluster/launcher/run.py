@@ -2,8 +2,10 @@
 
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from tfcluster.backends.choice import agents_for
 from tfcluster.backends.local import AgentPool
@@ -75,6 +77,7 @@ class Run:
         self._in_copies = spec.backend == "ssh" and spec.ssh.copy and not spec.ssh.workdir
         self._warned: set[str] = set()
         self._holders: set[str] = set()
+        self._backlog: deque[e.Event] = deque()
         self._alarm: Timer | None = None
         self._line_timer: Timer | None = None
         self._refusal: TFClusterError | None = None
@@ -113,12 +116,32 @@ class Run:
             if isinstance(event, m.Interrupted) and event.number == signal.SIGINT:
                 self.loop.stop()  # rather than wait for files
             return
-        news = _is_trouble(event) and not self.supervisor.outcome
-        if news and (why := self._agents.interruption()):
+        if _is_from_user(event):
+            self._handle(event)
+            if self.supervisor.outcome:
+                self._on_schedulers_word(len(self._backlog), None)
+        elif self._backlog:
+            self._backlog.append(event)
+        elif _is_trouble(event) and not self.supervisor.outcome:
+            self._backlog.append(event)
+            self._ask_scheduler()
+        else:
+            self._handle(event)
+
+    def _ask_scheduler(self) -> None:
+        """Its signals would pass for failures, so events wait in their order until it answers."""
+        self._agents.ask_scheduler(partial(self._on_schedulers_word, len(self._backlog)))
+
+    def _on_schedulers_word(self, asked_about: int, why: str | None) -> None:
+        if why and not self.supervisor.outcome:
             self.console.say(why)
             self._handle(m.Interrupted(signal.SIGTERM))
-        if not self._finished:
-            self._handle(event)
+        while self._backlog and not self._finished:
+            if asked_about <= 0 and _is_trouble(self._backlog[0]) and not self.supervisor.outcome:
+                self._ask_scheduler()  # the answer may be older than this event
+                return
+            asked_about -= 1
+            self._handle(self._backlog.popleft())
 
     def _handle(self, event: e.Event) -> None:
         if isinstance(event, (m.Interrupted, e.Close)):  # a stop waits for no suspended host
@@ -304,6 +327,12 @@ class Run:
 
         if self.console.holds_lines and not self._line_timer:
             self._line_timer = self.loop.later(PATIENCE / 4, look)
+
+
+def _is_from_user(event: e.Event) -> bool:
+    if isinstance(event, m.Interrupted):
+        return event.number == signal.SIGINT and not event.host
+    return isinstance(event, (e.Close, e.Kill, e.CallRaised, e.CallSent))
 
 
 def _is_trouble(event: e.Event) -> bool:
