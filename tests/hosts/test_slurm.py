@@ -36,9 +36,12 @@ class Job:
         until(lambda: self.screen.count("| up") == 2, explain=lambda: self.screen)
 
     def start_again(self):
-        """Slurm holds a requeued job back for two minutes."""
-        eventually(lambda: self._slurm.job(self.number)["JobState"] == "PENDING")
-        self._slurm.ask("scontrol", "update", f"JobId={self.number}", "StartTime=now")
+        """Slurm holds a requeued job back for two minutes.
+
+        It needs some delay, since a node refuses a job in the second in which it ended there.
+        """
+        eventually(lambda: self._slurm.job(self.number)["Reason"] == "BeginTime")
+        self._slurm.ask("scontrol", "update", f"JobId={self.number}", "StartTime=now+2")
 
     def finish(self, state, status):
         """Checks Slurm's state and the run's status, and that nothing is left."""

@@ -140,6 +140,28 @@ def test_a_suspension_does_not_count_against_a_timeout(run_spec, tmp_path):
     run.finish()
 
 
+def test_a_barrier_does_not_time_out_under_ctrl_z(run_spec, script, tmp_path):
+    command = script("""
+        import tfcluster
+
+        barrier = tfcluster.current_task().barrier("both")
+        barrier.wait()
+        print("up")
+        while me == "worker:1" and not os.path.exists("done"):
+            time.sleep(0.01)
+        barrier.wait(timeout=3)
+    """)
+    run = run_spec({"worker": {"replicas": 2, "command": command}}, prefix=AS_A_JOB)
+    run.expect(r"\| up", 2)
+    launcher = launcher_of(run)
+    launcher.send_signal(signal.SIGTSTP)
+    until(lambda: is_paused(launcher))
+    (tmp_path / "done").touch()
+    time.sleep(3)  # the suspension itself
+    launcher.resume()
+    run.finish()
+
+
 def test_a_stop_does_not_wait_for_a_suspended_host(run_spec, script):
     timeouts = {"heartbeat": 1, "sync": 1}
     run = run_spec({"worker": {"command": script(LISTENER)}}, timeouts=timeouts)

@@ -111,6 +111,7 @@ def _suspend_on(tstp: int, run: Run) -> None:
 
     def stop_tasks() -> None:
         run.loop.on_readable(tstp, None)
+        run.hold(True, "the shell")  # the agents go on, and keep the deadlines of barriers
         tasks = [task.name for task in run.supervisor.roster]
         run.fleet.ask(Signal(tasks, "SIGSTOP"), partial(stop_self, tasks))
 
@@ -119,6 +120,7 @@ def _suspend_on(tstp: int, run: Run) -> None:
         with tstp_allowed():  # it stops here, unless a CONT has come or no shell could send one
             pass
         run.fleet.send(Signal(tasks, "SIGCONT"))
+        run.hold(False, "the shell")
         run.loop.on_readable(tstp, stop_tasks)
 
     run.loop.on_readable(tstp, stop_tasks)

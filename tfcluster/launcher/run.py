@@ -34,7 +34,6 @@ _OPEN_PORTS = (
     "This cluster's TensorFlow ports have no authentication: whoever can reach its hosts can run "
     "code as you. Keep them on a network that you trust (see docs/security.md)."
 )
-_DEBUGGER = ""  # as a holder of the clock, beside the names of hosts
 
 
 class Run:
@@ -145,7 +144,7 @@ class Run:
 
     def _handle(self, event: e.Event) -> None:
         if isinstance(event, (m.Interrupted, e.Close)):  # a stop waits for no suspended host
-            for host in self._holders - {_DEBUGGER}:
+            for host in self._holders & self.fleet.channels.keys():
                 self._on_suspension(host, False)
         before = self.supervisor.deadline
         for decision in self.supervisor.handle(event, self.clock()):
@@ -162,10 +161,10 @@ class Run:
             if seconds <= 0 or not self.clock.held:
                 self._alarm = self.loop.later(seconds, lambda: self.dispatch(e.Tick()))
 
-    def hold(self, held: bool, holder: str = _DEBUGGER) -> None:
+    def hold(self, held: bool, holder: str = "the debugger") -> None:
         """Stops or restarts the clock of every deadline in the cluster, but for the heartbeat.
 
-        It stands while the debugger holds it, or any host that is suspended.
+        It stands while any holder wants that. A suspended host holds it under its own name.
         """
         (self._holders.add if held else self._holders.discard)(holder)
         held = bool(self._holders)
