@@ -151,7 +151,9 @@ def test_a_barrier_does_not_time_out_under_ctrl_z(run_spec, script, tmp_path):
             time.sleep(0.01)
         barrier.wait(timeout=3)
     """)
-    run = run_spec({"worker": {"replicas": 2, "command": command}}, prefix=AS_A_JOB)
+    run = run_spec(
+        {"worker": {"replicas": 2, "command": command, "preload": True}}, prefix=AS_A_JOB
+    )
     run.expect(r"\| up", 2)
     launcher = launcher_of(run)
     launcher.send_signal(signal.SIGTSTP)
