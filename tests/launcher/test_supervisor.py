@@ -2,14 +2,17 @@
 
 import random
 import signal
+from collections import defaultdict
 
 import pytest
 
 from tfcluster.launcher import events as e
 from tfcluster.launcher.supervisor import Supervisor
 from tfcluster.names import STATE_TASK
+from tfcluster.peers import Peers
 from tfcluster.protocol import messages as m
 from tfcluster.spec import place_tasks, spec_from_dict
+from tfcluster.sync.barrier import timeout_error
 
 COMMAND = {"command": "true"}
 NOTICED = "Traceback (most recent call last):\nUnavailableError: Socket closed\n"
@@ -18,7 +21,8 @@ NOTICED = "Traceback (most recent call last):\nUnavailableError: Socket closed\n
 class Replay:
     def __init__(self, jobs, **settings):
         spec = spec_from_dict({"jobs": jobs, **settings})
-        self.supervisor = Supervisor(spec, log_path=str, last_output=lambda task: "")
+        self.output = defaultdict(str)
+        self.supervisor = Supervisor(spec, log_path=str, last_output=self.output.__getitem__)
         self.placement = place_tasks(spec)
         if spec.backend != "local":
             self.supervisor.roster.place(self.placement)
@@ -187,7 +191,7 @@ def test_any_order_of_events_ends_once_with_nothing_running(seed):
             uncleared.remove(task)
             run.send(m.Cleared(task))
         elif 0.5 < roll < 0.54 and task in running:
-            run.send(m.Raised(task, 1, dice.choice([NOTICED, "ValueError"])))
+            run.send(m.Raised(task, 1, dice.choice([NOTICED, "ValueError", timeout_on("chief:0")])))
         elif 0.54 < roll < 0.58:
             run.send(e.Kill(task, restart=dice.random() < 0.7))
         elif 0.58 < roll < 0.59:
@@ -320,3 +324,100 @@ def test_stopping_does_not_wait_for_a_host_that_is_lost_meanwhile():
     run.exit("ps:0", -15)
     assert run.of(e.Finish) == [(0, e.Finish())]
     assert run.supervisor.outcome.status == "interrupted"
+
+
+def timeout_on(absent):
+    error = timeout_error("b", 1, [absent], Peers())
+    return f"Traceback (most recent call last):\ntfcluster.errors.BarrierTimeout: {error}\n"
+
+
+def stalled(job=None, **settings):
+    """worker:2 has given up waiting for worker:1."""
+    run = Replay({"worker": {**COMMAND, "replicas": 3, **(job or {})}}, **settings).come_up()
+    run.send(m.Raised("worker:2", 1, timeout_on("worker:1")))
+    run.exit("worker:2", 1)
+    return run
+
+
+def answer(run, waits=None):
+    run.send(e.Inspected(run.of(e.Inspect)[-1][1].number, {"worker:1": "here"}, waits or {}))
+
+
+def test_a_timeout_blames_the_absent_task_which_is_looked_at_before_it_is_stopped():
+    run = stalled()
+    run.wait(2)
+    assert not run.signals
+    answer(run)
+    outcome = run.supervisor.outcome
+    assert (outcome.status, outcome.exit_code, outcome.cause) == ("failed", 1, "worker:1")
+    assert outcome.stacks == {"worker:1": "here"}
+
+
+@pytest.mark.parametrize("known_from", ["its wait", "its own timeout"])
+def test_the_blame_goes_on_to_whom_the_absent_task_waited_for(known_from):
+    run = stalled()
+    if known_from == "its own timeout":
+        run.send(m.Raised("worker:1", 1, timeout_on("worker:0")))
+    answer(run, {"worker:1": ["worker:0"]} if known_from == "its wait" else {})
+    assert run.supervisor.outcome.stall.chain == ["worker:0", "worker:1", "worker:2"]
+
+
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        lambda run: None,
+        lambda run: run.exit("worker:0", 5),
+        lambda run: (run.exit("worker:0", 0), run.exit("worker:1", 0)),
+        lambda run: run.send(m.Interrupted(signal.SIGTERM)),
+        lambda run: run.send(e.Close()),
+    ],
+    ids=["nothing", "a failure", "the work gets done", "an interrupt", "a close"],
+)
+def test_what_happens_while_the_agents_do_not_answer_changes_neither_blame_nor_code(meanwhile):
+    run = stalled()
+    meanwhile(run)
+    run.wait(100)
+    outcome = run.supervisor.outcome
+    assert (outcome.status, outcome.exit_code, outcome.cause) == ("failed", 1, "worker:1")
+    assert len(run.of(e.Finish)) == 1
+
+
+@pytest.mark.parametrize("where", ["job", "cluster"])
+def test_a_restart_after_a_timeout_names_the_absent_task_first(where):
+    run = stalled({"restarts": 1}) if where == "job" else stalled(restarts=1)
+    run.wait(5)
+    assert run.said.startswith("worker:1 kept worker:2 waiting, so worker:2 raised BarrierTimeout")
+    assert f". Restarting {'worker:2' if where == 'job' else 'the cluster'} (" in run.said
+
+
+@pytest.mark.parametrize(("code", "cause"), [(1, "worker:0"), (3, "worker:1")])
+def test_a_timeout_is_also_read_from_the_log_unless_the_task_went_on(code, cause):
+    run = Replay({"worker": {**COMMAND, "replicas": 2}}).come_up()
+    run.output["worker:1"] = timeout_on("worker:0")
+    run.exit("worker:1", code)
+    run.wait(5)
+    assert run.supervisor.outcome.cause == cause
+
+
+def test_a_timeout_on_a_visitor_stays_with_the_task_that_waited():
+    run = Replay({"worker": COMMAND}).come_up()
+    run.send(m.Raised("worker:0", 1, timeout_on("tfcluster_client_1:0")))
+    assert run.supervisor.outcome.cause == "worker:0"
+
+
+def test_a_run_timeout_blames_the_task_that_the_others_wait_for():
+    run = Replay({"worker": {**COMMAND, "replicas": 2}}, timeouts={"run": 10}).come_up()
+    run.wait(10)
+    answer(run, {"worker:0": ["worker:1"]})
+    outcome = run.supervisor.outcome
+    assert (outcome.exit_code, outcome.cause) == (124, "worker:1")
+    assert "not done. worker:1 kept worker:0 waiting. " in outcome.headline
+
+
+@pytest.mark.parametrize("seconds", [0, 6], ids=["during the inspection", "after it"])
+def test_a_host_takes_the_blame_for_a_timeout_on_its_task(seconds):
+    run = on_hosts()
+    run.send(m.Raised("worker:0", 1, timeout_on("worker:1")))
+    run.wait(seconds)
+    run.lose("c")
+    assert run.supervisor.outcome.headline.startswith("Lost the host c, with worker:1")

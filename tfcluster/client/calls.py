@@ -12,9 +12,12 @@ from typing import Any
 
 from tfcluster.errors import TaskFailed, TFClusterError
 from tfcluster.launcher import events as e
-from tfcluster.launcher.diagnosis import hints_for_text
+from tfcluster.launcher.blame import find_stall
+from tfcluster.launcher.diagnosis import awaited_in_traceback, hints_for_text
+from tfcluster.launcher.inspections import INSPECTION_TIMEOUT
+from tfcluster.launcher.inspector import inspect
 from tfcluster.launcher.records import exception_line
-from tfcluster.launcher.report import describe_failure
+from tfcluster.launcher.report import describe_absent, describe_failure
 from tfcluster.launcher.run import Run
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.pieces import unpack
@@ -35,6 +38,17 @@ class PendingCall:
     abandoned: bool = False
 
 
+@dataclass
+class _Timeout:
+    """A call that gave up waiting for other tasks, while they are being looked at."""
+
+    task: str
+    awaited: list[str]
+    reason: str
+    details: str
+    errors: "queue.SimpleQueue[TaskFailed]" = field(default_factory=queue.SimpleQueue)
+
+
 class Calls:
     """Used in the run's thread. Futures complete in another, since they run the user's code."""
 
@@ -47,6 +61,7 @@ class Calls:
         self._deliveries: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._deliver, name="tfcluster-calls", daemon=True)
         self._thread.start()
+        self._timeouts: list[_Timeout] = []
         run.on_result = self._on_result
         run.observers.append(self._on_event)
 
@@ -80,6 +95,7 @@ class Calls:
                     self._fail(call, TaskFailed("The call was given up.", task=call.task))
 
     def finish(self, error: TFClusterError) -> None:
+        self._blame(e.Inspected(0, {}))
         for calls in self._pending.values():
             while calls:
                 self._fail(calls.popleft(), error)
@@ -114,8 +130,39 @@ class Calls:
         if not call.abandoned:
             self._run.dispatch(e.CallRaised(call.task, reason, has_next_call=bool(calls)))
         hints = "".join(f"\nHint: {hint}" for hint in hints_for_text(result.error))
-        text = f"{call.task} {reason}\n\nIn {call.function}:\n{result.error.rstrip()}{hints}"
-        self._fail(call, TaskFailed(text, task=call.task))
+        details = f"In {call.function}:\n{result.error.rstrip()}{hints}"
+        if not call.abandoned and (awaited := awaited_in_traceback(result.error)):
+            self._on_timeout(call, _Timeout(call.task, awaited, reason, details))
+        else:
+            self._fail(call, TaskFailed(f"{call.task} {reason}\n\n{details}", task=call.task))
+
+    def _on_timeout(self, call: PendingCall, timeout: _Timeout) -> None:
+        """Later results wait behind this one, or a mere consequence would be raised first."""
+        self.told |= self._run.supervisor.outcome is not None
+        self._deliveries.put(lambda: call.future.set_exception(timeout.errors.get()))
+        self._timeouts.append(timeout)
+        if len(self._timeouts) > 1:
+            return  # one look at the tasks serves all who gave up together
+
+        def blame(found: e.Inspected) -> None:
+            if self._timeouts and self._timeouts[0] is timeout:  # else it is for an earlier one
+                self._blame(found)
+
+        run = self._run
+        running = [task.name for task in run.supervisor.roster if task.now.running]
+        inspect(e.Inspect(0, running, with_waits=True), run.ask, run.barriers.rounds.waits, blame)
+        run.loop.later(INSPECTION_TIMEOUT, partial(blame, e.Inspected(0, {})))
+
+    def _blame(self, found: e.Inspected) -> None:
+        roster, timeouts, self._timeouts = self._run.supervisor.roster, self._timeouts, []
+        waits = found.waits | {timeout.task: timeout.awaited for timeout in timeouts}
+        for timeout in timeouts:
+            cause, text = timeout.task, f"{timeout.task} {timeout.reason}"
+            if stall := find_stall(timeout.task, waits, roster, self._run.logs.tail):
+                absent = describe_absent(stall, found.stacks, roster)
+                cause = stall.cause
+                text = "\n".join([f"{stall}, so {text}", *absent, f"Hint: {stall.advice}"])
+            timeout.errors.put(TaskFailed(f"{text}\n\n{timeout.details}", task=cause))
 
     def _on_event(self, event: e.Event | e.Conclude) -> None:
         match event:

@@ -3,6 +3,7 @@
 import re
 
 from tfcluster.launcher.records import Attempt, last_exception
+from tfcluster.launcher.stalls import awaited_in_error
 
 _PEER_ERRORS = "UnavailableError|AbortedError|PSUnavailableError|PeerLost|BarrierBroken"
 # Only TensorFlow's words: a task's own connection, say for a download, can be reset as well.
@@ -61,11 +62,19 @@ def is_consequence_traceback(traceback: str) -> bool:
     return kind.startswith("tensorflow.") and bool(_NOTICED.search(message))
 
 
-def timed_out_on(life: Attempt, tasks: list[str]) -> bool:
-    """Whether the task failed of waiting for one of these."""
-    kind, message = last_exception(life.traceback)
-    named = set(re.findall(r"\w+:\d+", message))
-    return kind.endswith(("BarrierTimeout", "ClusterTimeout")) and not named.isdisjoint(tasks)
+def awaited_at_failure(life: Attempt, last_output: str) -> list[str]:
+    """The tasks that it waited for in vain, if that is what it failed of."""
+    if life.traceback:
+        return awaited_in_traceback(life.traceback)
+    if life.code != 1:  # not how an exception ends Python, so any timeout in the log was handled
+        return []
+    last_lines = "\n".join(last_output.splitlines()[-_LINES_TO_READ:])
+    return awaited_in_error(last_lines.rpartition("Traceback (")[2])
+
+
+def awaited_in_traceback(traceback: str) -> list[str]:
+    """Whatever the error's type, since TensorFlow wraps one that is raised inside a graph."""
+    return awaited_in_error(last_exception(traceback)[1])
 
 
 def hints_for_text(text: str) -> list[str]:

@@ -1,8 +1,9 @@
 """The supervisor's events and decisions, besides the messages from and to an agent."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tfcluster.launcher.records import Outcome
+from tfcluster.launcher.stalls import Waits
 from tfcluster.protocol.messages import Message
 
 
@@ -47,6 +48,7 @@ class CallSent:
 class Inspected:
     number: int
     stacks: dict[str, str]
+    waits: Waits = field(default_factory=dict)
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Inspect:
     number: int
     tasks: list[str]
     idle_only: bool = False
+    with_waits: bool = False
 
 
 @dataclass

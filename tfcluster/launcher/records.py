@@ -5,6 +5,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tfcluster.launcher.stalls import Stall
 from tfcluster.peers import PeerState
 from tfcluster.spec.model import RestartOn
 
@@ -92,6 +93,8 @@ class Outcome:
     headline: str = ""
     """What happened, unless it is the failure of `cause`."""
     stacks: dict[str, str] = field(default_factory=dict)
+    stall: Stall | None = None
+    """Whom `cause` kept waiting, if that is its fault."""
 
     @property
     def is_bad(self) -> bool:

@@ -4,11 +4,13 @@ import textwrap
 from collections.abc import Iterator
 
 from tfcluster.launcher import diagnosis
+from tfcluster.launcher.blame import describe_fault
 from tfcluster.launcher.lines import readable_lines
 from tfcluster.launcher.logs import Logs
 from tfcluster.launcher.records import Outcome, TaskRecord
 from tfcluster.launcher.roster import Roster
 from tfcluster.launcher.stacks import format_stacks
+from tfcluster.launcher.stalls import Stall
 from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of, list_tasks
 
 _LOG_LINES = 15
@@ -32,6 +34,8 @@ def describe_ending(
 def describe_outcome(outcome: Outcome, roster: Roster, logs: Logs) -> str:
     """The first line stands on its own."""
     if outcome.status == "failed" and outcome.cause and not outcome.headline:
+        if outcome.stall:
+            return _describe_stall(outcome.stall, outcome.stacks, roster, logs)
         return describe_failure(roster[outcome.cause], roster, logs)
     lines = [outcome.headline or "Succeeded."]
     if outcome.stacks:
@@ -57,11 +61,45 @@ def describe_failure(task: TaskRecord, roster: Roster, logs: Logs) -> str:
     ):
         hints.append(f"It lost a peer, and {list_tasks(early)} had already exited with code 0.")
     lines += [f"Hint: {hint}" for hint in hints]
+    return "\n".join([*lines, *_describe_place(task, logs)])
+
+
+def describe_absent(stall: Stall, stacks: dict[str, str], roster: Roster) -> Iterator[str]:
+    """Where the tasks were that others waited for, the one at fault first."""
+    absent = [stall.cause, *stall.others, *stall.chain[1:-1]]
+    ended = [
+        task
+        for task in map(roster.__getitem__, absent)
+        if task.now.traceback or not (task.now.running or task.now.ended_by == "launcher")
+    ]
+    names = {task.name for task in ended}
+    if seen := {name: stacks[name] for name in absent if name in stacks and name not in names}:
+        yield format_stacks(seen)
+    for task in map(roster.__getitem__, seen):
+        if task.peer.gone and task.peer.alive:  # so its stack no longer shows where it was
+            yield f"{task.name} {task.peer.reason}"
+    for task in ended[:_MOST_CONSEQUENCES]:
+        yield f"{task.name} {task.now.fate}"
+        if task.name == stall.cause and task.now.traceback:
+            yield _indented(readable_lines(task.now.traceback))
+
+
+def _describe_stall(stall: Stall, stacks: dict[str, str], roster: Roster, logs: Logs) -> str:
+    waiter = roster[stall.waiter]
+    lines = [describe_fault(waiter, stall), *describe_absent(stall, stacks, roster)]
+    if log := _last_lines(readable_lines(logs.tail(stall.cause)), []):
+        lines += [f"Last lines of {stall.cause}:", _indented(log)]
+    error = readable_lines(waiter.now.traceback)
+    error = error or _last_lines(readable_lines(logs.tail(waiter.name)), [])
+    lines += [f"Error in {waiter.name}:", _indented(error), f"Hint: {stall.advice}"]
+    return "\n".join([*lines, *_describe_place(roster[stall.cause], logs)])
+
+
+def _describe_place(task: TaskRecord, logs: Logs) -> Iterator[str]:
     if task.host:
-        lines.append(f"Host: {task.host}")
+        yield f"Host: {task.host}"
     if logs.path(task.name):
-        lines.append(f"Log: {logs.path(task.name)}")
-    return "\n".join(lines)
+        yield f"Log: {logs.path(task.name)}"
 
 
 def _describe_memory(roster: Roster) -> Iterator[str]:
@@ -83,7 +121,7 @@ def _describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterato
         (task for task in others if task.now.failed_at is not None),
         key=lambda task: task.now.failed_at or 0,
     )
-    noticed = [t for t in failed if cause and diagnosis.is_consequence(t.now, logs.tail(t.name))]
+    noticed = [task for task in failed if cause and _missed_a_peer(task, logs.tail(task.name))]
     rest = [task for task in failed if task not in noticed]
     for title, tasks in [("Consequences:", noticed), ("Also failed:", rest)]:
         if tasks:
@@ -98,6 +136,11 @@ def _describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterato
     ]
     if stopped:
         yield f"Had to be stopped: {', '.join(stopped)}"
+
+
+def _missed_a_peer(task: TaskRecord, output: str) -> bool:
+    timed_out = bool(diagnosis.awaited_at_failure(task.now, output))
+    return timed_out or diagnosis.is_consequence(task.now, output)
 
 
 def _last_lines(log: list[str], traceback: list[str]) -> list[str]:

@@ -6,8 +6,10 @@ from functools import partial
 
 from tfcluster.launcher import events as e
 from tfcluster.launcher.alarms import Alarms
+from tfcluster.launcher.blame import describe_fault, find_stall
 from tfcluster.launcher.deadlines import Deadlines
-from tfcluster.launcher.diagnosis import is_consequence, timed_out_on
+from tfcluster.launcher.diagnosis import is_consequence
+from tfcluster.launcher.inspections import Inspections
 from tfcluster.launcher.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.roster import Roster
 from tfcluster.launcher.shutdown import Shutdown
@@ -44,7 +46,19 @@ class Supervisor:
         self._decide = self._decisions.append
         self._alarms = Alarms()
         self.roster = Roster(spec, log_path, self._decide)
-        self._deadlines = Deadlines(spec, self.roster, self._alarms, self._decide, self._end)
+        self._inspections = Inspections(self._alarms, self._decide)
+        self._find_stall = partial(find_stall, roster=self.roster, last_output=last_output)
+        self._deadlines = Deadlines(
+            spec,
+            self.roster,
+            self._alarms,
+            self._inspections,
+            self._find_stall,
+            self._decide,
+            self._end,
+        )
+        self._blaming: int | None = None
+        """The inspection that is to show whose fault a timeout is. The attempt has failed."""
         self._shutdown: Shutdown | None = None
         self._cluster_restarts = 0
         self.restarting = False
@@ -103,7 +117,7 @@ class Supervisor:
             case e.CallSent():
                 self.roster.came_back(self.roster[event.task])
             case e.Inspected() if not self.outcome:
-                self._deadlines.on_stacks(event.number, event.stacks)
+                self._inspections.on_answer(event)
             case m.Interrupted():
                 self._on_interrupt(event.number, event.host)
             case e.Close():
@@ -116,7 +130,7 @@ class Supervisor:
 
     @property
     def _live(self) -> bool:
-        return not self.outcome and not self.restarting
+        return not self.outcome and not self.restarting and self._blaming is None
 
     def _start_all(self) -> None:
         self._shutdown, self.restarting = None, False
@@ -170,7 +184,7 @@ class Supervisor:
         elif self._live and self.work_is_done:
             self._conclude(Outcome("succeeded", 0))
             self._alarms.set("pause", self._spec.timeouts.linger, self._stop)
-        if self._live or self._shutdown:
+        if self._live or self._shutdown or self._blaming is not None:
             return
         if self.outcome and self.outcome.status == "succeeded":
             if not self.roster.any(lambda task: task.now.running and not task.resident):
@@ -194,7 +208,9 @@ class Supervisor:
     def _restart(self, task: TaskRecord) -> None:
         left = self.roster.spend_restart(task)
         count = f" ({left} more left)" if left < _ENDLESS else ""
-        self._decide(e.Say(f"{task.name} {task.now.fate}. Restarting it{count}."))
+        stall = self._find_stall(task.name, {})
+        whom = task.name if stall else "it"
+        self._decide(e.Say(f"{describe_fault(task, stall)}. Restarting {whom}{count}."))
         kill = partial(self._kill_if_stuck, task, task.starts)
         self._alarms.set(f"exit {task.name}", _EXIT_PATIENCE, kill)
 
@@ -216,16 +232,35 @@ class Supervisor:
         )
         self._fail(next(absent, witness))
 
-    def _fail(self, cause: TaskRecord) -> None:
+    def _fail(self, task: TaskRecord) -> None:
+        if not self._find_stall(task.name, {}):
+            self._end_attempt(task, e.Inspected(0, {}))
+            return
+        # Before anything is stopped, while the absent task is still where it was.
+        self._alarms.clear(keep="run")
+        running = [other.name for other in self.roster if other.now.running and other is not task]
+        end = partial(self._end_attempt, task)
+        self._blaming = self._inspections.ask(running, end, with_waits=True)
+
+    def _blame_at_once(self) -> None:
+        """A timeout that came first stays the reason, whatever else now ends the run."""
+        if self._blaming is not None:
+            self._inspections.give_up(self._blaming)
+
+    def _end_attempt(self, failed: TaskRecord, found: e.Inspected) -> None:
+        self._blaming = None
+        stall = self._find_stall(failed.name, found.waits)
         if self._cluster_restarts < self._spec.restarts:
             self._cluster_restarts += 1
             self.restarting = True
             self._alarms.clear(keep="run")
             count = f"{self._cluster_restarts} of {self._spec.restarts}"
-            self._decide(e.Say(f"{cause.name} {cause.now.fate}. Restarting the cluster ({count})."))
+            fault = describe_fault(failed, stall)
+            self._decide(e.Say(f"{fault}. Restarting the cluster ({count})."))
         else:
-            self._conclude(Outcome("failed", cause.now.exit_code or 1, cause.name))
-        self._stop_after(cause, self._alarms.now + _EXIT_PATIENCE)
+            cause, code = stall.cause if stall else failed.name, failed.now.exit_code or 1
+            self._conclude(Outcome("failed", code, cause, stacks=found.stacks, stall=stall))
+        self._stop_after(failed, self._alarms.now + _EXIT_PATIENCE)
         self._check_success()
 
     def _stop_after(self, cause: TaskRecord, latest: float) -> None:
@@ -245,15 +280,14 @@ class Supervisor:
         if on_a_host and self._can_spare(tasks):
             self._decide(e.Say(f"Warning: {tasks[0].host}, whose tasks are done, was lost."))
             return
+        self._blame_at_once()
         for task in tasks:
             self.roster.lose(task)
         if on_a_host:
             along = f", with {list_tasks(own)}" if own else ""
             reason = f"Lost the host {tasks[0].host}{along}. {reason}"
         outcome = Outcome("failed", 1, own[0] if on_a_host and own else None, reason)
-        blamed = self.outcome and not self.outcome.headline and self.outcome.cause
-        witness = self.roster[blamed] if blamed and own else None
-        if witness and (self._only_noticed(witness) or timed_out_on(witness.now, own)):
+        if own and self._has_only_missed(own):
             self.outcome = outcome  # a peer missed the host before its heartbeats did
         elif self.outcome:
             self._decide(e.Say(reason))
@@ -264,6 +298,15 @@ class Supervisor:
             self._conclude(outcome)
             self._alarms.set("pause", _NEWS_TIME, self._stop)
             self._check_success()
+
+    def _has_only_missed(self, lost: list[str]) -> bool:
+        """Whether the failure that ended the run may be no more than the absence of these tasks."""
+        outcome = self.outcome
+        if not outcome or outcome.headline or not outcome.cause:
+            return False
+        if stall := outcome.stall:
+            return not {*stall.chain[:-1], *stall.others}.isdisjoint(lost)
+        return self._only_noticed(self.roster[outcome.cause])
 
     def _can_spare(self, tasks: list[TaskRecord]) -> bool:
         may_start_again = self._until_closed or self._spec.restarts
@@ -291,6 +334,7 @@ class Supervisor:
             self._stop().kill_all()
 
     def _end(self, outcome: Outcome) -> None:
+        self._blame_at_once()
         resting = self.restarting and not self.outcome and all(t.now.cleared for t in self.roster)
         self._conclude(outcome)
         if resting:
@@ -315,7 +359,8 @@ class Supervisor:
         keeper = task.now if (task := self.roster.get(KEEPER_TASK)) else None
         unsaved = keeper and keeper.ready and (keeper.code or keeper.lost_with)
         if unsaved and self.outcome and not self.outcome.exit_code:
-            self.outcome = Outcome("failed", 1, KEEPER_TASK)  # the result of the work is not saved
+            stall = self._find_stall(KEEPER_TASK, {})  # the result of the work is not saved
+            self.outcome = Outcome("failed", 1, stall.cause if stall else KEEPER_TASK, stall=stall)
         if self.outcome:
             self._decide(e.Finish())
         else:

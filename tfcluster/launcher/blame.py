@@ -1,0 +1,46 @@
+"""Puts the blame for a timeout on the task that was absent, from what the roster knows."""
+
+from collections.abc import Callable
+
+from tfcluster.launcher.diagnosis import (
+    awaited_at_failure,
+    is_consequence,
+    is_consequence_traceback,
+)
+from tfcluster.launcher.records import TaskRecord
+from tfcluster.launcher.roster import Roster
+from tfcluster.launcher.stalls import Stall, Waits, awaited_in_error, follow_waits
+
+
+def find_stall(
+    waiter: str, waits: Waits, roster: Roster, last_output: Callable[[str], str]
+) -> Stall | None:
+    """Follows `waits`, and the timeouts that tasks have failed of."""
+
+    def awaited_by(name: str) -> list[str]:
+        awaited = waits.get(name) or _awaited_at_end(roster[name], last_output)
+        return [task for task in awaited if task in roster]  # a visitor is no task of the run
+
+    def only_noticed(name: str) -> bool:
+        if roster[name].now.failed_at is not None:
+            return is_consequence(roster[name].now, last_output(name))
+        return is_consequence_traceback(_error_of_last_call(roster[name]))
+
+    return follow_waits(waiter, awaited_by, only_noticed)
+
+
+def describe_fault(failed: TaskRecord, stall: Stall | None) -> str:
+    """In one line, which begins with the task at fault."""
+    what = f"{failed.name} {failed.now.fate}"
+    return f"{stall}, so {what}".rstrip(".") if stall else what
+
+
+def _awaited_at_end(task: TaskRecord, last_output: Callable[[str], str]) -> list[str]:
+    if task.now.failed_at is not None:
+        return awaited_at_failure(task.now, last_output(task.name))
+    return awaited_in_error(_error_of_last_call(task))
+
+
+def _error_of_last_call(task: TaskRecord) -> str:
+    """Empty unless its function raised, and it has been sent no other."""
+    return task.peer.reason.removeprefix("raised ") if task.peer.gone and task.peer.alive else ""
