@@ -22,10 +22,9 @@ from typing import Any
 
 import tensorflow as tf
 
-VERSIONS = (2, 16), (2, 22)
-"""The first and the last TensorFlow whose objects are known to lie as below."""
+from tfcluster.sync import builds
 
-_SWITCH = "NO_TFCLUSTER_RECLAIM"  # for a build of one's own, whose objects may lie otherwise
+_SWITCH = "NO_TFCLUSTER_RECLAIM"  # to rule this out as the cause of a crash
 _PERIOD = 2.0
 _WORD = 8
 _LIST = "_ZN10tensorflow15LocalRendezvous16aborted_rendezs_E"
@@ -47,9 +46,8 @@ def keep_reclaiming() -> bool:
 
 @cache
 def _start(pid: int) -> bool:
-    version = tuple(int(part) for part in tf.__version__.split(".")[:2])
-    if not VERSIONS[0] <= version <= VERSIONS[1] or ctypes.sizeof(ctypes.c_void_p) != _WORD:
-        return False
+    if builds.identify(Path(tf.sysconfig.get_lib())) not in builds.TESTED:
+        return False  # its objects may be laid out otherwise, and a wrong guess corrupts memory
     try:
         aborted = _Aborted()
     except (OSError, AttributeError, ValueError):
@@ -66,7 +64,7 @@ def _start(pid: int) -> bool:
 
 class _Aborted:
     def __init__(self) -> None:
-        path = os.path.join(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")
+        path = os.path.join(tf.sysconfig.get_lib(), builds.LIBRARY)
         library = ctypes.PyDLL(path, os.RTLD_NOLOAD)
         vector, mutex = (ctypes.c_void_p.in_dll(library, name) for name in (_LIST, _MUTEX))
         lock, unlock = _mutex_methods(library)
