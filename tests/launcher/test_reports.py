@@ -1,6 +1,8 @@
 import os
 import re
 import signal
+import sys
+import venv
 from importlib.metadata import version
 
 import pytest
@@ -84,7 +86,7 @@ def test_a_killed_ps_is_blamed_and_not_the_chief_that_noticed(run_spec, script):
     run.server_of("ps:0").kill()
     report = last_report(run.finish(137))
     assert "Root cause: ps:0 was killed by SIGKILL" in report
-    assert "Hint: If nobody killed it, the system probably ran out of memory" in report
+    assert not run.summary["tasks"]["ps:0"]["out_of_memory"]
     assert run.summary["cause"] == "ps:0"
 
 
@@ -136,6 +138,24 @@ def test_a_tensorflow_that_cannot_be_imported_fails_its_task(run_spec, tmp_path)
     report = last_report(run_spec({"ps": 2}, env={"PYTHONPATH": "."}).finish(1))
     assert "Root cause: ps:0" in report
     assert "ImportError: libfoo.so is missing" in report
+
+
+@pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "CONDA_PREFIX", "PATH", None])
+def test_a_failed_import_names_both_pythons_if_another_is_active(
+    run_spec, script, tmp_path, variable
+):
+    # As in any virtual environment, its interpreter is a link to the same file as ours.
+    venv.create(tmp_path / "other", symlinks=True)
+    environ = {"VIRTUAL_ENV": "", "CONDA_PREFIX": "", "PATH": os.path.dirname(sys.executable)}
+    if variable:
+        environ[variable] = str(tmp_path / "other" / ("bin" if variable == "PATH" else ""))
+    run = run_spec({"worker": {"command": script("import only_over_there")}}, environ=environ)
+    hint = (
+        f"Hint: worker:0 ran {sys.executable}, the Python that tfcluster is installed in, but by "
+        f"{variable} the active one is {tmp_path}/other/bin/python. Install"
+    )
+    report = last_report(run.finish(1))
+    assert hint in report if variable else "Hint" not in report
 
 
 def failure_of(factory, tmp_path, error, jobs, **settings):

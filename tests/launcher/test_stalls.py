@@ -114,6 +114,11 @@ def at_a_gather(task, meet):
     task.gather("late", 1, timeout=0.2) if task.index != 1 else dawdle()
 
 
+def at_a_barrier_on_the_server(task, meet):
+    meet()
+    task.barrier("late", via="server").wait(timeout=0.5) if task.index != 1 else dawdle()
+
+
 def at_a_lock(task, meet):
     if task.index == 1:
         with task.lock("held"):
@@ -144,7 +149,14 @@ def behind_a_lock_holder_that_waits(task, meet):
 
 
 @pytest.mark.parametrize(
-    "wait", [at_a_gather, at_a_lock, at_a_variable, behind_a_lock_holder_that_waits]
+    "wait",
+    [
+        at_a_gather,
+        at_a_barrier_on_the_server,
+        at_a_lock,
+        at_a_variable,
+        behind_a_lock_holder_that_waits,
+    ],
 )
 def test_a_function_that_times_out_fails_with_the_absent_task_and_its_stack(cluster, wait):
     with pytest.raises(tfcluster.TaskFailed) as caught:

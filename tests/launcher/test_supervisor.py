@@ -421,3 +421,23 @@ def test_a_host_takes_the_blame_for_a_timeout_on_its_task(seconds):
     run.wait(seconds)
     run.lose("c")
     assert run.supervisor.outcome.headline.startswith("Lost the host c, with worker:1")
+
+
+PEER_GONE = {
+    "worker:1": "E0 x.cc:2] The following tasks are unhealthy (stopped sending heartbeats):\n"
+    "/job:worker/replica:0/task:1\nThe tasks have crashed. Check the task logs\n",
+    "worker:2": "E0 x.cc:2] UNAVAILABLE: Task /job:worker/replica:0/task:2 heartbeat timeout.\n",
+    "worker:0": "E0 x.cc:2] UNAVAILABLE: Failed to send RPC to coordination service. Either\n",
+}
+
+
+@pytest.mark.parametrize("peer", PEER_GONE)
+@pytest.mark.parametrize("code", [0, -9, None], ids=["done", "killed", "cut off"])
+def test_a_peer_that_tensorflow_calls_crashed_is_cleared_only_if_it_exited_with_0(peer, code):
+    run = Replay({"worker": {**COMMAND, "replicas": 5, "restarts": 1}}).come_up()
+    if code is not None:
+        run.exit(peer, code)
+    for task in ("worker:3", "worker:4"):
+        run.output[task] = PEER_GONE[peer]
+        run.exit(task, 0)
+    assert run.said.count(f"took {peer} for crashed, but that was a normal exit") == (code == 0)

@@ -72,10 +72,10 @@ class ForkServer:
         if self._unreaped:
             self._report(self._unreaped)
         for task in self.waiting:
-            self.withdraw(task)
             note = b"tfcluster: the process that imports TensorFlow for this task has ended.\n"
             self._report(Output(task, self._banner + note))
             self._report(Exited(task, code or 1))
+            self.withdraw(task)
         self._channel.close()
         self._socket.close()
         self._loop.on_readable(self._output, None)

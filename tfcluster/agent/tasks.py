@@ -3,22 +3,38 @@
 import os
 import signal
 import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import psutil
 
 from tfcluster.agent.environment import PACKAGE, early_variables, with_probe
 from tfcluster.agent.forks import ForkServer
+from tfcluster.agent.interpreters import other_active_python
+from tfcluster.agent.oom_watch import OomWatch
 from tfcluster.agent.spawn import spawn
 from tfcluster.agent.tree import NOBODY, Tree
 from tfcluster.protocol.loop import Loop, Timer
-from tfcluster.protocol.messages import Cleared, Exited, Fork, Message, Output, Plan, Start, Started
+from tfcluster.protocol.messages import (
+    Cleared,
+    Exited,
+    Fork,
+    Message,
+    OtherPython,
+    Output,
+    Plan,
+    Start,
+    Started,
+)
+from tfcluster.system.leftovers import folder_for, remove_leftovers
 from tfcluster.system.processes import kill_all, peak_memory, send_signal
 
 # With these a fork server could not find tfcluster or its probe, or would never end.
 _UNFORKABLE_OPTIONS = set("IEPSi")
 _MOST_IDLE_FORK_SERVERS = 4
+_REMOVAL_TIME = 0.5  # at a stretch, or heartbeats would stop. The rest goes when the agent ends.
 _FRESH_RESIDENT = str(PACKAGE / "task" / "boot" / "resident.py")
 
 
@@ -38,6 +54,8 @@ class Tasks:
         self._uncleared: set[str] = set()
         self._last_signal: dict[str, int] = {}
         self._next_check: Timer | None = None
+        self._oom = OomWatch(loop, self._not_killed_by_us)
+        self._token = ""
 
     def start(
         self, plan: Plan, start: Start, env: dict[str, str], workdir: str, output: int
@@ -46,6 +64,11 @@ class Tasks:
         task = start.task
         self.running[task] = None
         self._last_signal.pop(task, None)
+        self._oom.begin(task)
+        self._token = env["TFCLUSTER_AGENT"].rpartition("-")[2]  # its socket is named after it
+        env = {**env, "TFCLUSTER_LEFTOVERS": folder_for(self._token)}
+        if (start.argv or ["python"])[0] == "python" and (other := other_active_python(env)):
+            self._report(OtherPython(task, sys.executable, *other))
         options = list(start.preload["options"]) if start.preload else []
         try:
             # TensorFlow has not been seen to use a GPU after a fork, though CUDA itself can.
@@ -109,6 +132,8 @@ class Tasks:
         for server in list(self._fork_servers.values())[:-_MOST_IDLE_FORK_SERVERS]:
             server.process.kill()
         self._check_cleared()
+        if not self.running:
+            remove_leftovers(self._token, seconds=_REMOVAL_TIME)
 
     def strays(self, residents: set[str]) -> dict[psutil.Process, str]:
         """The processes that outlived their command, or that a function left running."""
@@ -134,6 +159,12 @@ class Tasks:
         self._fork_servers[key] = server  # the most recently used is last
         return server
 
+    def _not_killed_by_us(self) -> set[int]:
+        spared = (task for task in self.running if self._last_signal.get(task) != signal.SIGKILL)
+        pids = {self.running[task] for task in spared}
+        # A fork server's death kills its tasks, and so must not pass for the death of one of them.
+        return {*filter(None, pids), *(s.process.pid for s in self._fork_servers.values())}
+
     def _on_reaped(self, pid: int, code: int, peak: int) -> None:
         if pid in self._children:
             task, child = self._children.pop(pid)
@@ -143,8 +174,8 @@ class Tasks:
         for key, server in list(self._fork_servers.items()):
             if server.process.pid == pid:
                 server.process.returncode = code
-                del self._fork_servers[key]
                 server.ended(code)
+                del self._fork_servers[key]
                 return
         for task in [task for task, main in self.running.items() if main == pid]:
             self._on_event(Output(task, b"tfcluster: this task died with its fork server.\n"))
@@ -159,7 +190,10 @@ class Tasks:
         elif isinstance(event, Exited):
             if event.task not in self.running:
                 return  # a dying fork server reported it, and then we adopted it
-            del self.running[event.task]
+            self._oom.look()
+            pid = self.running.pop(event.task) or self.importer_of(event.task)
+            killed = pid if event.code == -signal.SIGKILL else None
+            event = replace(event, oom=self._oom.end(event.task, killed))
             self._uncleared.add(event.task)
             self._check_soon()
         self._report(event)
@@ -173,8 +207,10 @@ class Tasks:
         if not self._uncleared:
             return
         found = self.processes()
+        if ended := {task for task in self._uncleared if not found[task]}:
+            remove_leftovers(self._token, ended, _REMOVAL_TIME)
         for task in sorted(self._uncleared):
-            if not found[task]:
+            if task in ended:
                 self._uncleared.remove(task)
                 self._tree.forget(task)
                 self._report(Cleared(task))

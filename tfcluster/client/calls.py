@@ -129,7 +129,8 @@ class Calls:
         reason = f"raised {exception_line(result.error)}"
         if not call.abandoned:
             self._run.dispatch(e.CallRaised(call.task, reason, has_next_call=bool(calls)))
-        hints = "".join(f"\nHint: {hint}" for hint in hints_for_text(result.error))
+        other_python = self._run.supervisor.roster[call.task].now.other_python
+        hints = "".join(f"\nHint: {hint}" for hint in hints_for_text(result.error, other_python))
         details = f"In {call.function}:\n{result.error.rstrip()}{hints}"
         if not call.abandoned and (awaited := awaited_in_traceback(result.error)):
             self._on_timeout(call, _Timeout(call.task, awaited, reason, details))

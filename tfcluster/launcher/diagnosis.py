@@ -1,9 +1,12 @@
 """Reads failures: which only noticed another, and which have a known cure."""
 
 import re
+import shlex
 
 from tfcluster.launcher.records import Attempt, last_exception
 from tfcluster.launcher.stalls import awaited_in_error
+from tfcluster.names import task_name
+from tfcluster.protocol.messages import OtherPython
 
 _PEER_ERRORS = "UnavailableError|AbortedError|PSUnavailableError|PeerLost|BarrierBroken"
 # Only TensorFlow's words: a task's own connection, say for a download, can be reset as well.
@@ -16,6 +19,35 @@ _LINES_TO_READ = 25
 PS_UNDER_MIRRORED = (
     "MultiWorkerMirroredStrategy waits for every task in TF_CONFIG, and a ps never joins it. "
     "Remove the ps job from the spec."
+)
+
+FALSE_CRASH = (
+    "TensorFlow in {task} took {peers} for crashed, but that was a normal exit with code 0. "
+    "MultiWorkerMirroredStrategy says so of any worker that ends well before another. It does no "
+    "harm unless a collective op follows. To avoid it, let the workers meet at a barrier last."
+)
+# The coordination service's words for a peer that has gone, to the end of that entry in the log.
+_PEER_GONE = re.compile(
+    r"(?:stopped sending heartbeats|Task \S+ heartbeat timeout"
+    r"|Failed to send (?:heartbeat|RPC to coordination service))"
+    r".*(?:\n(?:/job:|Additional GRPC).*)*"
+)
+
+_MORE_MEMORY = (
+    "Give the job more memory, as with Slurm's --mem or a container's limit, run fewer tasks on "
+    "this host, or use smaller batches."
+)
+_SIGKILL_HINTS = {
+    "victim": _MORE_MEMORY,
+    "none": (
+        "The kernel has killed nothing for lack of memory, so the signal came from a user, a "
+        "scheduler, a daemon such as systemd-oomd, or the death of the task's parent."
+    ),
+    "": "If nobody killed it, the system may have run out of memory: see `dmesg`.",
+}
+_OOM_NEARBY = (
+    "While it ran, the kernel killed a process for lack of memory, maybe one that it depended on. "
+    f"`dmesg` says which. {_MORE_MEMORY}"
 )
 
 _HINTS = {
@@ -77,18 +109,40 @@ def awaited_in_traceback(traceback: str) -> list[str]:
     return awaited_in_error(last_exception(traceback)[1])
 
 
-def hints_for_text(text: str) -> list[str]:
+def said_to_have_crashed(output: str, leader: str) -> list[str]:
+    """The tasks that TensorFlow's log calls crashed or dead."""
+    if "Failed to send" not in output and "heartbeat" not in output:  # quicker than the search
+        return []
+    text = "\n".join(_PEER_GONE.findall(output))
+    named = {task_name(job, int(i)) for job, i in re.findall(r"/job:(\w+)\S*?/task:(\d+)", text)}
+    if "Failed to send" in text:  # to the leader, which older releases do not name
+        named.add(leader)
+    return sorted(named)
+
+
+def hints_for_text(text: str, other_python: OtherPython | None) -> list[str]:
+    if other_python and re.search(r"(?m)^(ModuleNotFound|Import)Error: |: No module named ", text):
+        return [_describe_pythons(other_python)]
     return [hint for pattern, hint in _HINTS.items() if re.search(pattern, text)]
+
+
+def _describe_pythons(pythons: OtherPython) -> str:
+    own, active = shlex.quote(pythons.own), shlex.quote(pythons.active)
+    return (
+        f"{pythons.task} ran {own}, the Python that tfcluster is installed in, but by "
+        f"{pythons.variable} the active one is {active}. Install the module with `{own} -m pip "
+        f"install`, or install tfcluster in the active one and run `{active} -m tfcluster`."
+    )
 
 
 def hints_for_failure(life: Attempt, last_output: str) -> list[str]:
     if life.forced and not life.traceback:
         return ["It needed longer to finish than timeouts.stop allows. Raise that."]
     if life.signal_name == "SIGKILL" and not life.ended_by and not life.traceback:
-        return ["If nobody killed it, the system probably ran out of memory: see `dmesg`."]
-    return hints_for_text(
-        life.traceback or "\n".join(last_output.splitlines()[-4 * _LINES_TO_READ :])
-    )
+        return [_SIGKILL_HINTS.get(life.oom, _OOM_NEARBY)]
+    text = life.traceback or "\n".join(last_output.splitlines()[-4 * _LINES_TO_READ :])
+    nearby = [_OOM_NEARBY] if life.oom == "nearby" and not life.ended_by else []
+    return hints_for_text(text, life.other_python) + nearby
 
 
 def waits_in_mirrored_strategy(stacks: str) -> bool:

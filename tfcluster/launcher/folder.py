@@ -58,6 +58,7 @@ class RunFolder:
                 task.name: {
                     "exit_code": task.now.exit_code,
                     "signal": task.now.signal_name,
+                    "out_of_memory": task.now.oom == "victim",
                     "restarts": task.restarts,
                     "stopped": task.now.ended_by == "launcher",
                     "host": task.host or LOCAL_HOST,

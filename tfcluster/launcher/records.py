@@ -7,6 +7,7 @@ from typing import Literal
 
 from tfcluster.launcher.stalls import Stall
 from tfcluster.peers import PeerState
+from tfcluster.protocol.messages import OomEvidence, OtherPython
 from tfcluster.spec.model import RestartOn
 
 Status = Literal["succeeded", "failed", "timed_out", "interrupted"]
@@ -32,6 +33,8 @@ class Attempt:
     restart_due: bool = False
     lost_with: str = ""
     """The host or agent that went while it ran, so that its end is not known."""
+    oom: OomEvidence = ""
+    other_python: OtherPython | None = None
 
     @property
     def exit_code(self) -> int | None:
@@ -51,6 +54,8 @@ class Attempt:
             return f"raised {exception_line(self.traceback)}"
         if self.lost_with:
             return f"was lost with {self.lost_with}"
+        if self.oom == "victim":
+            return "was killed by the kernel for lack of memory"
         if self.signal_name:
             return f"was killed by {self.signal_name}"
         return f"exited with code {self.code}"

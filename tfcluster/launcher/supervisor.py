@@ -8,7 +8,7 @@ from tfcluster.launcher import events as e
 from tfcluster.launcher.alarms import Alarms
 from tfcluster.launcher.blame import describe_fault, find_stall
 from tfcluster.launcher.deadlines import Deadlines
-from tfcluster.launcher.diagnosis import is_consequence
+from tfcluster.launcher.diagnosis import FALSE_CRASH, is_consequence, said_to_have_crashed
 from tfcluster.launcher.inspections import Inspections
 from tfcluster.launcher.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.roster import Roster
@@ -62,7 +62,7 @@ class Supervisor:
         self._shutdown: Shutdown | None = None
         self._cluster_restarts = 0
         self.restarting = False
-        self._interrupted = False
+        self._interrupted = self._explained = False
 
     @property
     def deadline(self) -> float | None:
@@ -101,7 +101,10 @@ class Supervisor:
             case m.Exited():
                 task = self.roster[event.task]
                 task.peak_memory = max(task.peak_memory, event.peak_memory or 0)
+                task.now.oom = event.oom
                 self._on_exited(task, event.code)
+            case m.OtherPython():
+                self.roster[event.task].now.other_python = event
             case m.Cleared():
                 self._on_cleared(self.roster[event.task])
             case m.NeedState() if not self._shutdown:
@@ -152,6 +155,7 @@ class Supervisor:
         life = task.now
         life.running, life.code = False, code
         self.roster.left(task, life.fate, alive=False)
+        self._explain_false_crash(task)
         if life.ended_by is None and (code != 0 or task.resident):
             self._on_failure(task)
         elif task.must_stay and self._live and not life.ended_by and self.roster.may_restart(task):
@@ -159,6 +163,14 @@ class Supervisor:
         if life.restart_due:
             self._decide(m.Signal([task.name], "SIGKILL"))  # its children may hold the port
         self._check_success()
+
+    def _explain_false_crash(self, task: TaskRecord) -> None:
+        leader = "chief:0" if "chief:0" in self.roster else "worker:0"
+        peers = said_to_have_crashed(self._last_output(task.name), leader)
+        peers = [peer for peer in peers if peer != task.name and peer in self.roster]
+        if peers and not self._explained and all(self.roster[peer].done for peer in peers):
+            self._explained = True
+            self._decide(e.Say(FALSE_CRASH.format(task=task.name, peers=list_tasks(peers))))
 
     def _on_cleared(self, task: TaskRecord) -> None:
         task.now.cleared = True

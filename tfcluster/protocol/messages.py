@@ -4,9 +4,12 @@ A field holds what JSON can, except a last one named `data`, which travels as ra
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 Addresses = dict[str, list[str]]
+OomEvidence = Literal["victim", "nearby", "none", ""]
+"""Whom the kernel killed for lack of memory while a task ran: the task, some process of its control
+group (of its host, if it has none), or nothing on its host. Empty if that is not known."""
 
 
 @dataclass
@@ -259,6 +262,17 @@ class Exited(Message):
     task: str
     code: int
     peak_memory: int | None = None
+    oom: OomEvidence = ""
+
+
+@dataclass
+class OtherPython(Message):
+    """The task runs the interpreter `own`, though by `variable` the active one is another."""
+
+    task: str
+    own: str
+    active: str
+    variable: str
 
 
 @dataclass

@@ -31,6 +31,9 @@ _breaks: set[None] = set()  # whichever thread takes the one item shows the prom
 
 def install() -> None:
     with contextlib.suppress(Exception):
+        if "_tfcluster_temporary_files" not in sys.modules:  # as it is in a fork server's child
+            _load("temporary_files").install()
+    with contextlib.suppress(Exception):
         task = os.environ["TFCLUSTER_TASK"]
         connection = send(["Hello", task, os.getpid(), "probe"])
         # SIGURG is ignored by default, so it cannot harm a process that has lost this handler.
@@ -169,10 +172,15 @@ def _on_breakpoint(*args: object, **kwargs: object) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _debugger() -> Any:
-    path = os.path.join(os.path.dirname(__file__), "debugger.py")
-    spec = importlib.util.spec_from_file_location("_tfcluster_debugger", path)
+    return _load("debugger")
+
+
+def _load(name: str) -> Any:
+    """A file beside this one."""
+    path = os.path.join(os.path.dirname(__file__), f"{name}.py")
+    spec = importlib.util.spec_from_file_location(f"_tfcluster_{name}", path)
     assert spec is not None
     assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
