@@ -61,7 +61,7 @@ def cluster():
     cluster.close()
 
 
-@pytest.mark.skipif(BUILD not in builds.TESTED, reason="this build is not in sync/builds.py")
+@pytest.mark.skipif(BUILD not in builds.TESTED, reason=f"sync/builds.py does not list {BUILD!r}")
 def test_what_tensorflow_keeps_of_finished_steps_is_freed(cluster):
     def measure(task, address):
         from tfcluster.sync import reclaiming

@@ -3,11 +3,10 @@
 A version does not say how C++ objects are laid out, since a vendor's or a nightly build can carry
 the same one. So a build is known by its core library's hash, which pip recorded as it installed it.
 
-`python -m tfcluster.sync.builds` prints the line that adds the installed build to the table.
+On a build that is not listed, tests/sync/test_reclaiming.py skips and prints the hash to add.
 """
 
 import re
-import sys
 from pathlib import Path
 
 LIBRARY = "libtensorflow_framework.so.2"
@@ -42,11 +41,3 @@ def identify(package: Path) -> str | None:
         return None
     hashes = {digest for digest, recorded_size in entries if int(recorded_size) == size}
     return hashes.pop() if len(hashes) == 1 else None
-
-
-if __name__ == "__main__":
-    import tensorflow as tf
-
-    if not (build := identify(Path(tf.sysconfig.get_lib()))):
-        sys.exit(f"No wheel's RECORD lists this {LIBRARY}. Install TensorFlow from a wheel.")
-    print(f'    "{build}",  # {tf.__version__}, Python {sys.version_info[0]}.{sys.version_info[1]}')
