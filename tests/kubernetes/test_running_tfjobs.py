@@ -59,6 +59,37 @@ def test_the_backoff_limit_ends_a_job_that_keeps_failing(run):
     assert run(job).finish(3).summary["tasks"]["chief:0"]["restarts"] == 1
 
 
+def test_the_evaluator_finishes_after_the_chief_and_the_ps_is_not_waited_for(program, tmp_path):
+    job = tfjob(
+        {"runPolicy": {"cleanPodPolicy": "None"}},
+        Chief=("true", {}),
+        PS=("exec sleep 1000", {}),
+        Evaluator=("until [ -e go ]; do sleep 0.05; done; echo final score", {}),
+    )
+    (tmp_path / "job.yaml").write_text(job)
+    run = program(*TFCLUSTER, "run", "job.yaml", "--set", "jobs.ps.linger=0")
+    run.expect("Waiting up to 600 s more for evaluator:0")
+    (tmp_path / "go").touch()
+    assert run.finish().lines_of("evaluator:0") == ["final score"]
+    assert [task for task, end in run.summary["tasks"].items() if end["stopped"]] == ["ps:0"]
+
+
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [
+        (["python", "-u", "train.py"], 2),
+        (["python", "-m", "trainer.task"], 1),
+        (["python", "-c", "import trainer"], 1),
+        (["sh", "-c", "./train.sh"], 127),
+    ],
+)
+def test_a_script_that_only_the_image_has_fails_once(run, command, code):
+    job = tfjob(Worker=("", {"replicas": 2, "restartPolicy": "OnFailure"}))
+    done = run(job, "--", *command).finish(code)
+    assert [task["restarts"] for task in done.summary["tasks"].values()] == [0, 0]
+    assert done.screen.count('give the command after "--"') == 1
+
+
 def test_launch_takes_a_tfjob(tmp_path):
     path = tmp_path / "job.yaml"
     path.write_text(tfjob(Master=("echo I am $me", {})))

@@ -74,6 +74,19 @@ class Replay:
         ]
 
 
+@pytest.mark.parametrize(("ends_after", "stopped_at"), [(2, 5), (60, 60), (None, 600)])
+def test_a_job_with_a_linger_of_its_own_keeps_the_cluster_up(ends_after, stopped_at):
+    jobs = {"chief": COMMAND, "worker": COMMAND, "evaluator": {**COMMAND, "linger": 600}}
+    run = Replay(jobs, wait_for=["chief"])
+    run.come_up().exit("chief:0", 0)
+    if ends_after:
+        run.wait(ends_after)
+        run.exit("evaluator:0", 0)
+    run.wait(601)
+    assert run.signals[0][:2] == (stopped_at, "SIGTERM")
+    assert run.supervisor.outcome.status == "succeeded"
+
+
 def test_stopping_is_linger_term_grace_kill_with_the_ps_last():
     run = Replay(
         {"ps": 1, "chief": COMMAND, "worker": COMMAND, "other": COMMAND}, wait_for=["chief"]

@@ -22,7 +22,7 @@ class Roster:
         spec: Spec,
         log_path: Callable[[str], str],
         decide: Callable[[Decision], None],
-        last_output: Callable[[str], str] = lambda task: "",
+        last_output: Callable[[str], str],
     ) -> None:
         self._log_path, self._decide, self._last_output = log_path, decide, last_output
         self._jobs_without_script: set[str] = set()

@@ -45,7 +45,7 @@ class Supervisor:
         self._decisions: list[e.Decision] = []
         self._decide = self._decisions.append
         self._alarms = Alarms()
-        self.roster = Roster(spec, log_path, self._decide)
+        self.roster = Roster(spec, log_path, self._decide, last_output)
         self._inspections = Inspections(self._alarms, self._decide)
         self._find_stall = partial(find_stall, roster=self.roster, last_output=last_output)
         self._deadlines = Deadlines(
@@ -63,6 +63,7 @@ class Supervisor:
         self._cluster_restarts = 0
         self.restarting = False
         self._interrupted = self._explained = False
+        self._lingered = -1.0  # the longest linger that has run out
 
     @property
     def deadline(self) -> float | None:
@@ -195,14 +196,27 @@ class Supervisor:
             self._alarms.cancel("run")
         elif self._live and self.work_is_done:
             self._conclude(Outcome("succeeded", 0))
-            self._alarms.set("pause", self._spec.timeouts.linger, self._stop)
+            for seconds in {self._spec.linger_of(task.name) for task in self.roster}:
+                self._alarms.set(f"linger {seconds}", seconds, partial(self._on_lingered, seconds))
         if self._live or self._shutdown or self._blaming is not None:
             return
         if self.outcome and self.outcome.status == "succeeded":
-            if not self.roster.any(lambda task: task.now.running and not task.resident):
+            if not self.roster.any(self._lingers):
                 self._stop()
         elif not self.roster.any(lambda task: task.now.running):
             self._stop()
+
+    def _lingers(self, task: TaskRecord) -> bool:
+        has_time = self._spec.linger_of(task.name) > self._lingered
+        return task.now.running and not task.resident and has_time
+
+    def _on_lingered(self, seconds: float) -> None:
+        self._lingered = seconds
+        self._check_success()
+        if not self._shutdown and (tasks := [t.name for t in self.roster if self._lingers(t)]):
+            most = max(map(self._spec.linger_of, tasks)) - seconds
+            text = f"The work is done. Waiting up to {most:g} s more for {list_tasks(tasks)}."
+            self._decide(e.Say(f"{text} A job's `linger` sets this time."))
 
     def _on_failure(self, task: TaskRecord) -> None:
         if task.now.failed_at is not None:

@@ -64,14 +64,11 @@ class TFJob:
             sentences.append(
                 f"Only a cluster has these variables, so export any you need: {names}."
             )
-        if absent := {name: path for name, job in running.items() if (path := _absent_script(job))}:
+        if absent := [path for job in running.values() if (path := _absent_script(job))]:
             sentences.append(
-                f"This machine has no {_listed([*absent.values()])}, so {_listed([*absent])} is "
-                'not restarted. If only the image has it, give the command after "--", as in: '
-                "-- python train.py"
+                f"This machine has no {_listed(absent)}. If only the image has it, give the "
+                'command after "--", as in: -- python train.py'
             )
-            for name in absent:  # it would fail and be restarted for ever
-                running[name].pop("restarts", None)
         return " ".join(sentences)
 
     def _read_jobs(self, roles: Field) -> dict[str, Entry]:
