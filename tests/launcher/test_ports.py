@@ -12,7 +12,8 @@ from tfcluster.agent import ports
 from tfcluster.errors import LaunchError
 
 HOLD_AND_SERVE = """
-import socket
+import os, socket
+from tfcluster.system.loopback import confine, is_exposed
 from tfcluster.agent.ports import Ports
 from tfcluster.errors import LaunchError
 
@@ -28,6 +29,11 @@ for take in (lambda: Ports().hold({"ps:0": port}), lambda: socket.socket().bind(
         take()
     except (LaunchError, OSError):
         print("refused")
+with socket.create_server(("", port)):
+    try:
+        assert confine(os.getpid(), port) and not is_exposed(port), "open, and without a warning"
+    except OSError:
+        pass
 """
 
 

@@ -7,6 +7,7 @@ no privilege.
 
 import contextlib
 import errno
+import functools
 import os
 import socket
 from collections.abc import Iterator
@@ -53,6 +54,8 @@ def confine(pid: int, port: int) -> bool:
     Returns whether it has such a listener. Raises OSError if the system refuses.
     """
     _require_linux()
+    if not _tying_after_bind_works():
+        raise OSError(errno.ENOTSUP, "it ignores that for a socket that is already bound")
     found = False
     for sock in _sockets_on(pid, port):
         if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
@@ -74,6 +77,15 @@ def refusal_warning(error: OSError) -> str:
         "host that can reach this one can run code on the TensorFlow servers. Use a firewall, or "
         "Linux 5.7 or later with ptrace allowed."
     )
+
+
+@functools.cache
+def _tying_after_bind_works() -> bool:
+    """gVisor accepts the option, but goes on using the device that the socket was bound with."""
+    with wildcard_socket() as sock:
+        sock.bind(("", 0))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        return not is_exposed(sock.getsockname()[1])
 
 
 def _require_linux() -> None:
