@@ -187,7 +187,7 @@ def test_a_preempted_job_blames_no_task_and_resumes_from_its_checkpoint(
     job.start_again()
     until(lambda: "succeeded after" in job.screen, explain=lambda: job.screen)
     assert "life 2" in job.screen
-    assert not re.search("Root cause|Restarting", job.screen)
+    assert not re.search("Root cause|Restarting|Also failed", job.screen)
 
 
 def test_a_requeue_is_an_interruption(slurm, submit, tmp_path):

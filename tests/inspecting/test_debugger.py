@@ -78,7 +78,7 @@ def test_timeouts_are_held_at_a_prompt_and_go_on_after_it(shell, script, via):
     screen = shell.finish(terminal, 1)
     assert "worker:1 | waiting" in screen
     assert "worker:1 | passed" in screen
-    assert "Root cause: worker:1 raised BarrierTimeout" in screen
+    assert "Root cause: worker:0 kept worker:1 waiting, so worker:1 raised BarrierTimeout" in screen
 
 
 def test_the_runs_own_timeout_is_held_too(shell, script):

@@ -44,7 +44,7 @@ def scratch(tmp_path):
     return tmp_path / "scratch"
 
 
-@pytest.mark.parametrize("end", ["stopped", "task"])
+@pytest.mark.parametrize("end", ["stopped", "task", "launcher", "agent", "both"])
 def test_only_temporary_files_go_with_a_task(run_spec, script, scratch, tmp_path, end):
     run = run_spec({"worker": {"command": script(MAKE_FILES)}}, environ={"TMPDIR": str(scratch)})
     run.expect("made")

@@ -190,3 +190,32 @@ def test_time_stands_still_only_while_a_tick_is_overdue(monkeypatch):
     clock.stop_ticking()
     now = 200.5
     assert clock.running_time() == 101.5
+
+
+def test_a_suspension_does_not_count_against_a_tasks_own_deadline(run_spec, script, tmp_path):
+    command = script("""
+        import tfcluster
+
+        task = tfcluster.current_task()
+        lock = task.lock("held", timeout=4)
+        if me == "worker:0":
+            with lock:
+                task.barrier("taken").wait()
+                time.sleep(0.5)  # for the other to begin its wait
+                print("up")
+                while not os.path.exists("done"):
+                    time.sleep(0.01)
+                time.sleep(0.5)
+        else:
+            task.barrier("taken").wait()
+            with lock:
+                pass
+    """)
+    run = run_spec({"worker": {"replicas": 2, "command": command, "preload": True}})
+    run.expect(r"\| up")
+    everyone = run.processes()
+    send_signal(everyone, signal.SIGSTOP)
+    (tmp_path / "done").touch()
+    time.sleep(4)  # the suspension itself
+    send_signal(everyone, signal.SIGCONT)
+    run.finish()

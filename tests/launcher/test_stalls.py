@@ -99,6 +99,28 @@ def test_the_report_shows_where_the_absent_task_was(run_spec, script):
     assert (run.summary["status"], run.summary["cause"]) == ("failed", "worker:2")
 
 
+def test_a_commands_timeout_is_followed_through_a_task_that_still_waits(
+    tf_cluster_factory, script, tmp_path
+):
+    command = script("""
+        import tfcluster
+        task = tfcluster.current_task()
+        task.barrier("ready").wait()
+        if task.index == 0:
+            time.sleep(600)
+        pair = [f"worker:{task.index - 1}", me]
+        task.barrier("pair", pair).wait(timeout=60 if task.index == 1 else 1)
+    """)
+    jobs = {"worker": {"replicas": 3, "command": command, "preload": True}}
+    text = "worker:0 kept worker:1 waiting, which kept worker:2 waiting"
+    with (
+        tf_cluster_factory(**jobs, workdir=tmp_path) as cluster,
+        pytest.raises(tfcluster.TaskFailed, match=text) as caught,
+    ):
+        cluster.wait()
+    assert (caught.value.task, caught.value.exit_code) == ("worker:0", 1)
+
+
 @pytest.fixture(scope="module")
 def cluster(tf_cluster_factory):
     with tf_cluster_factory(ps=1, worker=3, timeouts={"sync": 3}) as cluster:

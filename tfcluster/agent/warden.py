@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from tfcluster.agent.agent import Agent
 from tfcluster.agent.workdir import remove_copy
+from tfcluster.system.leftovers import remove_leftovers
 from tfcluster.system.linux import adopt_orphans
 from tfcluster.system.processes import descendants, kill_all
 from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle, outlive_warnings
@@ -51,6 +52,7 @@ def run_agent(token: str, owner: int | None) -> NoReturn:
                 pass
         with contextlib.suppress(OSError):
             remove_copy(token)
+        remove_leftovers(token)
         os._exit(code)
 
 

@@ -117,6 +117,8 @@ def _describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterato
     """What became of the other tasks."""
     cause = outcome.cause if outcome.status == "failed" else None
     others = [task for task in roster if task.name != cause]
+    if outcome.status == "interrupted":  # a scheduler's TERM can reach a task before ours does
+        others = [t for t in others if t.now.ended_by or t.now.signal_name != "SIGTERM"]
     failed = sorted(
         (task for task in others if task.now.failed_at is not None),
         key=lambda task: task.now.failed_at or 0,

@@ -18,6 +18,7 @@ from tfcluster.launcher.closing import Closing
 from tfcluster.launcher.console import Console
 from tfcluster.launcher.fleet import Answers, Fleet, Question
 from tfcluster.launcher.folder import RunFolder
+from tfcluster.launcher.inspector import inspect
 from tfcluster.launcher.lines import PATIENCE
 from tfcluster.launcher.logs import Logs
 from tfcluster.launcher.opening import Opening
@@ -199,9 +200,8 @@ class Run:
         if outcome.status == "timed_out":
             return ClusterTimeout(text)
         if outcome.status == "failed" and outcome.cause:
-            return TaskFailed(
-                text, task=outcome.cause, exit_code=roster[outcome.cause].now.exit_code
-            )
+            failed = roster[outcome.stall.waiter if outcome.stall else outcome.cause]
+            return TaskFailed(text, task=outcome.cause, exit_code=failed.now.exit_code)
         if outcome.status == "succeeded":
             text = "The cluster has been closed. Launch a new one."
         return LaunchError(text)
@@ -280,8 +280,7 @@ class Run:
                 self.logs.begin(decision.task, decision.attempt)
                 self.send(orders.start(self.spec, self.layout, decision.task, decision.attempt))
             case e.Inspect():
-                question = m.DumpStacks(decision.tasks, decision.idle_only)
-                self.ask(question, lambda got: self.dispatch(e.Inspected(decision.number, got)))
+                inspect(decision, self.ask, self.barriers.rounds.waits, self.dispatch)
             case e.Say():
                 self.console.say(decision.text)
             case e.Conclude():

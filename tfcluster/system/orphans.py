@@ -5,6 +5,7 @@ from functools import partial
 
 import psutil
 
+from tfcluster.system.leftovers import remove_leftovers
 from tfcluster.system.processes import kill_all, variable_of
 
 _EXEC_TIME = 0.05  # a process shows no environment while it starts another program
@@ -15,6 +16,7 @@ def kill_orphans(token: str) -> None:
     kill_all(partial(_marked, token))
     time.sleep(_EXEC_TIME)
     kill_all(partial(_marked, token))
+    remove_leftovers(token)
 
 
 def _marked(token: str) -> list[psutil.Process]:

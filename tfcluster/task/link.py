@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable
 
+from tfcluster.clock import TICK, stop_ticking, tick
 from tfcluster.errors import LaunchError
 from tfcluster.peers import Peers, PeerState
 from tfcluster.protocol.connection import Connection
@@ -60,7 +61,10 @@ class Link:
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self._handle(self._connection.receive())
+                tick()  # so that deadlines leave out a suspension of this process
+                if self._connection.wait(int(TICK * 1000)):
+                    self._handle(self._connection.receive())
+        stop_ticking()
         self.peers.clock.hold(False)  # nobody is left to do so
         if self._on_order:
             os._exit(1)  # with the agent gone, nobody could ever call or stop this task
