@@ -14,7 +14,8 @@ OWN_TASK_LABELS = {KEEPER_TASK: "saver", STATE_TASK: "state"}
 # How the job begins of a task's second server, through which its large tensors travel.
 RELAY_JOB = "tfcluster_relay"
 
-# How the job of a process that came by `tfcluster.connect` begins.
+# How the job of a process that came by `tfcluster.connect` begins, and the name of a task's
+# child process. Both come and go without end, and all that is told of them is that they have gone.
 VISITOR = "tfcluster_client_"
 REMEMBERED_VISITORS = 1000
 

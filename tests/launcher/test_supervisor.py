@@ -8,7 +8,7 @@ import pytest
 
 from tfcluster.launcher import events as e
 from tfcluster.launcher.supervisor import Supervisor
-from tfcluster.names import STATE_TASK
+from tfcluster.names import KEEPER_TASK, STATE_TASK
 from tfcluster.peers import Peers
 from tfcluster.protocol import messages as m
 from tfcluster.spec import place_tasks, spec_from_dict
@@ -454,3 +454,24 @@ def test_a_peer_that_tensorflow_calls_crashed_is_cleared_only_if_it_exited_with_
         run.output[task] = PEER_GONE[peer]
         run.exit(task, 0)
     assert run.said.count(f"took {peer} for crashed, but that was a normal exit") == (code == 0)
+
+
+@pytest.mark.parametrize("stop", [0, 10])
+@pytest.mark.parametrize("finishes", [True, False])
+def test_a_last_save_is_killed_only_when_it_makes_no_progress(stop, finishes):
+    settings = {"checkpoint": {"dir": "saved"}, "timeouts": {"stop": stop}}
+    run = Replay({"ps": 1, "worker": COMMAND}, **settings).come_up()
+    run.exit("worker:0", 0)
+    run.wait(1)
+    for _ in range(10):
+        run.send(m.Progress(KEEPER_TASK, 30))
+        run.wait(25)
+    assert run.signals == [(0, "SIGTERM", [KEEPER_TASK])]
+    assert run.said.count("still being saved") == 1
+    if not finishes:
+        run.wait(7)
+        assert run.signals[-1][1:] == ("SIGKILL", [KEEPER_TASK])
+        assert "makes no progress" in run.said
+    run.exit(KEEPER_TASK, 0 if finishes else -signal.SIGKILL)
+    run.exit("ps:0", 0)
+    assert run.supervisor.outcome.status == ("succeeded" if finishes else "failed")

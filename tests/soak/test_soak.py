@@ -46,6 +46,8 @@ def test_round(seed, run_spec, tmp_path, request, record_property):
         check_nothing_is_left(run, name, scratch, sshd, harm)
         check_the_updates(run, plan, harm)
         check_the_blame(run, plan, harm)
+        interrupts = run.folder / "interrupts"
+        record_property("interrupts", interrupts.stat().st_size if interrupts.exists() else 0)
         record_property("faults", f"{len(saboteur.dealt)} of {len(plan.faults)}")
     finally:  # shown if the round fails
         print(plan, *saboteur.dealt, f"exit {run.process.poll()}", run.screen[-6000:], sep="\n")

@@ -7,10 +7,12 @@ import contextlib
 import fcntl
 import itertools
 import os
+import random
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import tfcluster
@@ -34,7 +36,33 @@ def require(condition, text):
         note("violations", f"{os.environ['TFCLUSTER_TASK']}: {text}")
 
 
-def ledger_faults(table, acknowledged):
+class Interrupt(KeyboardInterrupt):
+    pass
+
+
+def is_interrupted(action):
+    """Runs the action under a timer that goes off at a random moment, if it lasts that long."""
+
+    def interrupt(*_):
+        if armed:
+            raise Interrupt
+
+    armed = True
+    signal.signal(signal.SIGALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-4, -1.3))
+        action()
+        armed = False
+    except Interrupt:
+        note("interrupts")
+        return True
+    finally:
+        armed = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return False
+
+
+def ledger_faults(table, acknowledged, dropped=()):
     """Each update sets a column of its own to 1, so the table shows what became of it."""
     if (table != table[0]).any():
         yield "an update was read half-applied"
@@ -42,6 +70,8 @@ def ledger_faults(table, acknowledged):
         yield "an update was applied twice"
     if not table[0, acknowledged].all():
         yield "an acknowledged update was lost"
+    if table[0, list(dropped)].any():
+        yield "an interrupted update landed after a later read"
 
 
 def saved_table(folder="saved"):
@@ -61,16 +91,30 @@ def ledger(task, rows):
     require(saved is None or (table.read() >= saved).all(), "the checkpoint was not restored")
     tickets, guarded = task.variable("tickets", 0), task.variable("guarded", 0)
     first = (task.index * ATTEMPTS + task.attempt) * STEPS
+
+    def rewrite_guarded():
+        """If this landed after the lock's release, a number would be given out twice."""
+        with task.lock("gate"):
+            guarded.assign(guarded.read())
+
+    def make_and_delete():
+        task.variable(f"passing/{task.index}", 0).delete()
+
     for step in itertools.count():
         last = os.path.exists("finish")
         if step < STEPS:
             update = np.zeros((rows, CELLS), "int32")
             update[:, first + step] = 1
-            table.scatter_add(np.arange(rows), update) if step % 3 else table.assign_add(update)
-            note(f"acknowledged-{account}", first + step)
-        acknowledged = notes(f"acknowledged-{account}")
-        for fault in ledger_faults(table.read(), acknowledged):
+            add = partial(table.scatter_add, np.arange(rows)) if step % 3 else table.assign_add
+            applied = not is_interrupted(partial(add, update))
+            if not applied:
+                update[:] = 2  # which would show, if it were still being sent
+                applied = table.gather([0])[0, first + step]
+            note(f"acknowledged-{account}" if applied else f"dropped-{account}", first + step)
+        known = notes(f"acknowledged-{account}"), notes(f"dropped-{account}")
+        for fault in ledger_faults(table.read(), *known):
             require(False, fault)
+        is_interrupted([table.read, rewrite_guarded, make_and_delete][step % 3])
         note(f"tickets-{account}", int(tickets.fetch_add(1)))
         if step % 4 == 0:
             with task.lock("gate"), open("gate", "w") as gate:
@@ -86,7 +130,11 @@ def ledger(task, rows):
 
 
 def meetings(task, via):
+    hopeless = task.barrier("hopeless", [task.name, "straggler"], via)
     for step in itertools.count():
+        if step % 3 == 1:
+            with contextlib.suppress(tfcluster.BarrierBroken):
+                require(is_interrupted(hopeless.wait), "a barrier passed without a member")
         said = task.gather("step", [step, task.rank, os.path.exists("finish")], via=via)
         require([s[:2] for s in said] == [[step, r] for r in range(WORKERS)], f"{step}: {said}")
         note(f"working-{task.index}")

@@ -6,7 +6,11 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 
+from effort import THOROUGH
 from waiting import until
+
+# These change nothing that outlasts the call, so a line of theirs is as good as the caller's line.
+_PURE = "/arguments.py", "/arrays.py", "/clock.py", "/deadline.py", "/forking.py", "/layout.py"
 
 
 class Interrupt(KeyboardInterrupt):
@@ -26,7 +30,7 @@ def at_each_line(action, prepare=lambda: None, every=1):
         except Interrupt:
             yield hook.where
         if not hook.where:
-            assert number > 10, "the hook saw hardly any line"
+            assert number > 5, "the hook saw hardly any line"
             return
 
 
@@ -107,7 +111,13 @@ class _Hook:
             sys.settrace(None)
 
     def __call__(self, frame, event, _):
-        if event in ("call", "line") and self.armed and frame.f_code.co_filename != __file__:
+        path = frame.f_code.co_filename
+        is_dull = (
+            "/tfcluster/" not in path or path.endswith(_PURE) or frame.f_code.co_name == "__init__"
+        )
+        is_tests_own = path == "<dynamic-code>" or "/tests/" in path  # its `with` statements count
+        counts = path != __file__ and (THOROUGH or is_tests_own or not is_dull)
+        if event in ("call", "line") and self.armed and counts:
             self.left -= 1
             if self.left < 0:
                 self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"

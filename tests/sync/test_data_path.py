@@ -1,6 +1,7 @@
 """Large variables through shared memory, and over gRPC by way of a task's own server."""
 
 import gc
+import logging
 import os
 
 import numpy as np
@@ -273,6 +274,27 @@ def test_a_ps_that_cannot_call_back_is_served_the_slow_way(start):
         return set(task.v.read())
 
     assert start(worker=1).run(outcome, scenario) == [{1}]
+
+
+def test_a_step_that_falls_back_to_the_slow_way_says_so_once(start, tmp_path):
+    def scenario(task):
+        import tensorflow as tf
+
+        from tfcluster.sync import relay
+
+        def fail(*_):
+            raise tf.errors.UnavailableError(None, None, "on purpose")
+
+        logging.getLogger("tfcluster").addHandler(logging.FileHandler(tmp_path / "log"))
+        open_ones(task)
+        assert (tmp_path / "log").read_text() == ""
+        relay._Route.step = lambda *_: fail
+        task.v.assign_add(1)
+        return set(task.v.read())
+
+    assert start(worker=1).run(scenario) == [{2}]
+    (warning,) = (tmp_path / "log").read_text().splitlines()
+    assert "to or from ps:0 the fast way (on purpose)" in warning
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])

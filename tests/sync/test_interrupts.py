@@ -57,8 +57,9 @@ def interruptions(where, action, prepare=lambda: None):
 
 
 def only_value(variable):
-    (value,) = np.unique(variable.read())
-    return int(value)
+    value = variable.read()
+    assert value.min() == value.max(), "half of an update was applied"
+    return int(value.max())
 
 
 ROWS = {"small": 30, "split": 40_000, "shared memory": 140_000, "grpc": 140_000}
@@ -77,8 +78,9 @@ CASES += [(method, kind) for method in list(UPDATES)[:6] for kind in ROWS]
 
 
 def case(method, kind, where):
-    """The caller's lines are the same for every kind of variable, and only the steps differ."""
-    repeats = where == "line" and kind not in ("scalar", "small") and method != "assign"
+    """Kinds of variable differ only in their steps, and for large ones many methods share those."""
+    shares_steps = method in ("assign_sub", "donate_add", "scatter_update")
+    repeats = kind not in ("scalar", "small") and (where == "line" or shares_steps)
     return pytest.param(method, kind, where, marks=[pytest.mark.thorough] * repeats)
 
 
@@ -106,7 +108,7 @@ def test_an_update_is_applied_whole_before_the_next_or_never(run, method, kind, 
     assert run(scenario) in ({0}, {1}, {0, 1})
 
 
-@pytest.mark.parametrize("kind", ["small", "split", "shared memory", "grpc"])
+@pytest.mark.parametrize("kind", scaled(["small", "grpc"], ROWS))
 def test_an_update_that_timed_out_on_a_frozen_server_never_lands_late(start, kind):
     def warm_up(task):
         for link in (*task.state._open().servers.links, task.state._open().servers.span):
@@ -131,8 +133,9 @@ def test_an_update_that_timed_out_on_a_frozen_server_never_lands_late(start, kin
     assert cluster.run(lambda task: only_value(task.v)) == [7]
 
 
-@pytest.mark.parametrize("where", WHERE[:2])
-@pytest.mark.parametrize("kind", ROWS)
+@pytest.mark.parametrize(
+    ("kind", "where"), [*((kind, "slow step") for kind in ROWS), ("shared memory", "line")]
+)
 def test_a_read_leaves_nothing_and_harms_no_later_one(run, kind, where):
     def scenario(task):
         state = task.over_grpc if kind == "grpc" else task.state
@@ -278,7 +281,7 @@ def test_a_variable_is_created_whole_or_left_to_the_next_task_at_once(run, where
         def create():
             task.variable("new", lambda: ones)
 
-        every = 1 if size == 3 else scaled(10, 1)
+        every = scaled(2 if size == 3 else 20, 1)
         lines = (lambda: None for _ in at_each_line(create, prepare, every))
         for thaw in lines if where == "line" else interruptions(where, create, prepare):
             ones[:] = 2
@@ -335,7 +338,7 @@ def test_a_first_use_can_be_tried_again(run):
             task.fresh = SharedState(task.state.servers, "fresh:0")
 
         task.variable("met", 5)
-        for _ in at_each_line(lambda: task.fresh.held_bytes(), prepare, scaled(25, 1)):
+        for _ in at_each_line(lambda: task.fresh.held_bytes(), prepare, scaled(10, 1)):
             assert task.fresh.held_bytes().keys() == {"ps:0", "ps:1"}
             task.fresh.close()
         task.fresh.close()

@@ -1,5 +1,6 @@
 """Shared state on clusters of our own launcher, which brings the news of deaths."""
 
+import os
 import sys
 import time
 
@@ -135,3 +136,42 @@ def test_servers_with_op_determinism_take_every_kind_of_step(tmp_path):
 
     with tfcluster.launch(ps=2, worker=1, env={"TF_DETERMINISTIC_OPS": "1"}) as cluster:
         assert cluster.run(use) == [(1, [3, 1, 2])]
+
+
+CHILD_HOLDS_LOCK = """
+    import multiprocessing, tfcluster
+
+    def hold(task, holding):
+        with (task or tfcluster.current_task()).lock("l"):
+            if os.fork() == 0:  # a grandchild that outlives it must not hide its death
+                signal.pause()
+            holding.set()
+            signal.pause()
+
+    if __name__ == "__main__":
+        task, context = tfcluster.current_task(), multiprocessing.get_context("fork")
+        for handle in task, None:
+            holding = context.Event()
+            child = context.Process(target=hold, args=[handle, holding])
+            child.start()
+            assert holding.wait(60), "the lock of the child before was not freed"
+            child.kill()
+        with task.lock("l", 60):
+            print("free")
+"""
+
+
+def test_a_lock_passes_on_when_a_child_process_that_holds_it_is_killed(run_spec, script):
+    run = run_spec({"ps": 1, "worker": {"command": script(CHILD_HOLDS_LOCK), "preload": True}})
+    assert "| free" in run.finish(0).screen
+
+
+def test_a_fork_of_a_task_with_a_server_is_refused_at_once(tf_cluster):
+    def fork(task):
+        if (child := os.fork()) == 0:
+            with pytest.raises(tfcluster.TFClusterError, match="in a fork"):
+                tfcluster.current_task().variable("v", 0)
+            os._exit(7)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert tf_cluster.run(fork, on="worker:0", timeout=60) == [7]

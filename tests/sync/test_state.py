@@ -112,8 +112,10 @@ def test_close_ends_waits_and_threads_and_keeps_the_state(start):
 def test_use_in_a_fork_is_refused(start):
     def fork(task):
         variable = task.variable("v", 0)
+        anew = SharedState(task.state.servers, task.name, timeout=2)
+        uses = [lambda _: variable.read(), lambda _: anew.variable("v"), lambda _: anew.lock("l")]
         if (child := os.fork()) == 0:
-            os._exit(7 if "fork" in str(outcome(task, lambda _: variable.read())) else 1)
+            os._exit(7 if all("in a fork" in str(outcome(task, use)) for use in uses) else 1)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     assert start(worker=1).run(fork) == [7]

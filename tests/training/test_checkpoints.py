@@ -208,3 +208,99 @@ def test_a_run_whose_last_save_fails_has_failed(tf_cluster_factory, tmp_path):
         one(cluster, count)
         (tmp_path / "ckpt").rmdir()
         (tmp_path / "ckpt").touch()
+
+
+@pytest.mark.tfcluster(ps=2, worker=3)
+def test_a_save_is_of_one_instant_while_variables_come_and_go(tf_cluster, tmp_path):
+    def churn(task):
+        """At any instant it has the variables from `low` or the next to `high` or the next."""
+        low, high = (task.variable(f"{task.index} {end}", 0) for end in ("low", "high"))
+        made = [task.variable(f"{task.index}/0", 0)]
+        while not (tmp_path / "stop").exists():
+            number = int(high.read()) + 1
+            size, dtype = (40_000 if number % 5 == 0 else 1), ["int32", "float64"][number // 9 % 2]
+            made.append(task.variable(f"{task.index}/{number}", number, shape=size, dtype=dtype))
+            high.assign(number)
+            if len(made) > 3:
+                made.pop(0).delete()
+                low.assign_add(1)
+
+    def save_often(task):
+        until(lambda: all(task.variable(f"{index} high").read() for index in (1, 2)))
+        return [load(task, task.save(tmp_path / "ckpt", keep=1)) for _ in range(20)]
+
+    writers = tf_cluster.submit(churn, on=["worker:1", "worker:2"])
+    snapshots = one(tf_cluster, save_often)
+    (tmp_path / "stop").touch()
+    assert [writer.result(60) for writer in writers] == [None, None]
+    assert snapshots[-1]["1 low"] > snapshots[0]["1 low"]
+    for saved in snapshots:
+        for index in "12":
+            numbers = sorted(int(name[2:]) for name in saved if name.startswith(f"{index}/"))
+            assert numbers[0] - saved[f"{index} low"] in (0, 1)
+            assert numbers[-1] - saved[f"{index} high"] in (0, 1)
+            assert numbers == list(range(numbers[0], numbers[-1] + 1))
+            assert all((saved[f"{index}/{number}"] == number).all() for number in numbers)
+
+
+def test_no_value_of_a_gather_under_way_is_taken_for_a_variable(tf_cluster, tmp_path):
+    # As 4 bytes, the length of this arrival begins with '{"', like a JSON document.
+    value = "x" * (0x227B - 16 - 2)
+
+    def save_during_the_gather(task):
+        from tfcluster.sync import graph
+
+        servers = task._state()._open().servers
+
+        def arrivals():
+            return [], [graph.Table("barrier arrivals").export()[1]]
+
+        def look(line):
+            return list(servers.home.run(line, (arrivals,))[0])
+
+        (arrival,) = until(lambda: servers.call(servers.home, look, servers.deadline()))
+        assert arrival.startswith(b'{"')
+        task.variable("step", 3)
+        return task.variables(), load(task, task.save(tmp_path)), task.gather("g", 0, via="server")
+
+    tf_cluster.submit(lambda task: task.gather("g", value, via="server"), on="worker:1")
+    assert one(tf_cluster, save_during_the_gather) == (["step"], {"step": 3}, [0, value])
+
+
+def test_many_variables_take_few_steps_to_restore_and_save(tf_cluster_factory, tmp_path):
+    values = {f"v/{n}": np.full([(), (2,), (0, 3)][n % 3], n, "fi"[n % 2]) for n in range(1500)}
+
+    def round_trip(task):
+        import tensorflow as tf
+
+        from tfcluster.sync.link import Link
+
+        (tmp_path / "in").mkdir()
+        (tmp_path / "in/tfcluster.json").write_text('{"format": 1}')
+        tf.raw_ops.SaveV2(
+            prefix=str(tmp_path / "in/variables"),
+            tensor_names=[*values],
+            shape_and_slices=[""] * len(values),
+            tensors=[*values.values()],
+        )
+        steps, run = [], Link.run
+        Link.run = lambda *arguments: steps.append(1) or run(*arguments)
+        task.restore(tmp_path / "in")
+        return load(task, task.save(tmp_path / "out")), len(steps)
+
+    with tf_cluster_factory(ps=2, worker=1) as cluster:
+        saved, steps = one(cluster, round_trip)
+        assert one(cluster, lambda task: task.variable("v/1498").read().tolist()) == [1498] * 2
+    np.testing.assert_equal(saved, values)
+    assert steps < 250
+
+
+def test_a_deleted_variable_is_not_resumed_and_the_last_save_needs_no_grace(
+    tf_cluster_factory, tmp_path
+):
+    settings = {"worker": 1, "checkpoint": {"dir": tmp_path}, "timeouts": {"stop": 0}}
+    with tf_cluster_factory(**settings) as cluster:
+        one(cluster, lambda task: (count(task), task.save(tmp_path)))
+        one(cluster, lambda task: task.variable("count").delete())
+    with tf_cluster_factory(**settings) as cluster:
+        assert one(cluster, lambda task: task.variables()) == []

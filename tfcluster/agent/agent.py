@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import sys
 import time
@@ -203,7 +204,13 @@ class Agent:
             case m.Hello(role="resident" | "member"):
                 for news in (*self._news.values(), self._hold):
                     line.channel.send(news)
-                line.channel.send(replace(self._layout, clock_offset=self._clock_offset))
+                if message.pid != self._tasks.running.get(line.task):
+                    line.child = f"{VISITOR}{message.pid}_{secrets.token_hex(4)}:0"
+                own = replace(self._layout, clock_offset=self._clock_offset, child=line.child)
+                line.channel.send(own)
+            case m.NeedState():
+                line.uses_state = True
+                self._launcher.send(message)
             case m.Ready():
                 self._open_calls[message.task] = 0
                 self._launcher.send(message)
@@ -212,12 +219,14 @@ class Agent:
                 self._prompts.on_message(line, message)
             case m.Doing():
                 self._surveys.on_answer(line.number, message)
-            case m.Part() | m.Notice() | m.NeedState() | m.Traced():
+            case m.Part() | m.Notice() | m.Progress() | m.Traced():
                 self._launcher.send(message)
 
     def _on_hangup(self, line: Line) -> None:
         self._barriers.on_hangup(line)
         self._prompts.on_hangup(line)
+        if line.child and line.uses_state:
+            self._launcher.send(m.ChildEnded(line.child))
 
     def _on_task_event(self, event: m.Message) -> None:
         match event:

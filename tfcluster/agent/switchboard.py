@@ -25,6 +25,9 @@ class Line:
     channel: Channel
     task: str = ""
     role: str = ""
+    child: str = ""
+    """Its process's own name, if that is not the first of the task."""
+    uses_state: bool = False
     number: int = field(default_factory=itertools.count().__next__)
 
 

@@ -14,8 +14,7 @@ from tfcluster.launcher.prompts import Prompts, Seat
 from tfcluster.launcher.run import Run
 from tfcluster.launcher.stacks import format_stacks
 from tfcluster.launcher.status import state_of_run, status_of_tasks
-from tfcluster.names import REMEMBERED_VISITORS, select_tasks
-from tfcluster.peers import PeerState
+from tfcluster.names import REMEMBERED_VISITORS, VISITOR, select_tasks
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.channel import Channel
@@ -145,6 +144,8 @@ class Control:
                 self._introduce(visit)
 
     def _pass_on(self, news: m.News | m.Hold) -> None:
+        if isinstance(news, m.News) and news.task.startswith(VISITOR):
+            self._departed.append(news)
         for visit in self._visits:
             if visit.name:
                 visit.channel.send(news)
@@ -154,10 +155,8 @@ class Control:
         visit.socket.close()
         if visit.seat:
             self._prompts.remove_seat(visit.seat)
-        if visit.name:  # so that a lock or a half-made update of its own does not hold up the tasks
-            gone = PeerState(alive=False, gone=True, departures=1, reason="disconnected")
-            self._departed.append(m.News(visit.name, asdict(gone)))
-            self._run.send(self._departed[-1])
+        if visit.name:
+            self._run.announce_end(visit.name)
 
     def _close(self) -> None:
         directory.stop_listening(self._run.name, self._listener)

@@ -136,6 +136,8 @@ def _describe_pythons(pythons: OtherPython) -> str:
 
 
 def hints_for_failure(life: Attempt, last_output: str) -> list[str]:
+    if life.forced and life.busy_until and not life.traceback:
+        return ["Its last save made no progress. Check on the ps tasks and the checkpoint's disk."]
     if life.forced and not life.traceback:
         return ["It needed longer to finish than timeouts.stop allows. Raise that."]
     if life.signal_name == "SIGKILL" and not life.ended_by and not life.traceback:

@@ -30,6 +30,8 @@ class Attempt:
     ended_by: Literal["launcher", "user"] | None = None
     forced: bool = False
     """It outlasted its grace, and got KILL."""
+    busy_until: float = 0.0
+    """When the piece of work that it last reported should be done."""
     restart_due: bool = False
     lost_with: str = ""
     """The host or agent that went while it ran, so that its end is not known."""

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 
 from tfcluster.backends.choice import agents_for
@@ -25,6 +26,7 @@ from tfcluster.launcher.opening import Opening
 from tfcluster.launcher.records import Outcome
 from tfcluster.launcher.report import describe_outcome
 from tfcluster.launcher.supervisor import Supervisor
+from tfcluster.peers import PeerState
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.spec import Spec
@@ -184,6 +186,11 @@ class Run:
                 for reader in self.news_readers:
                     reader(message)
 
+    def announce_end(self, process: str) -> None:
+        """Of one that is no task, so that its lock or half-made update does not hold up others."""
+        gone = PeerState(alive=False, gone=True, departures=1, reason="disconnected")
+        self.send(m.News(process, asdict(gone)))
+
     def ask(self, question: Question, then: Callable[[Answers], None]) -> None:
         if not self._finished:
             self.fleet.ask(question, then)
@@ -239,6 +246,8 @@ class Run:
                 self._watch_lines()
             case m.Interrupted() if self._agents.is_remote:
                 self.dispatch(m.Interrupted(message.number, host))
+            case m.ChildEnded():
+                self.announce_end(message.child)
             case m.Hold():
                 self._on_suspension(host, message.held)
             case m.Notice():

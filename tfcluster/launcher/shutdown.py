@@ -10,6 +10,8 @@ from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of, list_tasks
 from tfcluster.protocol.messages import Signal
 
 _KILL_PATIENCE = 10.0
+_SAVE_START = 3.0  # for the last save to report that it has begun, however short the grace
+_PROGRESS_CHECK = 1.0
 _UNCLAIMED = ""  # the agent's name for processes that it can tie to no task
 
 
@@ -29,7 +31,7 @@ class Shutdown:
         # A task that saves on TERM still needs the ps, and the last checkpoint needs both done.
         self._waves = [first, keeper, last]
         self._wave: list[TaskRecord] = []
-        self._over = False
+        self._extended = self._over = False
 
     def advance(self) -> None:
         """To be called at the start, and whenever a task has no process left."""
@@ -37,9 +39,10 @@ class Shutdown:
             if not self._waves:
                 self._finish()
                 return
-            self._wave = self._waves.pop(0)
+            self._wave, self._extended = self._waves.pop(0), False
             self._signal("SIGTERM", [_UNCLAIMED] if len(self._waves) == 2 else [])
-            self._alarms.set("stop", self._grace, self._out_of_grace)
+            saves = any(task.name == KEEPER_TASK and task.now.ready for task in self._wave)
+            self._alarms.set("stop", max(self._grace, _SAVE_START * saves), self._out_of_grace)
 
     def kill_all(self) -> None:
         self._wave += [task for wave in self._waves for task in wave]
@@ -53,8 +56,16 @@ class Shutdown:
         return not self._wave
 
     def _out_of_grace(self) -> None:
-        names = list_tasks([task.name for task in self._wave if not task.now.cleared])
-        self._decide(Say(f"Killing what is left of {names}, {self._grace:g} s after TERM."))
+        left = [task for task in self._wave if not task.now.cleared]
+        names, now = list_tasks([task.name for task in left]), self._alarms.now
+        if any(task.now.running and task.now.busy_until > now for task in left):
+            if not self._extended:
+                self._decide(Say("The last checkpoint is still being saved. Waiting for it."))
+            self._extended = True
+            self._alarms.set("stop", _PROGRESS_CHECK, self._out_of_grace)
+            return
+        why = "whose save makes no progress" if self._extended else f"{self._grace:g} s after TERM"
+        self._decide(Say(f"Killing what is left of {names}, {why}."))
         self._kill()
 
     def _kill(self) -> None:

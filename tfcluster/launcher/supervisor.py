@@ -104,6 +104,8 @@ class Supervisor:
                 task.peak_memory = max(task.peak_memory, event.peak_memory or 0)
                 task.now.oom = event.oom
                 self._on_exited(task, event.code)
+            case m.Progress():
+                self.roster[event.task].now.busy_until = now + event.seconds
             case m.OtherPython():
                 self.roster[event.task].now.other_python = event
             case m.Cleared():

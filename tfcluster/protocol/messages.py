@@ -86,6 +86,8 @@ class Layout(Message):
     """The launcher's folder for them."""
     clock_offset: float = 0
     """This host's clock minus the launcher's, which the agent fills in."""
+    child: str = ""
+    """The agent's name for the process that gets this, unless that is the first of its task."""
 
 
 @dataclass
@@ -276,6 +278,13 @@ class OtherPython(Message):
 
 
 @dataclass
+class ChildEnded(Message):
+    """A further process of a task, which had used shared state, is gone. See `Layout.child`."""
+
+    child: str
+
+
+@dataclass
 class Cleared(Message):
     """No process of the task is left."""
 
@@ -336,6 +345,14 @@ class Raised(Message):
 @dataclass
 class NeedState(Message):
     """A task is about to use shared state, so a cluster without a ps needs its spare server."""
+
+
+@dataclass
+class Progress(Message):
+    """The task has begun a piece of work that may take this long, and is not to be killed in it."""
+
+    task: str
+    seconds: float
 
 
 @dataclass

@@ -27,6 +27,8 @@ from tfcluster.task import preloaded, probe, resident
 
 def main() -> None:
     outlive_warnings()
+    # A TERM for every process of a job must not take the tasks' grace with it.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     agent = Connection(socket.socket(fileno=int(sys.argv[1])))
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # the folder that tfcluster was found in
@@ -74,8 +76,6 @@ def _serve(agent: Connection) -> Fork:
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    # A TERM for every process of a job must not take the tasks' grace with it.
-    signal.signal(signal.SIGTERM, lambda *_: None)
     poller = select.poll()
     poller.register(woken, select.POLLIN)
     poller.register(agent.socket, select.POLLIN)

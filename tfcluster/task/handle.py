@@ -13,6 +13,7 @@ from tfcluster.errors import CheckpointError
 from tfcluster.names import INTERNAL, RESUMED, index_of, job_of, select_tasks, task_name
 from tfcluster.protocol.messages import Notice
 from tfcluster.sync import Barrier, Carrier, SharedState
+from tfcluster.sync.forking import refuse_in_fork
 from tfcluster.sync.windows.service import serve_windows
 from tfcluster.task.agent_barrier import AgentCarrier
 from tfcluster.task.identity import Identity
@@ -248,17 +249,29 @@ class Task:
             return self._shared
         with self._lock:
             if self._shared is None:
-                link, chief = self._link, next(iter(self._ranked), None)
+                refuse_in_fork()
+                link, chief = self._own_link(), next(iter(self._ranked), None)
                 servers = find_state_servers(self._identity, link, chief, lambda: self.server)
-                peers = link.peers if link else None
+                peers, child = (link.peers, link.layout.child) if link else (None, "")
                 self._shared = SharedState(
-                    servers, self.name, self.attempt, peers, self._timeout, self._shared_memory
+                    servers,
+                    self.name,
+                    self.attempt,
+                    peers,
+                    self._timeout,
+                    self._shared_memory,
+                    child,
                 )
             return self._shared
 
-    def _warn(self, text: str) -> None:
+    def _own_link(self) -> Link | None:
         if self._link:
-            self._link.send(Notice(text))  # the launcher says it once for all tasks
+            self._link = self._link.for_this_process()
+        return self._link
+
+    def _warn(self, text: str) -> None:
+        if link := self._own_link():
+            link.send(Notice(text))  # the launcher says it once for all tasks
         else:
             logging.getLogger("tfcluster").warning("%s", text)
 

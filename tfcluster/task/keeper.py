@@ -10,17 +10,24 @@ import queue
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from tfcluster.checkpoints.folder import find
+from tfcluster.checkpoints.folder import find, numbered
 from tfcluster.checkpoints.restoring import restore
 from tfcluster.checkpoints.saving import save
 from tfcluster.errors import CheckpointError, PeerLost, TFClusterError
 from tfcluster.names import RESUMED
-from tfcluster.protocol.messages import NeedState, Notice, Ready
+from tfcluster.protocol.messages import NeedState, Notice, Progress, Ready
 from tfcluster.sync import SharedState
+from tfcluster.sync.layout import Layout
 from tfcluster.system.signals import outlive_warnings
 from tfcluster.task.link import Link
+
+# What a stage of a save may take before it counts as stuck: far more than on any healthy system.
+_STAGE_SECONDS = 10.0
+_SECONDS_PER_VARIABLE = 0.002
+_BYTES_PER_SECOND = 10e6
 
 
 def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
@@ -49,7 +56,7 @@ def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
     while not _asked_to(stop, due):
         due = time.monotonic() + every
         try:
-            _save(state, folder, keep)
+            _save(link, state, folder, keep)
         except PeerLost as error:
             if link.peers[error.task].alive:  # a death is for the launcher to report
                 link.send(
@@ -57,7 +64,7 @@ def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
                 )
         except TFClusterError as error:
             link.send(Notice(f"{error} It will try again."))
-    if saved := _save(state, folder, keep):
+    if saved := _save(link, state, folder, keep):
         print(f"Saved {saved.parent}")
 
 
@@ -77,8 +84,16 @@ def _asked_to(stop: "queue.SimpleQueue[bool]", until: float) -> bool:
         return False
 
 
-def _save(state: SharedState, folder: Path, keep: int) -> Path | None:
-    return save(state, folder, keep) if state.variables().keys() - {RESUMED} else None
+def _save(link: Link, state: SharedState, folder: Path, keep: int) -> Path | None:
+    def report(layouts: Sequence[Layout]) -> None:
+        each = (_SECONDS_PER_VARIABLE + layout.nbytes / _BYTES_PER_SECOND for layout in layouts)
+        link.send(Progress(link.task, _STAGE_SECONDS + sum(each)))
+
+    report([])
+    # If all variables were deleted, an older checkpoint must not bring them back.
+    if state.variables().keys() - {RESUMED} or numbered(folder):
+        return save(state, folder, keep, report)
+    return None
 
 
 if __name__ == "__main__":

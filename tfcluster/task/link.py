@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Callable
 
 from tfcluster.clock import TICK, stop_ticking, tick
@@ -15,6 +16,8 @@ from tfcluster.task.inquiries import Inquiries
 
 _GREETING_PATIENCE = 60.0
 
+_open: "weakref.WeakSet[Link]" = weakref.WeakSet()
+
 
 class Link:
     def __init__(
@@ -22,7 +25,7 @@ class Link:
     ) -> None:
         """`on_order` makes this the line of a resident task. It runs in a background thread."""
         self.agent, self.task = agent, task
-        self._on_order = on_order
+        self._on_order, self._pid = on_order, os.getpid()
         try:
             self._connection = self.dial("resident" if on_order else "member")
             self._connection.socket.settimeout(_GREETING_PATIENCE)
@@ -43,6 +46,11 @@ class Link:
             self._handle(news)
         self._listener = threading.Thread(target=self._listen, name="tfcluster-link", daemon=True)
         self._listener.start()
+        _open.add(self)
+
+    def for_this_process(self) -> "Link":
+        """A fork needs its own: it has no thread to bring it news, and its end must be seen."""
+        return self if self._pid == os.getpid() else Link(self.agent, self.task)
 
     def dial(self, role: str) -> Connection:
         connection = Connection.to_agent(self.agent)
@@ -78,3 +86,12 @@ class Link:
             self._inquiries.answer(message)
         elif self._on_order:
             self._on_order(message)
+
+
+def _leave_to_parent() -> None:
+    """A copy of the socket in a fork would hide the parent's end from the agent."""
+    for link in list(_open):
+        link._connection.close()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
