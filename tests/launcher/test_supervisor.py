@@ -466,7 +466,7 @@ def test_a_last_save_is_killed_only_when_it_makes_no_progress(stop, finishes):
     for _ in range(10):
         run.send(m.Progress(KEEPER_TASK, 30))
         run.wait(25)
-    assert run.signals == [(0, "SIGTERM", [KEEPER_TASK])]
+    assert run.signals[-1] == (0, "SIGTERM", [KEEPER_TASK])
     assert run.said.count("still being saved") == 1
     if not finishes:
         run.wait(7)

@@ -47,12 +47,12 @@ def run(shared_cluster):
     assert shared_cluster.run(settled) == [([], True)]
 
 
-def interruptions(where, action, prepare=lambda: None):
+def interruptions(where, action, prepare=lambda: None, every=1):
     """Yields a function that lets a step arrive which had been lost."""
     prepare()
     action()  # so that TensorFlow's graphs are built, and the lines are those of any later call
     if where == "line":
-        return (lambda: None for _ in at_each_line(action, prepare))
+        return (lambda: None for _ in at_each_line(action, prepare, every))
     return at_each_step(action, where.split()[0], prepare)
 
 
@@ -282,8 +282,7 @@ def test_a_variable_is_created_whole_or_left_to_the_next_task_at_once(run, where
             task.variable("new", lambda: ones)
 
         every = scaled(2 if size == 3 else 20, 1)
-        lines = (lambda: None for _ in at_each_line(create, prepare, every))
-        for thaw in lines if where == "line" else interruptions(where, create, prepare):
+        for thaw in interruptions(where, create, prepare, every):
             ones[:] = 2
             value = only_value(task.other.variable("new", np.full(size, 3, "int32")))
             thaw()
@@ -318,11 +317,12 @@ def test_a_save_leaves_whole_checkpoints_and_a_restore_nothing_late(start, tmp_p
 
         hook_steps()
         variables = [task.variable(f"v{size}", np.ones(size)) for size in (3, 40_000)]
-        for _ in interruptions(where, partial(save, task.state, tmp_path, 1)):
+        every = scaled(3, 1)  # nearly all of its lines are those of any operation
+        for _ in interruptions(where, partial(save, task.state, tmp_path, 1), every=every):
             task.prefix = save(task.state, tmp_path, 1)
             assert sorted(os.listdir(tmp_path)) == ["checkpoint", task.prefix.parent.name]
         prefix = save(task.state, tmp_path, 1)
-        for _ in interruptions(where, partial(restore, task.state, prefix)):
+        for _ in interruptions(where, partial(restore, task.state, prefix), every=every):
             for variable in variables:
                 assert only_value(variable) in (1, 7)
                 variable.assign(7)

@@ -1,10 +1,11 @@
 """What a ps has no memory for. No test here fills more than some hundred MB."""
 
+import itertools
 import resource
 
 import psutil
 import pytest
-from sync.harness import outcome
+from sync.harness import outcome, shrink_blocks
 
 from tfcluster.errors import TFClusterError
 from tfcluster.sync import capacity
@@ -15,7 +16,7 @@ MB = 1 << 20
 def leave_room(server, nbytes):
     """Limits the address space, so that an allocation fails and the kernel kills nothing."""
     process = psutil.Process(server.pid)
-    limit = resource.RLIM_INFINITY if nbytes is None else process.memory_info().vms + nbytes
+    limit = process.memory_info().vms + nbytes
     process.rlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
 
 
@@ -61,53 +62,49 @@ def test_the_estimate_counts_swap_the_servers_own_memory_and_a_containers_limit(
     assert capacity._most_memory(reports) == most
 
 
-@pytest.fixture
-def tight(start):
-    """A cluster whose ps takes each block from the kernel, and so meets its limit at once."""
-
-    def one_large_block_each(task):
+def test_a_failed_allocation_is_named_and_frees_what_was_made(start):
+    def warm_up(task):
         from tfcluster.sync import layout
 
+        # Blocks this large come straight from the kernel, and so meet the limit at once.
         layout.BLOCK_BYTES, capacity.CHECKED_BYTES = 80 * MB, float("inf")
+        task.variable("warm", shape=MB, dtype="uint8").delete()
 
-    cluster = start(worker=2)
-    cluster.run(one_large_block_each)
-    return cluster
-
-
-def test_a_failed_allocation_is_named_and_frees_what_was_made(tight):
-    worker, server = tight["worker:0"], tight["ps:0"]
-    worker.run(lambda task: task.variable("warm", shape=MB, dtype="uint8").delete())
-    leave_room(server, 300 * MB)
+    cluster = start(worker=1)
+    (worker,) = cluster.clients
+    worker.run(warm_up)
+    leave_room(cluster["ps:0"], 300 * MB)
     error = worker.run(outcome, create, 800 * MB)
     assert 'no memory for variable "v": ps:0 could not allocate memory' in str(error)
     assert worker.run(create, 160 * MB) == (160 * MB,)
 
 
-def test_an_update_that_finds_memory_for_some_blocks_only_is_never_seen_so_or_doubled(tight):
-    def prepare(task):
-        from tfcluster.sync.split_store import SplitStore
+@pytest.mark.parametrize("method", ["assign_add", "scatter_add"])
+def test_an_update_that_finds_memory_for_some_blocks_only_is_completed_once(start, method):
+    def add_with_no_memory_for_one_block(task):
+        import tensorflow as tf
 
-        task.v, commit = task.variable("v", shape=240 * MB, dtype="uint8"), SplitStore._commit
-        task.v.assign_add(1)
-        task.snapshot = task.state.snapshot()
-        task.snapshot.__enter__()  # so that each block is copied when it is next written
+        from tfcluster.sync import store
 
-        def commit_with_room_for_one_block(*arguments):
-            SplitStore._commit = commit
-            leave_room(task.ps, 120 * MB)
-            return commit(*arguments)
+        updates = store.DENSE_UPDATES if method == "assign_add" else store.ROW_UPDATES
+        add, blocks = updates[method], itertools.count()
 
-        SplitStore._commit = commit_with_room_for_one_block
+        def add_or_fail(**inputs):
+            if next(blocks) != 1:
+                return add(**inputs)
+            too_much = tf.raw_ops.Empty(shape=[1 << 30, 1 << 30], dtype=tf.uint8)
+            with tf.control_dependencies([too_much]):
+                return add(**inputs)
 
-    def ends(task, consistent):
-        return task.variable("v", consistent=consistent).gather([0, 100 * MB, 200 * MB]).tolist()
+        shrink_blocks()
+        updates[method], variable = add_or_fail, task.variable("v", shape=200, dtype="int32")
+        variable.assign_add(1) if method == "assign_add" else variable.scatter_add(range(200), 1)
 
-    writer, reader = tight.clients
-    writer.run(lambda task, pid: setattr(task, "ps", psutil.Process(pid)), tight["ps:0"].pid)
-    reader.run(lambda task: task.variable("warm", 0).name)
-    writer.run(prepare)
-    assert "no memory" in str(writer.run(outcome, lambda task: task.v.assign_add(1)))
-    assert "no memory" in str(reader.run(outcome, ends, True))
-    leave_room(tight["ps:0"], None)
-    assert reader.run(ends, True) == [2, 2, 2]
+    def values(task, consistent):
+        return set(task.variable("v", consistent=consistent).read())
+
+    writer, reader = start().clients
+    assert "no memory" in str(writer.run(outcome, add_with_no_memory_for_one_block))
+    assert "no memory" in str(writer.run(outcome, values, True))
+    assert reader.run(values, False) == {0, 1}
+    assert reader.run(values, True) == writer.run(values, True) == {1}
