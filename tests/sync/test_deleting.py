@@ -92,6 +92,34 @@ def exists(task, block):
     return servers.call(link, lambda line: link.run(line, (plan,), handle), servers.deadline())[0]
 
 
+def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(start, tmp_path):
+    def create(task):
+        from tfcluster.sync.split_store import SplitStore
+
+        def noted(store, *arguments):
+            task.blocks = store.layout.blocks
+            (tmp_path / "uploading").touch()
+            upload(store, *arguments)
+
+        upload, SplitStore.create = SplitStore.create, noted
+        task.variable("v", np.ones(40_000))
+
+    def left(task):
+        until(lambda: not task.state._open().servers.unsettled)
+        task.state._open().servers.lines.drain(30)
+        return [block for block in task.blocks if exists(task, block)], task.state.variables()
+
+    cluster = start(ps=2, worker=1)
+    cluster.run(lambda task: task.variable("warm", np.ones(40_000)).delete())
+    cluster["ps:1"].pause()
+    creating = cluster["worker:0"].submit(outcome, create)
+    until((tmp_path / "uploading").exists)
+    cluster["worker:0"].interrupt()
+    assert isinstance(creating.result(), KeyboardInterrupt)
+    cluster["ps:1"].resume()
+    assert cluster.run(left) == [([], {})]
+
+
 @pytest.mark.parametrize("next_use", ["list", "open"])
 def test_a_deletion_whose_task_was_killed_is_completed(start, tmp_path, next_use):
     def delete_halfway(task):

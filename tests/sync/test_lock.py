@@ -1,3 +1,4 @@
+import signal
 import threading
 import time
 
@@ -184,6 +185,69 @@ def test_reentry_is_an_error_and_an_error_releases(start):
     assert type(error) is TFClusterError
     assert "not re-entrant" in str(error)
     assert cluster["worker:1"].run(take, 0) == "worker:1"
+
+
+def test_a_lock_that_is_entered_by_hand_is_held_until_it_is_left(start):
+    def enter_twice(task):
+        task.held = lock = task.lock("l")
+        for last in False, True:
+            lock.__enter__()
+            task.leave = lock.__exit__  # which frees the one that was looked up before
+            if not last:
+                task.leave(None, None, None)
+
+    cluster = start()
+    cluster["worker:0"].run(enter_twice)
+    assert "worker:0 holds it" in str(cluster["worker:1"].run(outcome, take, 0.5))
+
+
+@pytest.mark.parametrize("handler_takes_it", [True, False])
+def test_a_waiter_that_is_in_a_signal_handler_holds_nobody_up(start, tmp_path, handler_takes_it):
+    def install(task):
+        def handler(*_):
+            (tmp_path / "paused").touch()
+            if handler_takes_it:
+                with task.lock("l", 30):
+                    (tmp_path / "taken").touch()
+            else:
+                time.sleep(1)  # longer than a caller that runs is ever away
+                (tmp_path / "away").touch()
+            until((tmp_path / "go").exists)
+
+        signal.signal(signal.SIGINT, handler)
+
+    cluster = start()
+    holder, waiter = cluster.clients
+    waiter.run(install)
+    holder.run(take)
+    waiting = line_up(cluster, "worker:1")
+    waiter.interrupt()
+    until((tmp_path / ("paused" if handler_takes_it else "away")).exists)
+    holder.run(release)
+    until(lambda: not handler_takes_it or (tmp_path / "taken").exists())
+    holder.run(take, 10)
+    holder.run(release)
+    (tmp_path / "go").touch()
+    assert waiting.result() == "worker:1"
+
+
+def test_a_read_that_hangs_on_another_server_does_not_keep_the_lock(start, tmp_path):
+    def read_under_lock(task):
+        with task.lock("l"):
+            (tmp_path / "reading").touch()
+            task.large.read()
+
+    def open_large(task):
+        task.large = task.variable("large", shape=40_000, dtype="int32")
+
+    cluster = start(ps=2)
+    cluster.run(open_large)
+    cluster["ps:1"].pause()
+    reading = cluster["worker:0"].submit(outcome, read_under_lock)
+    until((tmp_path / "reading").exists)
+    cluster["worker:0"].interrupt()
+    assert isinstance(reading.result(), KeyboardInterrupt)
+    assert cluster["worker:1"].run(take, 10) == "worker:1"
 
 
 def test_a_release_on_a_frozen_server_takes_effect_when_it_thaws(start):

@@ -90,6 +90,17 @@ def test_a_restarted_server_is_not_taken_for_the_old_one(start, victim, news):
     assert all(is_lost(error, victim, "was restarted") for error in errors), errors
 
 
+def test_a_restore_that_lost_a_server_blocks_no_variable_on_another(start):
+    def restore(task):
+        task.state.assign_all({f"v{number}": np.array(number) for number in range(4)}, {})
+
+    cluster = start(ps=2, worker=1)
+    cluster.run(open_both)
+    cluster["ps:1"].kill()
+    assert is_lost(cluster["worker:0"].run(outcome, restore), "ps:1")
+    assert cluster.run(lambda task: task.small.read()) == [0]
+
+
 def test_news_reveals_the_restart_of_the_only_server(start):
     cluster = start()
     cluster["worker:0"].run(open_both)

@@ -165,6 +165,22 @@ def test_every_session_is_closed_where_no_thread_can_start(start):
     assert "need another thread here: can't create new thread at interpreter shutdown." in error
 
 
+def test_a_save_needs_no_new_thread_as_at_the_exit_of_python_3_12(start, tmp_path):
+    def save_at_exit(task):
+        from tfcluster.checkpoints.saving import save
+
+        def refuse(_):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        task.variable("large").read()
+        threading.Thread.start = refuse
+        return save(task.state, tmp_path, None).parent.name
+
+    first, second = start(ps=2).clients
+    first.run(use_everything)
+    assert second.run(save_at_exit) == "ckpt-1"
+
+
 def test_state_needs_a_server():
     with pytest.raises(ValueError, match="at least one server"):
         SharedState({}, "worker:0")

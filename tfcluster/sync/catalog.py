@@ -93,7 +93,8 @@ class Catalog:
     def _find_or_create(self, name: str, make: Callable[[], Initial] | None) -> Document:
         topic, deadline = (*VARIABLES, name), self._servers.deadline()
         while True:
-            entry = self._servers.perform(topic, partial(self._find, name, bool(make)), deadline)
+            find = partial(self._find, name, bool(make))
+            entry = self._servers.perform(topic, find, deadline, writes=False)
             if make and "variable" not in entry:
                 entry = self._initialize(name, entry.get("claim"), make)
             if "variable" in entry:

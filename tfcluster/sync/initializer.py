@@ -9,6 +9,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from tfcluster.sync.deadline import Deadline
 from tfcluster.sync.layout import Layout, is_split
 from tfcluster.sync.lines import Line
 from tfcluster.sync.link import Array
-from tfcluster.sync.operations import undo_at_exit
+from tfcluster.sync.operations import undo_at_exit, undoing
 from tfcluster.sync.servers import Servers
 from tfcluster.sync.store import Store
 
@@ -40,7 +41,6 @@ class Initializer:
         self._servers, self._bells, self._store = servers, bells, store
         self._name, self._entry = name, entries.cell_of(servers, name)
         self._id = secrets.token_hex(8)
-        self._unpublished: Layout | None = None
         self._done = threading.Event()
 
     def claim(self, replacing: Document | None, deadline: Deadline) -> Document:
@@ -66,36 +66,37 @@ class Initializer:
         value, shape, dtype = initial
         (layout,) = placement.place(self._servers, [(shape, dtype)], deadline)
         capacity.require_room(self._servers, layout, deadline)
-        self._unpublished = layout
         if is_split(layout.nbytes):
             # If this process dies now, its successor knows which blocks to free.
             self._amend(lambda claim: claim | {"layout": layout.to_document()}, deadline)
-        matrix = None if value is None else value.reshape(layout.matrix)
-        self._store(layout).create(matrix, deadline)
         waiters: set[str] = set()
 
         def publish(entry: Document) -> Document:
             waiters.update(entry.get("waiters", ()))
             return entries.published(self._name, layout) if self.has_claim(entry) else entry
 
-        entry = self._entry.update(publish, deadline)
-        self._bells.ring(waiters)
-        if entries.holds(entry, layout):
+        with undoing(partial(self._discard, layout)):
+            matrix = None if value is None else value.reshape(layout.matrix)
+            self._store(layout).create(matrix, deadline)
+            entry = self._entry.update(publish, deadline)
             self._done.set()
+            self._bells.ring(waiters)
+            if not entries.holds(entry, layout):
+                self._store(layout).destroy(deadline)
         return entry
+
+    def _discard(self, layout: Layout, deadline: Deadline) -> None:
+        if not entries.holds(self._entry.read(deadline), layout):
+            with suppress(PeerLost):  # the name must not be lost along with one of the servers
+                self._store(layout).destroy(deadline)
 
     def _withdraw(self, deadline: Deadline) -> None:
         def leave(entry: Document) -> Document:
             return {k: v for k, v in entry.items() if k != "claim" or not self.has_claim(entry)}
 
-        if self._done.is_set():
-            return
-        entry = self._entry.update(leave, deadline)
-        self._bells.ring(entry.get("waiters", ()))
-        if self._unpublished and not entries.holds(entry, self._unpublished):
-            with suppress(PeerLost):  # the name must not be lost along with one of the servers
-                self._store(self._unpublished).destroy(deadline)
-        self._done.set()
+        if not self._done.is_set():
+            self._bells.ring(self._entry.update(leave, deadline).get("waiters", ()))
+            self._done.set()
 
     def _beat(self, line: Line) -> None:
         def beat(claim: Document) -> Document:

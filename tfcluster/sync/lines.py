@@ -54,6 +54,7 @@ class Job(Generic[T]):
         """The job is abandoned once `scope` is over."""
         self.scope = scope
         self.finished = False
+        self.last_watched = time.monotonic()
         self.call: Any = None
         """The call on a server that it is in, for the thread that keeps its deadline."""
         self.undos: list[Any] = []
@@ -130,8 +131,9 @@ class Line:
 class Lines:
     """As many helpers as there have been calls at once, and a thread that starts more."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_least: int) -> None:
         self.closed = False
+        self._at_least = at_least
         self._idle: list[Inbox] = []
         self._all: list[Line] = []
         self._dispatcher = Line()
@@ -181,6 +183,9 @@ class Lines:
                 line.thread.join(max(end - time.monotonic(), 0))
 
     def _dispatch(self, own: Line) -> None:
+        with suppress(TFClusterError):
+            while len(self._all) < self._at_least:
+                self._idle.append(self._new_helper())
         while job := own.inbox.get():
             try:
                 self._free_helper().put(job)
@@ -195,6 +200,9 @@ class Lines:
     def _free_helper(self) -> Inbox:
         with suppress(IndexError):
             return self._idle.pop()
+        return self._new_helper()
+
+    def _new_helper(self) -> Inbox:
         line = Line()
         _start_thread(line, self._serve)
         self._all.append(line)

@@ -99,6 +99,8 @@ class Link:
                 elif graph.BUSY in _text(error):
                     for part in self.parts:
                         part._evict_ended_steps(line)
+                for part in self.parts:  # an undo in the background has no caller to do this
+                    part.check()
                 line.repeats += 1
                 time.sleep(random.uniform(0, pause))
                 pause = min(pause * 2, 0.1)

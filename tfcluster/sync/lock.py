@@ -20,7 +20,7 @@ from tfcluster.sync import barrier
 from tfcluster.sync.activity import Waiting
 from tfcluster.sync.bells import RECHECK, Bell, Bells
 from tfcluster.sync.deadline import Deadline
-from tfcluster.sync.failures import StepFailed
+from tfcluster.sync.failures import Abandoned, StepFailed
 from tfcluster.sync.lock_queue import NOBODY, Edit, Entry, Queue, edit_queue
 from tfcluster.sync.operations import VARIABLES, Operation, settle, undo_at_exit
 from tfcluster.sync.scopes import Scope, ScopedContext
@@ -41,7 +41,8 @@ class Locks:
         self.servers = servers
         self.verify = verify
         self.bells = bells
-        self.held: dict[tuple[str, threading.Thread], Operation[None]] = {}
+        self.held: dict[tuple[str, threading.Thread], _Claim] = {}
+        """Also the claims that still wait."""
 
 
 class Lock(ScopedContext[None]):
@@ -54,17 +55,29 @@ class Lock(ScopedContext[None]):
         self._timeout = timeout
 
     def enter(self, scope: Scope) -> None:
-        servers, held = self._locks.servers, self._locks.held
-        holder = self.name, threading.current_thread()
-        if holder in held and not held[holder].scope.over:
-            raise TFClusterError(
-                f'This thread of {servers.task} already holds lock "{self.name}", and '
-                "would wait for itself. Locks are not re-entrant: take it once, further out."
-            )
-        claim, deadline = _Claim(self._locks, self.name), servers.deadline(self._timeout)
-        operation = Operation(servers, ("lock", self.name), claim.acquire, deadline)
-        operation.enter(scope)
-        held[holder] = operation
+        held, holder = self._locks.held, (self.name, threading.current_thread())
+        if (earlier := held.get(holder)) and not earlier.operation.scope.over:
+            if earlier.granted:
+                raise TFClusterError(
+                    f'This thread of {self._locks.servers.task} already holds lock "{self.name}", '
+                    "and would wait for itself. Locks are not re-entrant: take it once, further "
+                    "out."
+                )
+            # This is a signal handler, and the call that it paused waits for the same lock.
+            earlier.displaced = True
+            earlier.operation.give_up(Abandoned())
+        deadline = self._locks.servers.deadline(self._timeout)
+        while True:
+            claim = held[holder] = _Claim(self._locks, self.name, scope.part(), deadline)
+            try:
+                claim.operation.enter(claim.operation.scope)
+                claim.granted = True
+                if not claim.displaced:
+                    return
+            except BaseException as error:
+                if not (claim.displaced and isinstance(error, Abandoned)):
+                    held.pop(holder, None)
+                    raise
 
     def leave(
         self,
@@ -72,22 +85,26 @@ class Lock(ScopedContext[None]):
         raised: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        operation = self._locks.held.pop((self.name, threading.current_thread()), None)
-        if operation is None:
+        claim = self._locks.held.pop((self.name, threading.current_thread()), None)
+        if claim is None:
             raise TFClusterError(f'Lock "{self.name}" must be left by the thread that took it.')
-        operation.leave(kind, raised, traceback)
+        claim.operation.leave(kind, raised, traceback)
 
 
 class _Claim:
     """One attempt to take a lock, until it is withdrawn."""
 
-    def __init__(self, locks: Locks, name: str) -> None:
+    def __init__(self, locks: Locks, name: str, scope: Scope, deadline: Deadline) -> None:
         self._servers, self._bells, self._name = locks.servers, locks.bells, name
         self._verify = locks.verify
         self._me = Entry(secrets.token_hex(8), *self._servers.owner, "")
         self._overdue: Entry | None = None
+        self._caller = threading.get_ident()
+        self.granted = self.displaced = False
+        self.operation = Operation(self._servers, ("lock", name), self._acquire, deadline)
+        self.operation.scope = scope
 
-    def acquire(self, deadline: Deadline) -> None:
+    def _acquire(self, deadline: Deadline) -> None:
         self._verify(deadline)
         bell = self._bells.take(deadline)
         try:
@@ -100,9 +117,16 @@ class _Claim:
             self._bells.give_back(bell)
 
     def _end_holding(self, since: float, timestamp: int, deadline: Deadline) -> None:
-        # An update that was interrupted under the lock must not land under the next holder.
-        with suppress(PeerLost, StepFailed):  # which must not keep the lock from its release
-            settle(self._servers, VARIABLES, deadline, since)
+        """An update that the holder gave up on must not land under the next holder.
+
+        So if its server is frozen, the lock stays held until that thaws or dies.
+        """
+
+        def is_holders(other: Operation[object]) -> bool:
+            return other.writes and other.caller == self._caller and other.began >= since
+
+        with suppress(PeerLost, StepFailed):  # from a dead server, or a failed step
+            settle(self._servers, VARIABLES, deadline, is_holders)
         spans.record("holding", self._name, timestamp)
 
     def _withdraw(self, deadline: Deadline) -> None:
@@ -118,6 +142,7 @@ class _Claim:
         free_since, rung = 0.0, False
         guess = Edit(tail=self._me.line)  # where nobody wants the lock, that is the holder's line
         while True:
+            self._servers.pause_with_caller()  # and be passed over meanwhile
             last_try = deadline.left <= 0
             queue = edit_queue(self._servers, self._name, guess, self._advance, deadline)
             guess, holder = Edit(NOBODY + self._me.line, self._me.line), queue.holder

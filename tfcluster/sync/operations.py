@@ -22,9 +22,8 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tfcluster.errors import PeerLost, TFClusterError
+from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
 from tfcluster.sync.deadline import GLANCE, Deadline
-from tfcluster.sync.failures import Abandoned
 from tfcluster.sync.lines import Job, Line, current_line
 from tfcluster.sync.scopes import Scope, ScopedContext
 from tfcluster.tracing import spans
@@ -70,10 +69,16 @@ class Operation(ScopedContext[T]):
     """Entering it does the work, and gives the result. It is entered once."""
 
     def __init__(
-        self, servers: "Servers", topic: Topic, work: Callable[[Deadline], T], deadline: Deadline
+        self,
+        servers: "Servers",
+        topic: Topic,
+        work: Callable[[Deadline], T],
+        deadline: Deadline,
+        writes: bool = True,
     ) -> None:
         super().__init__()
-        self.topic, self.began = topic, deadline.start
+        self.topic, self.began, self.writes = topic, deadline.start, writes
+        self.caller = threading.get_ident()
         self.scope = Scope()
         self._servers, self._work, self._deadline = servers, work, deadline
         self._undos: list[Undo] = []
@@ -87,7 +92,7 @@ class Operation(ScopedContext[T]):
         try:
             return self._servers.watch(self._servers.lines.start(self._run, scope))
         except BaseException as error:
-            self._give_up(error)
+            self.give_up(error)
             raise
 
     def leave(
@@ -96,20 +101,28 @@ class Operation(ScopedContext[T]):
         raised: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        """Waits for the undos, but not at length where the caller is in a hurry to get out."""
+        """Waits for the undos, but after an error only for a moment, so as not to hide it."""
         self.scope.end()
         if not self._undos:
             return
-        if raised and (
-            isinstance(raised, (PeerLost, Abandoned)) or not isinstance(raised, Exception)
-        ):
-            self._give_up(raised)
+        if raised:
+            self.give_up(raised)
             return
         try:
             self._servers.perform_apart(self.topic, lambda _: None)
         except BaseException:
             self._undo_in_background()
             raise
+
+    def give_up(self, error: BaseException) -> None:
+        """Ends it from the caller's side, because of this error."""
+        self.scope.end()
+        if self._work_ended:
+            self._undo_in_background()
+        elif (job := self._job) and job.scope is self.scope:
+            job.abandon()
+        if not isinstance(error, PeerLost):
+            self._linger()
 
     @property
     def works_locally(self) -> bool:
@@ -123,6 +136,13 @@ class Operation(ScopedContext[T]):
             self._servers.lines.check()
             if job := self._job:
                 self._servers.wait_for_call(job, deadline)
+            if self.works_locally and deadline.waited > max(
+                deadline.seconds, self._servers.timeout
+            ):
+                raise ClusterTimeout(
+                    f"{self._servers.task} waited {deadline.waited:.1f} s for an interrupted call "
+                    "of its own to end. If that was a save or a restore, check on its disk."
+                )
         try:
             self._job = _current_job()
             spans.act_for(self._lane)
@@ -153,15 +173,6 @@ class Operation(ScopedContext[T]):
                 if self.scope.over:
                     self._undo_in_background()
 
-    def _give_up(self, error: BaseException) -> None:
-        self.scope.end()
-        if self._work_ended:
-            self._undo_in_background()
-        elif (job := self._job) and job.scope is self.scope:
-            job.abandon()
-        if not isinstance(error, PeerLost):
-            self._linger()
-
     def _linger(self) -> None:
         """Waits a moment for it to be settled."""
         end = time.monotonic() + PARTING
@@ -183,9 +194,19 @@ class Operation(ScopedContext[T]):
         self._job = None
 
 
-def settle(servers: "Servers", topic: Topic, deadline: Deadline, since: float = -math.inf) -> None:
-    """Settles the operations on a topic that are over, if they began `since` then."""
+def settle(
+    servers: "Servers",
+    topic: Topic,
+    deadline: Deadline,
+    wanted: Callable[[Operation[Any]], bool] = lambda _: True,
+) -> None:
+    """Settles the operations on a topic that are over."""
     for other in reversed(tuple(servers.unsettled)):
         related = other.topic[: len(topic)] == topic[: len(other.topic)]
-        if related and other.scope.over and other.began >= since:
-            other.settle(deadline)
+        if related and other.scope.over and wanted(other):
+            try:
+                other.settle(deadline)
+            except PeerLost as error:
+                # Nothing lands on a server that is gone, and this operation may not need that one.
+                if other.topic == topic or not servers.is_gone(error.task):
+                    raise

@@ -6,6 +6,7 @@ and holds the only reference to what it got until it ends. A weak reference to t
 the end, without any Python code in the thread that was interrupted.
 """
 
+import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -24,7 +25,7 @@ class Scope:
 
     def __init__(self, statement: "weakref.ref[Any] | None" = None) -> None:
         """Without a statement, as when `__enter__` is called by hand, only `end` ends it."""
-        self._statement = statement if statement and statement() else None
+        self._statement = statement
         self._ended = False
         self._trigger: weakref.ref[Any] | None = None
 
@@ -35,6 +36,10 @@ class Scope:
     def end(self) -> None:
         self._ended = True
 
+    def part(self) -> "Scope":
+        """One that ends with the same statement, or sooner by its own `end`."""
+        return Scope(self._statement)
+
     def after_statement(self, action: Callable[[Any], object] | None) -> None:
         """Sets what to call when the statement ends. Python code there could be interrupted."""
         self._trigger = None
@@ -42,12 +47,17 @@ class Scope:
             self._trigger = weakref.ref(held, action)
 
 
+def _callers_instruction() -> object:
+    frame = sys._getframe(2)
+    return id(frame), frame.f_lasti
+
+
 class _Exit:
     def __get__(self, manager: "ScopedContext[Any] | None", owner: type) -> Any:
         if manager is None:
             return lambda manager, *error: manager.leave(*error)
         held = partial(manager.leave)
-        manager._statements[threading.get_ident()] = weakref.ref(held)
+        manager._lookups[threading.get_ident()] = _callers_instruction(), weakref.ref(held)
         return held
 
 
@@ -55,7 +65,7 @@ class ScopedContext(ABC, Generic[T]):
     """A context manager that is given a `Scope` each time that it is entered."""
 
     def __init__(self) -> None:
-        self._statements: dict[int, weakref.ref[Any]] = {}  # that each thread is about to enter
+        self._lookups: dict[int, tuple[object, weakref.ref[Any]]] = {}  # the last of each thread
 
     @abstractmethod
     def enter(self, scope: Scope) -> T: ...
@@ -70,7 +80,9 @@ class ScopedContext(ABC, Generic[T]):
         """The usual `__exit__`, which an interrupt can skip or cut short."""
 
     def __enter__(self) -> T:
-        return self.enter(Scope(self._statements.pop(threading.get_ident(), None)))
+        # A statement does both in one instruction. Any other lookup says nothing of the scope.
+        instruction, statement = self._lookups.pop(threading.get_ident(), (None, None))
+        return self.enter(Scope(statement if instruction == _callers_instruction() else None))
 
     if TYPE_CHECKING:
 

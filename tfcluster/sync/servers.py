@@ -57,7 +57,8 @@ class Servers:
         """For steps that run on all servers."""
         if len(self.links) > 1:
             self.span = Link(list(addresses), self.home.address, peers, patience, self.links)
-        self.lines = Lines()
+        # Enough for a save in an exit handler, where Python 3.12 starts no thread.
+        self.lines = Lines(len(self.links) + 2)
 
     def deadline(self, seconds: float | None = None) -> Deadline:
         return Deadline(self.timeout if seconds is None else seconds, self.peers.clock)
@@ -71,19 +72,35 @@ class Servers:
             return True
         return bool(child) and not self.peers[child].alive
 
+    def is_gone(self, server: str) -> bool:
+        """Whether it is known to have died or been restarted."""
+        try:
+            next(link for link in self.links if link.name == server).check()
+        except PeerLost:
+            return True
+        return False
+
     def perform(
-        self, topic: Topic, work: Callable[[Deadline], T], deadline: Deadline | None = None
+        self,
+        topic: Topic,
+        work: Callable[[Deadline], T],
+        deadline: Deadline | None = None,
+        writes: bool = True,
     ) -> T:
         """Does the work as an operation, or on a helper as a part of the one that it is in."""
         if current_line():
             return work(deadline or self.deadline())
-        return self.perform_apart(topic, work, deadline)
+        return self.perform_apart(topic, work, deadline, writes)
 
     def perform_apart(
-        self, topic: Topic, work: Callable[[Deadline], T], deadline: Deadline | None = None
+        self,
+        topic: Topic,
+        work: Callable[[Deadline], T],
+        deadline: Deadline | None = None,
+        writes: bool = True,
     ) -> T:
         """Always as an operation of its own, so that even a helper can walk away from it."""
-        with Operation(self, topic, work, deadline or self.deadline()) as result:
+        with Operation(self, topic, work, deadline or self.deadline(), writes) as result:
             return result
 
     def call(self, link: Link, work: Callable[[Line], T], deadline: Deadline) -> T:
@@ -156,11 +173,19 @@ class Servers:
         """Waits for a job. Raises if a server that it calls is dead or silent."""
         while not job.wait(GLANCE):
             self.lines.check()
+            job.last_watched = time.monotonic()
             if call := job.call:
                 with Waiting("server", waited=GLANCE) as waiting:
                     waiting.on(call.link.tasks)
                     self._watch_call(job, call)
         return job.take_result()
+
+    def pause_with_caller(self) -> None:
+        """Waits while this helper's caller does not watch it, as when that is in the debugger."""
+        line = current_line()
+        while line and time.monotonic() - line.job.last_watched > 5 * GLANCE:
+            self.lines.check()
+            time.sleep(GLANCE / 5)
 
     def wait_for_call(self, job: Job[Any], deadline: Deadline) -> None:
         """Waits out another helper's call as if it were this one's, so a silent server is named."""
@@ -205,6 +230,7 @@ class Servers:
         answer = self.deadline(max(deadline.left, GRACE - GLANCE))
         doubt = self.deadline(_INTRODUCTION)
         while not job.wait(answer.nap(GLANCE)) and job.call is call:
+            job.last_watched = time.monotonic()
             self.check(link)
             self.lines.check()
             if answer.left <= 0:

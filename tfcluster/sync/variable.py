@@ -45,7 +45,9 @@ class Variable:
     def read(self) -> Array:
         """One version of the value, unless `consistent` is off. The array is the caller's own."""
         with spans.span("pull", self.name, "read"):
-            return self._perform(self._store.read, self.consistent).reshape(self.shape)
+            return self._perform(self._store.read, self.consistent, writes=False).reshape(
+                self.shape
+            )
 
     def assign(self, value: Any) -> None:
         with spans.span("push", self.name, "assign"):
@@ -90,9 +92,9 @@ class Variable:
         if not math.prod(shape):
             return np.empty(shape, self.dtype)
         with spans.span("pull", self.name, "gather"):
-            return self._perform(self._store.gather, indices.ravel(), self.consistent).reshape(
-                shape
-            )
+            return self._perform(
+                self._store.gather, indices.ravel(), self.consistent, writes=False
+            ).reshape(shape)
 
     def scatter_add(self, rows: Any, values: Any) -> None:
         """Adds to rows. A row that is named twice gets both values."""
@@ -120,7 +122,7 @@ class Variable:
         """
         self._perform(self._stores.delete, self.name, self._store.layout)
 
-    def _perform(self, method: Callable[..., T], *arguments: Any) -> T:
+    def _perform(self, method: Callable[..., T], *arguments: Any, writes: bool = True) -> T:
         def work(deadline: Deadline) -> T:
             try:
                 return method(*arguments, deadline)
@@ -134,7 +136,7 @@ class Variable:
                 "To make a new one of that name, call variable() with an initial value."
             )
 
-        return self._stores.servers.perform((*VARIABLES, self.name), work)
+        return self._stores.servers.perform((*VARIABLES, self.name), work, writes=writes)
 
     def _dense(self, value: Any) -> Array:
         return arrays.converted(self.name, value, self.shape, self.dtype).reshape(self._matrix)
