@@ -106,10 +106,12 @@ def test_submit_passes_on_a_refusal_beside_what_it_asked_for(slurm, program, tmp
 def test_submit_gets_what_it_prints_whatever_sbatchs_variables_say(slurm, program, tmp_path):
     (tmp_path / "spec.yaml").write_text("jobs: {worker: {gpus: 1}}\nslurm: {sbatch: --time=5}")
     env = {"SBATCH_JOB_NAME": "x", "SBATCH_TIMELIMIT": "9", "SBATCH_GPUS": "4", "SBATCH_WCKEY": "k"}
+    env["SBATCH_EXPORT"] = "ALL,TOKEN=hush"
     submit = program(*slurm.prefix, *TFCLUSTER, "submit", "spec.yaml", "--", "--hold", env=env)
     screen = submit.finish().screen
     assert "for --job-name=spec --ntasks=1 --gpus-per-task=1 --time=5 --hold\n" in screen
     assert "SBATCH_WCKEY=k applies" in screen
+    assert "hush" not in screen
     job = slurm.job(*submit.expect(r"Submitted batch job (\d+)"))
     assert (job["JobName"], job["TimeLimit"], job.get("TresPerJob")) == ("spec", "00:05:00", None)
 

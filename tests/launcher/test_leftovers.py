@@ -33,6 +33,8 @@ MAKE_FILES = """
         pathlib.Path(name).write_text("results")
     pathlib.Path("running").touch()
     atexit.register(os.remove, os.path.abspath("running"))
+    os.mkdir(chosen := os.path.join(tempfile.gettempdir(), "kept for the next attempt"))
+    atexit.register(shutil.rmtree, chosen)
     print("made")
     signal.pause()
 """
@@ -57,7 +59,7 @@ def test_only_temporary_files_go_with_a_task(run_spec, script, scratch, tmp_path
     if end not in victims:
         run.process.send_signal(signal.SIGTERM if end == "stopped" else signal.SIGKILL)
     until(lambda: not run.processes())
-    assert [path.name[:4] for path in scratch.iterdir()] == ["kept"] * 7
+    assert [path.name[:4] for path in scratch.iterdir()] == ["kept"] * 8
     assert (tmp_path / "running").exists()
 
 
@@ -86,6 +88,23 @@ def test_autographs_files_go_with_a_resident_task(tf_cluster_factory, scratch):
         cluster["worker:0"].restart()
         assert set(scratch.rglob("*.py*")) == of_the_second
     assert list(scratch.iterdir()) == []
+
+
+def test_a_scripts_own_modules_still_come_first(run_spec, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/random.py").write_text("print('my own')")
+    (tmp_path / "code/train.py").write_text("import random")
+    run = run_spec({"worker": {"command": "python code/train.py"}})
+    assert run.finish().lines_of("worker:0") == ["my own"]
+
+
+def test_without_a_temporary_folder_there_is_no_list(monkeypatch):
+    def none_is_usable():
+        raise FileNotFoundError("No usable temporary directory found")
+
+    monkeypatch.setattr(tempfile, "gettempdir", none_is_usable)
+    remove_leftovers("token")
+    assert folder_for("token") == ""
 
 
 @pytest.fixture

@@ -33,17 +33,18 @@ def test_warnings_reach_each_command_that_handles_them(run_spec, script, tmp_pat
         "plain": {"command": command},
         "forked": {"command": command, "preload": True},
         "wrapped": {"command": ["sh", "-c", f"{sys.executable} script.py; true"]},
+        "trapped": {"command": ["bash", "-c", f"trap true EXIT; {sys.executable} script.py; true"]},
         "deaf": {"command": ["sh", "-c", "until [ -e done ]; do sleep 0.05; done"]},
     }
     run = run_spec(jobs)
-    run.expect("pid", 3)
+    run.expect("pid", 4)
     run.process.send_signal(signal.SIGUSR1)
     run.process.send_signal(signal.SIGUSR2)
-    run.expect(r"got \d", 6)
+    run.expect(r"got \d", 8)
     run.expect("SIGUSR2 was not passed on to deaf:0, where no process has a handler")
     (tmp_path / "done").touch()
     run.finish()
-    for task in ("plain:0", "forked:0", "wrapped:0"):
+    for task in ("plain:0", "forked:0", "wrapped:0", "trapped:0"):
         assert sorted(run.lines_of(task)[-2:]) == [USR1, USR2]
 
 
@@ -171,8 +172,10 @@ def test_a_stop_does_not_wait_for_a_suspended_host(run_spec, script):
     agent = run.agents()[1]
     written = agent.io_counters().write_count
     agent.send_signal(signal.SIGTSTP)
-    until(lambda: agent.io_counters().write_count > written + 3)  # its word of the suspension
+    until(lambda: agent.io_counters().write_count > written + 3)  # a few turns of its loop
     agent.suspend()
+    time.sleep(1.5)  # the suspension itself, which would be a loss if it had not been announced
+    assert run.process.poll() is None
     run.process.terminate()
     run.finish(143)
 

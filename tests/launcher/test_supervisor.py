@@ -87,6 +87,26 @@ def test_a_job_with_a_linger_of_its_own_keeps_the_cluster_up(ends_after, stopped
     assert run.supervisor.outcome.status == "succeeded"
 
 
+@pytest.mark.parametrize(("limit", "stopped_at"), [(30, 30), (1, 5)])
+def test_a_jobs_linger_ends_with_the_runs_timeout(limit, stopped_at):
+    jobs = {"chief": COMMAND, "evaluator": {**COMMAND, "linger": 600}}
+    run = Replay(jobs, wait_for=["chief"], timeouts={"run": limit})
+    run.come_up().exit("chief:0", 0)
+    run.wait(601)
+    assert run.signals[0][:2] == (stopped_at, "SIGTERM")
+    assert run.supervisor.outcome.status == "succeeded"
+
+
+@pytest.mark.parametrize(("later", "cause"), [("", "worker:1"), ("bad data\n", "worker:0")])
+def test_a_timeout_in_the_log_blames_another_only_if_it_is_the_last_word(later, cause):
+    run = Replay({"worker": {**COMMAND, "replicas": 2}}).come_up()
+    error = timeout_error("b", 1, ["worker:1"], Peers())
+    run.output["worker:0"] = f"Traceback (most recent call last):\nBarrierTimeout: {error}\n{later}"
+    run.exit("worker:0", 1)
+    run.wait(60)
+    assert run.supervisor.outcome.cause == cause
+
+
 def test_stopping_is_linger_term_grace_kill_with_the_ps_last():
     run = Replay(
         {"ps": 1, "chief": COMMAND, "worker": COMMAND, "other": COMMAND}, wait_for=["chief"]

@@ -89,11 +89,11 @@ def test_the_run_policy_in_its_new_and_old_place(load, policy):
     ("policy", "overrides", "evaluator", "others"),
     [
         ("  runPolicy: {cleanPodPolicy: None}", [], 600, 5),
-        ("", [], 600, 5),
+        ("", [], 5, 5),
         ("  runPolicy: {cleanPodPolicy: Running}", [], 5, 5),
         ("  cleanPodPolicy: All", [], 5, 5),
         ("", ["jobs.evaluator.linger=2h"], 7200, 5),
-        ("", ["timeouts.linger=0"], 0, 0),
+        ("  cleanPodPolicy: None", ["timeouts.linger=0"], 0, 0),
     ],
 )
 def test_the_clean_pod_policy_gives_the_evaluator_time(load, policy, overrides, evaluator, others):
@@ -187,7 +187,7 @@ def test_what_kubectl_get_prints_is_read(load):
         (JOB.replace("[python, t.py]", "python t.py"), 12, "command must be a list"),
         (JOB + "      restartPolicy: Sometimes\n", 14, 'must be "Never" or "OnFailure"'),
         (JOB + "  successPolicy: All\n", 14, '"AllWorkers"'),
-        (JOB + "  cleanPodPolicy: Never\n", 14, 'must be "None" or "Running" or "All"'),
+        (JOB + "  cleanPodPolicy: Never\n", 14, 'must be "Running" or "None" or "All"'),
         (JOB + "  activeDeadlineSeconds: 0\n", 14, "1 or more"),
         (in_container(["env: {A: 1}"]), 14, "env must be a list"),
         (in_container(["env: [{value: 1}]"]), 14, "needs a name"),

@@ -40,7 +40,8 @@ def submit(context: click.Context, path: str, overrides: tuple[str, ...]) -> int
     asked = [*implied_options(spec, given), *spec.slurm.sbatch, *given]
     click.echo(f"tfcluster: Asking Slurm for {shlex.join(asked)}", err=True)
     env = environment_for(asked, os.environ)
-    if variables := [f"{name}={env[name]}" for name in sorted(env) if _OPTION.match(name)]:
+    shown = {**env, "SBATCH_EXPORT": "..."}  # which may pass secrets on
+    if variables := [f"{name}={shown[name]}" for name in sorted(env) if _OPTION.match(name)]:
         click.echo(f"tfcluster: Where those do not say, {shlex.join(variables)} applies.", err=True)
     try:
         # The options go on the command line too, since variables outrank #SBATCH lines.

@@ -1,5 +1,6 @@
 """Named deadlines on a clock that is handed in, so that tests can replay a run without waiting."""
 
+import math
 from collections.abc import Callable
 
 
@@ -11,6 +12,9 @@ class Alarms:
     @property
     def next(self) -> float | None:
         return min((when for when, _ in self._alarms.values()), default=None)
+
+    def left(self, name: str) -> float:
+        return self._alarms[name][0] - self.now if name in self._alarms else math.inf
 
     def set(self, name: str, seconds: float, action: Callable[[], object]) -> None:
         self._alarms[name] = (self.now + seconds, action)

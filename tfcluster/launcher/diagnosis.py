@@ -101,7 +101,10 @@ def awaited_at_failure(life: Attempt, last_output: str) -> list[str]:
     if life.code != 1:  # not how an exception ends Python, so any timeout in the log was handled
         return []
     last_lines = "\n".join(last_output.splitlines()[-_LINES_TO_READ:])
-    return awaited_in_error(last_lines.rpartition("Traceback (")[2])
+    error = last_lines.rpartition("Traceback (")[2].strip()
+    # Our own messages take one line, so one that more output follows was handled.
+    is_wrapped = "tensorflow.python.framework.errors" in error
+    return awaited_in_error(error if is_wrapped else error.rpartition("\n")[2])
 
 
 def awaited_in_traceback(traceback: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Decides what happens in a run. Events go in and decisions come out; it does no I/O."""
 
+import math
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -16,12 +17,12 @@ from tfcluster.launcher.shutdown import Shutdown
 from tfcluster.names import KEEPER_TASK, STATE_TASK, list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec
+from tfcluster.spec.model import ENDLESS_RESTARTS
 
 _CAUSE_PATIENCE = 1.0  # for the real cause to show, when the first failure only noticed it
 _NEWS_TIME = 0.5  # for the other tasks to hear of a failure before they get TERM
 _EXIT_PATIENCE = 3.0  # for a task that has raised to get through its exit handlers
 _LONGEST_BACK_OFF = 30.0
-_ENDLESS = 100_000  # restarts: so many are a way to say "always", and not worth counting down
 
 
 class Supervisor:
@@ -64,6 +65,7 @@ class Supervisor:
         self.restarting = False
         self._interrupted = self._explained = False
         self._lingered = -1.0  # the longest linger that has run out
+        self._longest_linger = math.inf
 
     @property
     def deadline(self) -> float | None:
@@ -197,8 +199,9 @@ class Supervisor:
         if self._live and self.work_is_done and self._until_closed:
             self._alarms.cancel("run")
         elif self._live and self.work_is_done:
+            self._longest_linger = max(self._spec.timeouts.linger, self._alarms.left("run"))
             self._conclude(Outcome("succeeded", 0))
-            for seconds in {self._spec.linger_of(task.name) for task in self.roster}:
+            for seconds in {self._linger_of(task.name) for task in self.roster}:
                 self._alarms.set(f"linger {seconds}", seconds, partial(self._on_lingered, seconds))
         if self._live or self._shutdown or self._blaming is not None:
             return
@@ -208,16 +211,20 @@ class Supervisor:
         elif not self.roster.any(lambda task: task.now.running):
             self._stop()
 
+    def _linger_of(self, task: str) -> float:
+        """A job's own linger ends with `timeouts.run`."""
+        return min(self._spec.linger_of(task), self._longest_linger)
+
     def _lingers(self, task: TaskRecord) -> bool:
-        has_time = self._spec.linger_of(task.name) > self._lingered
+        has_time = self._linger_of(task.name) > self._lingered
         return task.now.running and not task.resident and has_time
 
     def _on_lingered(self, seconds: float) -> None:
         self._lingered = seconds
         self._check_success()
         if not self._shutdown and (tasks := [t.name for t in self.roster if self._lingers(t)]):
-            most = max(map(self._spec.linger_of, tasks)) - seconds
-            text = f"The work is done. Waiting up to {most:g} s more for {list_tasks(tasks)}."
+            most = max(map(self._linger_of, tasks)) - seconds
+            text = f"The work is done. Waiting up to {most:.0f} s more for {list_tasks(tasks)}."
             self._decide(e.Say(f"{text} A job's `linger` sets this time."))
 
     def _on_failure(self, task: TaskRecord) -> None:
@@ -235,7 +242,7 @@ class Supervisor:
 
     def _restart(self, task: TaskRecord) -> None:
         left = self.roster.spend_restart(task)
-        count = f" ({left} more left)" if left < _ENDLESS else ""
+        count = f" ({left} more left)" if left < ENDLESS_RESTARTS // 10 else ""
         stall = self._find_stall(task.name, {})
         whom = task.name if stall else "it"
         self._decide(e.Say(f"{describe_fault(task, stall)}. Restarting {whom}{count}."))

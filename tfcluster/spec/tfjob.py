@@ -177,12 +177,13 @@ class TFJob:
         return Entry([Entry(name, policy.origin) for name in names], policy.origin)
 
     def _let_the_evaluator_finish(self, jobs: dict[str, dict[str, Entry]]) -> None:
-        """Under the policy None, which is the operator's default, no pod is deleted at the end.
+        """Under the policy None, no pod is deleted at the end.
 
-        Only the evaluator has work left by then. A ps or a worker may serve for ever.
+        Only the evaluator has work left by then. A ps or a worker may serve for ever, and so may
+        the evaluator of a job that names no policy, whose default differs between operators.
         """
         policy = self._run_policy("cleanPodPolicy")
-        keeps_pods = policy.choice("None", "Running", "All") == "None"
+        keeps_pods = policy.choice("Running", "None", "All") == "None"
         timeouts = self.root.value.get("timeouts", Entry({}, "")).value
         overridden = isinstance(timeouts, dict) and "linger" in timeouts
         if keeps_pods and "evaluator" in jobs and not overridden:

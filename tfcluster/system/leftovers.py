@@ -14,8 +14,11 @@ from collections.abc import Collection
 
 
 def folder_for(token: str) -> str:
-    """The first task that has something to list makes it."""
-    return os.path.join(tempfile.gettempdir(), f"tfcluster-leftovers-{token}")
+    """The first task that has something to list makes it. Empty if no folder can be written."""
+    try:
+        return os.path.join(tempfile.gettempdir(), f"tfcluster-leftovers-{token}")
+    except OSError:
+        return ""
 
 
 def remove_leftovers(

@@ -42,7 +42,18 @@ def heed_warnings() -> None:
 
 
 def has_handler(pid: int, number: int) -> bool:
-    """Whether a process catches the signal. False if it has ended."""
+    """Whether a process catches the signal. False if it has ended.
+
+    A bash with a trap on EXIT catches every fatal signal, only to run that trap and die. It gives
+    itself away by catching one that no script would.
+    """
+    with contextlib.suppress(OSError):
+        if os.path.basename(os.readlink(f"/proc/{pid}/exe")) == "bash":
+            return _catches(pid, number) and not _catches(pid, signal.SIGVTALRM)
+    return _catches(pid, number)
+
+
+def _catches(pid: int, number: int) -> bool:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
         for line in status:
             if line.startswith(b"SigCgt:"):

@@ -67,12 +67,15 @@ class Link:
         self._connection.close()
 
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        try:
             while True:
                 tick()  # so that deadlines leave out a suspension of this process
                 if self._connection.wait(int(TICK * 1000)):
                     self._handle(self._connection.receive())
-        stop_ticking()
+        except (EOFError, OSError):
+            pass
+        finally:
+            stop_ticking()
         self.peers.clock.hold(False)  # nobody is left to do so
         if self._on_order:
             os._exit(1)  # with the agent gone, nobody could ever call or stop this task

@@ -12,30 +12,48 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import importlib.machinery
 import importlib.util
 import os
-import shutil
-import tempfile
+import sys
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 # How the names begin of what TensorFlow and multiprocessing remove by handlers of their own.
 _AUTOGRAPH, _MULTIPROCESSING = "__autograph_generated_file", "pymp-"
-_REMOVERS = (shutil.rmtree, os.remove, os.unlink)
 
 _unlisters: weakref.WeakKeyDictionary[object, Callable[[], object]] = weakref.WeakKeyDictionary()
 _links_by_remover: dict[object, list[str]] = {}
 _file_types: set[type] = set()
+_recently_made: deque[str] = deque(maxlen=1000)
 
 
 def install() -> None:
+    # Importing tempfile now would put its own imports, such as random, before the user's modules.
+    if "tempfile" in sys.modules:
+        _wrap(sys.modules["tempfile"])
+    else:
+        sys.meta_path.insert(0, _WrapOnImport())
+    _after(atexit, "register", _on_exit_handler)
+    _after(atexit, "unregister", _on_exit_handler_dropped)
+
+
+class _WrapOnImport:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec = importlib.machinery.PathFinder.find_spec(name) if name == "tempfile" else None
+        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            _after(spec.loader, "exec_module", lambda _, module: _wrap(module))
+        return spec
+
+
+def _wrap(tempfile: Any) -> None:
     _after(tempfile, "NamedTemporaryFile", _on_file)
+    _after(tempfile, "mkstemp", lambda made, *_, **__: _recently_made.append(made[1]))
     _after(tempfile, "mkdtemp", _on_folder)
     _after(tempfile.TemporaryDirectory, "__init__", _on_directory_object)
     _after(tempfile.TemporaryDirectory, "cleanup", _on_removed)
-    _after(atexit, "register", _on_exit_handler)
-    _after(atexit, "unregister", _on_exit_handler_dropped)
 
 
 def _after(owner: object, name: str, then: Callable[..., None]) -> None:
@@ -53,6 +71,7 @@ def _after(owner: object, name: str, then: Callable[..., None]) -> None:
 
 
 def _on_file(file: Any, *args: object, **kwargs: object) -> None:
+    _recently_made.append(file.name)
     if kwargs.get("delete", args[7] if len(args) > 7 else True):
         if type(file) not in _file_types:
             _file_types.add(type(file))
@@ -65,6 +84,7 @@ def _on_file(file: Any, *args: object, **kwargs: object) -> None:
 
 
 def _on_folder(path: str, *_: object, **kwargs: object) -> None:
+    _recently_made.append(path)
     if kwargs.get("prefix") == _MULTIPROCESSING:
         _list(path)
 
@@ -79,8 +99,9 @@ def _on_removed(_: object, owner: object, *__: object) -> None:
 
 
 def _on_exit_handler(_: object, handler: object, path: str, *__: object, **___: object) -> None:
-    # Elsewhere it may be a marker, whose being left is how a program learns that it crashed.
-    if handler in _REMOVERS and os.path.dirname(path) == tempfile.gettempdir():
+    # A name that the program chose may be a marker of a crash, or be used again by another.
+    removers = os.remove, os.unlink, getattr(sys.modules.get("shutil"), "rmtree", None)
+    if handler in removers and os.fspath(path) in _recently_made:
         _links_by_remover.setdefault(handler, []).append(_list(path))
 
 
@@ -95,7 +116,7 @@ def _list_while_in_use(owner: Any) -> None:
 
 
 def _list(path: str) -> str:
-    folder = os.environ["TFCLUSTER_LEFTOVERS"]
+    folder = os.environ["TFCLUSTER_LEFTOVERS"]  # if that is empty, mkdir raises
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder, 0o700)
     if os.lstat(folder).st_uid != os.geteuid():
