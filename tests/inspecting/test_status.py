@@ -130,7 +130,8 @@ def test_a_launched_cluster_is_seen_and_connected_to(shell):
         cluster.submit(hold_up)
         tasks = shell.status(
             lambda tasks: (
-                "lock" in "".join(tasks["worker:0"]["waiting_for"])
+                # On a busy machine it may also be seen to wait for the server's answer.
+                [wait.split()[0] for wait in tasks["worker:0"]["waiting_for"]] == ["lock"]
                 and None not in (tasks["ps:0"]["held_bytes"], tasks["ps:1"]["held_bytes"])
             )
         )

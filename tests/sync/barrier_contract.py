@@ -149,12 +149,15 @@ class BarrierContract:
     def test_a_round_passes_for_all_or_for_none_when_timeouts_race(self, workers, via):
         def race(task):
             barrier, dice, passed = task.barrier("b", None, via), random.Random(task.index), []
+            longest = 0.006  # it follows the machine's speed, so that rounds keep going both ways
             for attempt in range(100_000):
                 time.sleep(dice.uniform(0, 0.004))
                 try:
-                    passed.append(barrier.gather(attempt, dice.uniform(0, 0.006)))
+                    passed.append(barrier.gather(attempt, dice.uniform(0, longest)))
+                    longest *= 0.8
                 except BarrierBroken as error:
                     assert error.missing  # noqa: PT017
+                    longest *= 1.1
                 if len(passed) == 60:
                     return passed
 

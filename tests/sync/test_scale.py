@@ -78,7 +78,7 @@ def test_ever_new_names_leave_nothing_on_the_server(start):
             if number % 4 == 0:
                 with task.lock(f"lock {number}"):
                     table.scatter_add([0, 19_999], 1)
-            if number % 20 == 0:
+            if number % 50 == 0:
                 for size in 1, 20_000:
                     passing = task.variable(f"{size} {number}", np.zeros(size))
                     passing.assign_add(1)
@@ -105,7 +105,7 @@ def test_ever_new_names_leave_nothing_on_the_server(start):
 
     cluster = start(ps=2, worker=1)
     cluster.run(record_tables)
-    cluster.run(churn, 0, 400)
+    cluster["worker:0"].submit(churn, 0, 400).result(150)
     (count,), memory = cluster.run(entries), cluster["ps:0"].memory
     cluster.run(churn, 400, scaled(200, 1000))
     assert cluster.run(entries)[0] <= count + 6

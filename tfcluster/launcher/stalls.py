@@ -14,7 +14,7 @@ from tfcluster.names import list_tasks
 Waits = dict[str, list[str]]
 """The tasks that each task waits for."""
 
-_TASK = r"\w+:\d+"
+_TASK = r"\b\w+:\d+"  # without the \b, a long word would be tried from each of its letters
 _TASKS = rf"({_TASK}(?:, {_TASK})*)(?: and \d+ more)?"
 _TIMEOUTS = [
     re.compile(pattern)

@@ -63,8 +63,10 @@ class Job(Generic[T]):
         self._abandoned = False
         self._awaited: Job[Any] | None = None
         self._error: BaseException | None = None
-        # This wakes its waiter several times faster than an Event, and has no lock to leave held.
-        self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # A bare lock wakes its waiter several times faster than an Event. SimpleQueue.get would
+        # lose its timeout after a signal handler that outlasts it.
+        self._wake_up = threading.Lock()
+        self._wake_up.acquire()
 
     @property
     def abandoned(self) -> bool:
@@ -73,15 +75,14 @@ class Job(Generic[T]):
     def abandon(self) -> None:
         self._abandoned = True
         if awaited := self._awaited:
-            awaited._wake_ups.put(None)
+            awaited._wake()
 
     def wait(self, seconds: float) -> bool:
         """Whether it has finished. A helper's wait ends early if its own job is abandoned."""
         if not self.finished:
             if line := current_line():
                 line.job._awaited = self
-            with suppress(queue.Empty):
-                self._wake_ups.get(timeout=max(seconds, 0))
+            self._wake_up.acquire(timeout=max(seconds, 0))
             if line:
                 line.job._awaited = None
         return self.finished
@@ -104,7 +105,11 @@ class Job(Generic[T]):
     def finish(self, error: BaseException | None = None) -> None:
         self._error = error or self._error
         self.finished = True
-        self._wake_ups.put(None)
+        self._wake()
+
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # it has been woken already
+            self._wake_up.release()
 
 
 Inbox = queue.SimpleQueue[Job[Any] | None]

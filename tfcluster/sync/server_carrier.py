@@ -30,9 +30,10 @@ class ServerCarrier:
             self._servers.home.check()
             bell = self._bells.take(deadline)
             with undoing(lambda _: self._bells.give_back(bell)):
-                values = _Wait(self._servers, name, members, value, bell, deadline).run()
+                wait = _Wait(self._servers, name, members, value, bell, deadline)
+                outcome = wait.run()
             self._bells.give_back(bell)
-            return values
+            return wait.values(outcome)
 
         topic = "barrier", name, members
         return self._servers.perform(topic, work, self._servers.deadline(timeout))
@@ -60,15 +61,17 @@ class _Wait:
         self._arrival = framed(self._stamp + value)
         self._before = [self._peers[member] for member in members]
 
-    def run(self) -> list[bytes]:
+    def run(self) -> Outcome:
         with undoing(self._withdraw):
-            job = self._bell.listener = self._servers.lines.start(self._block)
+            job = self._servers.lines.start(self._block)
+            self._bell.listener = job
             if job.wait(self._deadline.nap(GLANCE)):
-                outcome = job.take_result()
-            else:
-                with Waiting("barrier", self._name, self._deadline.waited) as waiting:
-                    waiting.on([])
-                    outcome = self._watch(job, waiting)
+                return job.take_result()
+            with Waiting("barrier", self._name, self._deadline.waited) as waiting:
+                waiting.on([])
+                return self._watch(job, waiting)
+
+    def values(self, outcome: Outcome) -> list[bytes]:
         values = [value for value in outcome.values if value is not None]
         if len(values) < len(self._members):
             raise self._error(outcome)
