@@ -4,6 +4,7 @@ import functools
 import importlib
 import linecache
 import os
+import signal
 import threading
 import time
 import types
@@ -172,6 +173,16 @@ def test_a_failure_is_blamed_and_not_the_barrier_that_it_broke(cluster):
         with pytest.raises(tfcluster.TaskFailed, match=r"^worker:1 raised AssertionError"):
             cluster.run(work, True)
         assert cluster.run(work, False, timeout=60) == [[False, False]] * 2
+
+
+def test_a_timeout_holds_after_a_signal_handler_that_outlasts_it(cluster):
+    before = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(1))
+    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+    try:
+        with pytest.raises(tfcluster.ClusterTimeout):
+            cluster.run(sleep, timeout=1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_a_timeout_has_the_stacks_of_those_still_running(cluster):

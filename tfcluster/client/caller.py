@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import queue
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 from functools import partial
@@ -19,6 +19,7 @@ from tfcluster.launcher.stacks import format_stacks
 from tfcluster.names import list_tasks
 from tfcluster.protocol.messages import DumpStacks
 from tfcluster.protocol.shipping import name_of, pack_call
+from tfcluster.system.wake_up import WakeUp
 
 _CAUSE_PATIENCE = 0.5  # for the real cause to show, when the first failure only noticed it
 _INTERRUPT_PATIENCE = 5.0
@@ -43,13 +44,19 @@ class Caller:
         clock = self._background.run.clock
         deadline = None if timeout is None else clock() + timeout
         calls = self._prepare(tasks, job, timeout)
-        endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        endings: deque[BaseException | None] = deque()
+        wake_up = WakeUp()
+
+        def end(error: BaseException | None) -> None:
+            endings.append(error)
+            wake_up.wake()
+
         for call in calls:
-            call.on_cluster_failure = endings.put
-            call.future.add_done_callback(lambda future: endings.put(future.exception()))
+            call.on_cluster_failure = end
+            call.future.add_done_callback(lambda future: end(future.exception()))
         try:
             self._background.post(partial(self._calls.add, calls))
-            _await_all(endings, len(calls), clock, deadline)
+            _await_all(endings, wake_up, len(calls), clock, deadline)
             if late := [call.task for call in calls if not call.future.done()]:
                 what = f"{calls[0].function} was not done after {timeout:g} s"
                 raise self.timeout_error(f"{what} on {list_tasks(late)}.", late)
@@ -109,7 +116,8 @@ class Caller:
 
 
 def _await_all(
-    endings: "queue.SimpleQueue[BaseException | None]",
+    endings: deque[BaseException | None],
+    wake_up: WakeUp,
     count: int,
     clock: Clock,
     deadline: float | None,
@@ -118,12 +126,12 @@ def _await_all(
     __tracebackhide__ = True
     noticed: BaseException | None = None
     while count:
-        try:
-            error = endings.get(timeout=None if deadline is None else clock.until(deadline))
-        except queue.Empty:
-            if deadline is not None and clock() < deadline:
-                continue
-            break
+        if not endings:
+            if deadline is not None and clock() >= deadline:
+                break
+            wake_up.sleep(None if deadline is None else clock.until(deadline))
+            continue
+        error = endings.popleft()
         count -= 1
         if error and not (isinstance(error, TaskFailed) and is_consequence_traceback(str(error))):
             raise error

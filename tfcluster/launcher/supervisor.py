@@ -1,6 +1,5 @@
 """Decides what happens in a run. Events go in and decisions come out; it does no I/O."""
 
-import math
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ from tfcluster.launcher.blame import describe_fault, find_stall
 from tfcluster.launcher.deadlines import Deadlines
 from tfcluster.launcher.diagnosis import FALSE_CRASH, is_consequence, said_to_have_crashed
 from tfcluster.launcher.inspections import Inspections
+from tfcluster.launcher.linger import Linger
 from tfcluster.launcher.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.roster import Roster
 from tfcluster.launcher.shutdown import Shutdown
@@ -64,8 +64,7 @@ class Supervisor:
         self._cluster_restarts = 0
         self.restarting = False
         self._interrupted = self._explained = False
-        self._lingered = -1.0  # the longest linger that has run out
-        self._longest_linger = math.inf
+        self._linger = Linger(spec, self.roster, self._alarms, self._decide, self._stop)
 
     @property
     def deadline(self) -> float | None:
@@ -199,33 +198,16 @@ class Supervisor:
         if self._live and self.work_is_done and self._until_closed:
             self._alarms.cancel("run")
         elif self._live and self.work_is_done:
-            self._longest_linger = max(self._spec.timeouts.linger, self._alarms.left("run"))
+            run_time_left = self._alarms.left("run")
             self._conclude(Outcome("succeeded", 0))
-            for seconds in {self._linger_of(task.name) for task in self.roster}:
-                self._alarms.set(f"linger {seconds}", seconds, partial(self._on_lingered, seconds))
+            self._linger.begin(run_time_left)
         if self._live or self._shutdown or self._blaming is not None:
             return
         if self.outcome and self.outcome.status == "succeeded":
-            if not self.roster.any(self._lingers):
+            if self._linger.is_over:
                 self._stop()
         elif not self.roster.any(lambda task: task.now.running):
             self._stop()
-
-    def _linger_of(self, task: str) -> float:
-        """A job's own linger ends with `timeouts.run`."""
-        return min(self._spec.linger_of(task), self._longest_linger)
-
-    def _lingers(self, task: TaskRecord) -> bool:
-        has_time = self._linger_of(task.name) > self._lingered
-        return task.now.running and not task.resident and has_time
-
-    def _on_lingered(self, seconds: float) -> None:
-        self._lingered = seconds
-        self._check_success()
-        if not self._shutdown and (tasks := [t.name for t in self.roster if self._lingers(t)]):
-            most = max(map(self._linger_of, tasks)) - seconds
-            text = f"The work is done. Waiting up to {most:.0f} s more for {list_tasks(tasks)}."
-            self._decide(e.Say(f"{text} A job's `linger` sets this time."))
 
     def _on_failure(self, task: TaskRecord) -> None:
         if task.now.failed_at is not None:

@@ -23,6 +23,7 @@ from tfcluster.errors import TFClusterError
 from tfcluster.sync.failures import Abandoned
 from tfcluster.sync.forking import refuse_in_fork
 from tfcluster.sync.scopes import Scope
+from tfcluster.system.wake_up import WakeUp
 
 T = TypeVar("T")
 
@@ -63,10 +64,7 @@ class Job(Generic[T]):
         self._abandoned = False
         self._awaited: Job[Any] | None = None
         self._error: BaseException | None = None
-        # A bare lock wakes its waiter several times faster than an Event. SimpleQueue.get would
-        # lose its timeout after a signal handler that outlasts it.
-        self._wake_up = threading.Lock()
-        self._wake_up.acquire()
+        self._wake_up = WakeUp()
 
     @property
     def abandoned(self) -> bool:
@@ -75,14 +73,14 @@ class Job(Generic[T]):
     def abandon(self) -> None:
         self._abandoned = True
         if awaited := self._awaited:
-            awaited._wake()
+            awaited._wake_up.wake()
 
     def wait(self, seconds: float) -> bool:
         """Whether it has finished. A helper's wait ends early if its own job is abandoned."""
         if not self.finished:
             if line := current_line():
                 line.job._awaited = self
-            self._wake_up.acquire(timeout=max(seconds, 0))
+            self._wake_up.sleep(seconds)
             if line:
                 line.job._awaited = None
         return self.finished
@@ -105,11 +103,7 @@ class Job(Generic[T]):
     def finish(self, error: BaseException | None = None) -> None:
         self._error = error or self._error
         self.finished = True
-        self._wake()
-
-    def _wake(self) -> None:
-        with suppress(RuntimeError):  # it has been woken already
-            self._wake_up.release()
+        self._wake_up.wake()
 
 
 Inbox = queue.SimpleQueue[Job[Any] | None]
