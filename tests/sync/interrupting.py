@@ -116,7 +116,10 @@ class _Hook:
             "/tfcluster/" not in path or path.endswith(_PURE) or frame.f_code.co_name == "__init__"
         )
         is_tests_own = path == "<dynamic-code>" or "/tests/" in path  # its `with` statements count
-        counts = path != __file__ and (THOROUGH or is_tests_own or not is_dull)
+        # A hook, unlike a signal, can leave threading's own lock held for the whole process.
+        counts = path not in (__file__, threading.__file__) and (
+            THOROUGH or is_tests_own or not is_dull
+        )
         if event in ("call", "line") and self.armed and counts:
             self.left -= 1
             if self.left < 0:
