@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tfcluster.sync.deadline import Deadline
     from tfcluster.sync.layout import Layout
     from tfcluster.sync.link import Array
+    from tfcluster.sync.servers import Servers
     from tfcluster.sync.snapshot import Snapshot
     from tfcluster.sync.variable import Variable
 
@@ -52,6 +53,7 @@ class SharedState:
         self.peers = Peers() if peers is None else peers
         self.timeout = checked_timeout(timeout, 600.0)
         self._shared_memory = shared_memory
+        self._connections: Servers | None = None
         self._client: Client | None = None
         self._closed = False
         self._lock = threading.RLock()
@@ -126,9 +128,9 @@ class SharedState:
     def close(self) -> None:
         """Ends the sessions and the helper threads, within about a second. The state stays."""
         self._closed = True
-        if self._client is not None:
+        if self._connections is not None:
             atexit.unregister(self.close)
-            self._client.servers.close()
+            self._connections.close()
 
     def _verified(self) -> "Client":
         client = self._open()
@@ -151,7 +153,10 @@ class SharedState:
             if self._client is None:
                 note_grpc_use()
                 atexit.register(self.close)
-                servers = Servers(self.servers, self._owner, self.peers, self.timeout)
-                self._client = Client(servers, self._shared_memory)
+                # Kept at once, or each try after an interrupt would start threads of its own.
+                self._connections = self._connections or Servers(
+                    self.servers, self._owner, self.peers, self.timeout
+                )
+                self._client = Client(self._connections, self._shared_memory)
         if self._closed:  # by another thread meanwhile
             self.close()
