@@ -11,7 +11,7 @@ from tfcluster.launcher.stalls import awaited_in_error, awaited_in_status, follo
 from tfcluster.peers import Peers
 from tfcluster.protocol.messages import Survey
 from tfcluster.sync import barrier
-from tfcluster.sync.activity import Wait
+from tfcluster.sync.operations.activity import Wait
 
 CROWD = [f"worker:{index}" for index in range(20)]
 

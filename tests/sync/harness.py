@@ -19,7 +19,7 @@ from waiting import PATIENCE, until
 
 from tfcluster.peers import Peers, PeerState
 from tfcluster.sync import Barrier, SharedState
-from tfcluster.sync.windows.service import serve_windows
+from tfcluster.sync.transport.shared_memory.service import serve_windows
 
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["pytest", "psutil", "cloudpickle", "tfcluster.sync.client"])
@@ -202,7 +202,7 @@ def inject_aborts(when, every=2):
     """Makes this process's steps fail as "received twice", "before" or "after" they have run."""
     import tensorflow as tf
 
-    from tfcluster.sync.session import Session
+    from tfcluster.sync.rpc.session import Session
 
     compile_step, thread, injected = Session.compile, threading.local(), []
 
@@ -227,9 +227,10 @@ def inject_aborts(when, every=2):
 
 def shrink_blocks():
     """Gives variables of a few hundred bytes the paths of large ones."""
-    from tfcluster.sync import layout, split_store
+    from tfcluster.sync.values import layout
+    from tfcluster.sync.variables.storage import sharded_store
 
-    layout.SPLIT_BYTES, layout.BLOCK_BYTES, split_store.BULK_BYTES = 64, 256, 300
+    layout.SPLIT_BYTES, layout.BLOCK_BYTES, sharded_store.BULK_BYTES = 64, 256, 300
 
 
 def use_session_run():
@@ -248,7 +249,7 @@ def run_plan(task, plan, *feeds):
 
 
 def read_lock(task, name):
-    from tfcluster.sync.lock_queue import Edit, edit_queue
+    from tfcluster.sync.locks.wait_queue import Edit, edit_queue
 
     servers = task.state._open().servers
     return edit_queue(servers, name, Edit(b"no such front"), lambda _: None, servers.deadline())

@@ -61,10 +61,10 @@ def at_each_step(action, fate, prepare=lambda: None, then_at_line=None):
 
 def hook_steps():
     """Must come before the first use of shared state in this process."""
-    from tfcluster.sync import operations
-    from tfcluster.sync.session import Session
+    from tfcluster.sync.operations import operation
+    from tfcluster.sync.rpc.session import Session
 
-    operations.PARTING = 0  # a caller that waits for the undos would hide a wrong order
+    operation.PARTING = 0  # a caller that waits for the undos would hide a wrong order
     compile_step = Session.compile
 
     def compile_hooked(session, build):

@@ -11,7 +11,8 @@ import pytest
 
 from tfcluster.errors import TFClusterError
 from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
-from tfcluster.sync import Barrier, barrier, values
+from tfcluster.sync import Barrier, barrier
+from tfcluster.sync.values import encoding
 
 
 class Echo:
@@ -32,7 +33,7 @@ def test_a_barrier_and_an_unused_state_import_neither_tensorflow_nor_numpy():
 import sys
 from tfcluster.sync import SharedState, barrier, values
 SharedState({"ps:0": "127.0.0.1:1"}, "worker:0").close()
-values.decode(values.encode({"a": (1, b"x", [None])}))
+encoding.decode(encoding.encode({"a": (1, b"x", [None])}))
 print(sorted({"numpy", "tensorflow"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
@@ -87,7 +88,7 @@ def test_large_and_endless_values_are_refused():
     with pytest.raises(ValueError, match="contains itself"):
         alone().gather(endless)
     with pytest.raises(ValueError, match="shared variable"):
-        alone().gather("x" * values.MAX_VALUE_BYTES)
+        alone().gather("x" * encoding.MAX_VALUE_BYTES)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from sync.harness import shrink_blocks
 
 def spoil_mutexes(task):
     """Lets every task through at once, as a mutex does after one of its waiters was cancelled."""
-    from tfcluster.sync import graph
+    from tfcluster.sync.rpc import graph
 
     mutex = graph.mutex
     graph.mutex = lambda name: mutex(f"{name}/{task.name}")

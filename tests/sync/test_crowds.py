@@ -11,7 +11,7 @@ CROWD = 24
 
 def record(*steps):
     """The texts that each step with one of these names is fed."""
-    from tfcluster.sync.link import Link
+    from tfcluster.sync.rpc.link import Link
 
     run, fed = Link.run, []
 
@@ -57,7 +57,7 @@ def test_each_joins_a_locks_queue_in_one_step_and_no_step_is_fed_the_queue(start
 
 
 def await_creation(task):
-    from tfcluster.sync.entries import cell_of
+    from tfcluster.sync.variables.entries import cell_of
 
     task.variable("first", 0)  # a client's first call has steps of its own
     servers = task.state._open().servers

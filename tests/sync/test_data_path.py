@@ -32,7 +32,7 @@ def windows_of(pid):
 
 
 def forbid_slow_feeds():
-    from tfcluster.sync.transport import GrpcTransport
+    from tfcluster.sync.transport.block_io import GrpcTransport
 
     put = GrpcTransport.put
 
@@ -56,7 +56,7 @@ def test_every_dtype_and_shape_matches_numpy(start, ps, windows):
     dtypes = scaled(DTYPES[windows::2], DTYPES)
 
     def compare(task):
-        from tfcluster.sync import layout
+        from tfcluster.sync.values import layout
 
         forbid_slow_feeds()
         layout.BLOCK_BYTES, dice = 700_000, np.random.default_rng(0)
@@ -159,7 +159,7 @@ def test_an_array_outlives_the_ps_and_idle_windows_are_freed(start):
 
 
 def test_the_pool_frees_idle_windows_and_keeps_within_its_descriptors(monkeypatch):
-    from tfcluster.sync.windows import pool as pools
+    from tfcluster.sync.transport.shared_memory import pool as pools
 
     monkeypatch.setattr(pools, "_IDLE_FOR", 0)
     monkeypatch.setattr(pools.resource, "getrlimit", lambda _: (48, 48))
@@ -209,10 +209,10 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
 
 def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path):
     def write(task, stall):
-        from tfcluster.sync import turns
-        from tfcluster.sync.windows.leases import Lease
+        from tfcluster.sync.transport.shared_memory.leases import Lease
+        from tfcluster.sync.variables.storage import staging
 
-        turns.HUGE_BYTES, turns.PATIENCE = 1, 1 if stall is None else 600
+        staging.HUGE_BYTES, staging.PATIENCE = 1, 1 if stall is None else 600
         fill = Lease.fill
 
         def stalled(*arguments):
@@ -264,7 +264,7 @@ def test_a_worker_keeps_its_fast_way_to_the_ps_when_another_opens_one(start):
 
 def test_a_ps_that_cannot_call_back_is_served_the_slow_way(start):
     def scenario(task):
-        from tfcluster.sync import relay
+        from tfcluster.sync.transport import relay
 
         def refuse(*_):
             raise OSError("not allowed here")
@@ -280,7 +280,7 @@ def test_a_step_that_falls_back_to_the_slow_way_says_so_once(start, tmp_path):
     def scenario(task):
         import tensorflow as tf
 
-        from tfcluster.sync import relay
+        from tfcluster.sync.transport import relay
 
         def fail(*_):
             raise tf.errors.UnavailableError(None, None, "on purpose")

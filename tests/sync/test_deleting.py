@@ -79,8 +79,8 @@ def test_a_deletion_amid_updates_leaves_no_block_behind(cluster, kind):
 def exists(task, block):
     import tensorflow as tf
 
-    from tfcluster.sync import graph
-    from tfcluster.sync.link import string
+    from tfcluster.sync.rpc import graph
+    from tfcluster.sync.rpc.link import string
 
     def plan():
         handle = graph.feed(tf.string)
@@ -94,7 +94,7 @@ def exists(task, block):
 
 def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(start, tmp_path):
     def create(task):
-        from tfcluster.sync.split_store import SplitStore
+        from tfcluster.sync.variables.storage.sharded_store import SplitStore
 
         def noted(store, *arguments):
             task.blocks = store.layout.blocks
@@ -123,7 +123,7 @@ def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(star
 @pytest.mark.parametrize("next_use", ["list", "open"])
 def test_a_deletion_whose_task_was_killed_is_completed(start, tmp_path, next_use):
     def delete_halfway(task):
-        from tfcluster.sync.split_store import SplitStore
+        from tfcluster.sync.variables.storage.sharded_store import SplitStore
 
         SplitStore.destroy = lambda *_: ((tmp_path / "marked").touch(), threading.Event().wait())
         task.variable("v").delete()

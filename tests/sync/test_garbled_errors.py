@@ -5,7 +5,7 @@ import pytest
 from sync.harness import Cluster, outcome, run_plan, use_session_run
 
 from tfcluster.errors import PeerLost
-from tfcluster.sync.failures import StepFailed
+from tfcluster.sync.errors import StepFailed
 
 
 @pytest.fixture(scope="module")

@@ -111,7 +111,7 @@ def test_calls_on_a_stopped_server_outlast_the_hold_and_count_once(cluster):
         return int(state.variable("counter", 0).fetch_add(1))
 
     def shorten_grace(task):
-        from tfcluster.sync import servers
+        from tfcluster.sync.rpc import servers
 
         servers.GRACE = 0.2
 

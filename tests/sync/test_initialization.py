@@ -22,7 +22,7 @@ def initialize_slowly(task, folder):
 
 
 def take_over(task, silence):
-    from tfcluster.sync import catalog
+    from tfcluster.sync.variables import catalog
 
     catalog.SILENCE = silence
     return int(task.variable("v", lambda: [2] * 100_000).read()[0])

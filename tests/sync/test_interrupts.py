@@ -14,7 +14,7 @@ from waiting import until
 import tfcluster
 from tfcluster.errors import BarrierBroken, BarrierTimeout, PeerLost, VariableDeleted
 from tfcluster.sync import Barrier, SharedState
-from tfcluster.sync.activity import current_waits
+from tfcluster.sync.operations.activity import current_waits
 
 WHERE = ["line", "slow step", "lost step"]
 PAIR = ["worker:0", "other:0"]
@@ -270,7 +270,7 @@ def test_the_agents_barrier_starts_a_clean_round(tf_cluster):
 @pytest.mark.parametrize("size", [3, 40_000])
 def test_a_variable_is_created_whole_or_left_to_the_next_task_at_once(run, where, size):
     def scenario(task):
-        from tfcluster.sync import catalog
+        from tfcluster.sync.variables import catalog
 
         catalog.SILENCE, ones = 600, np.ones(size, "int32")
 

@@ -37,10 +37,10 @@ def test_tasks_and_their_threads_exclude_each_other(start, aborts):
 
     def count(task):
         if aborts:
-            from tfcluster.sync import bells
+            from tfcluster.sync.primitives import wake_up
 
             # An abort after a waiter's step loses its ring.
-            bells.RECHECK = 0.05
+            wake_up.RECHECK = 0.05
             inject_aborts(aborts, every=3)
         total, lock = task.variable("total", 0), task.lock("l")
 
@@ -132,14 +132,14 @@ def test_a_waiter_that_is_frozen_or_dead_is_passed_over(start, fault):
 
 def test_the_waiter_behind_a_frozen_one_keeps_its_place(start):
     def look_only_when_rung(task):
-        from tfcluster.sync import lock
+        from tfcluster.sync.locks import claims
 
-        lock.RECHECK = 600
+        claims.RECHECK = 600
 
     def be_patient(task):
-        from tfcluster.sync import lock
+        from tfcluster.sync.locks import claims
 
-        lock._COURTESY = 2  # for a busy machine
+        claims._COURTESY = 2  # for a busy machine
 
     cluster = start(worker=4)
     cluster["worker:2"].run(look_only_when_rung)

@@ -8,7 +8,7 @@ import pytest
 from sync.harness import outcome, shrink_blocks
 
 from tfcluster.errors import TFClusterError
-from tfcluster.sync import capacity
+from tfcluster.sync.variables import capacity
 
 MB = 1 << 20
 
@@ -64,7 +64,7 @@ def test_the_estimate_counts_swap_the_servers_own_memory_and_a_containers_limit(
 
 def test_a_failed_allocation_is_named_and_frees_what_was_made(start):
     def warm_up(task):
-        from tfcluster.sync import layout
+        from tfcluster.sync.values import layout
 
         # Blocks this large come straight from the kernel, and so meet the limit at once.
         layout.BLOCK_BYTES, capacity.CHECKED_BYTES = 80 * MB, float("inf")
@@ -84,7 +84,7 @@ def test_an_update_that_finds_memory_for_some_blocks_only_is_completed_once(star
     def add_with_no_memory_for_one_block(task):
         import tensorflow as tf
 
-        from tfcluster.sync import store
+        from tfcluster.sync.variables.storage import store
 
         updates = store.DENSE_UPDATES if method == "assign_add" else store.ROW_UPDATES
         add, blocks = updates[method], itertools.count()

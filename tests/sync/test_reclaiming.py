@@ -10,7 +10,7 @@ import pytest
 from sync.harness import Cluster
 from waiting import until
 
-from tfcluster.sync import builds
+from tfcluster.sync.rpc import builds
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's malloc")
 
@@ -31,7 +31,7 @@ def serve(task, address):
     """Returns a function that runs steps and tells the growth for each."""
     import tensorflow as tf
 
-    from tfcluster.sync.session import Session
+    from tfcluster.sync.rpc.session import Session
     from tfcluster.task.identity import Identity
     from tfcluster.task.server import start_server
 
@@ -61,10 +61,10 @@ def cluster():
     cluster.close()
 
 
-@pytest.mark.skipif(BUILD not in builds.TESTED, reason=f"sync/builds.py does not list {BUILD!r}")
+@pytest.mark.skipif(BUILD not in builds.TESTED, reason=f"builds.py does not list {BUILD!r}")
 def test_what_tensorflow_keeps_of_finished_steps_is_freed(cluster):
     def measure(task, address):
-        from tfcluster.sync import reclaiming
+        from tfcluster.sync.rpc import reclaiming
 
         reclaiming._PERIOD = 0.01  # so that it runs in the midst of steps
         growth = serve(task, address)(STEPS)
@@ -77,7 +77,7 @@ def test_what_tensorflow_keeps_of_finished_steps_is_freed(cluster):
 @pytest.mark.parametrize("index", [1, 2], ids=["unknown build", "switched off"])
 def test_a_tensorflow_that_is_left_alone_grows(cluster, index):
     def measure(task, address):
-        from tfcluster.sync import reclaiming
+        from tfcluster.sync.rpc import reclaiming
 
         if task.index == 1:
             builds.TESTED.clear()

@@ -6,7 +6,7 @@ import pytest
 from effort import scaled
 from sync.harness import run_plan
 
-from tfcluster.sync import layout
+from tfcluster.sync.values import layout
 
 
 @pytest.mark.parametrize("servers", [1, 2, 3, 7])
@@ -85,7 +85,7 @@ def test_ever_new_names_leave_nothing_on_the_server(start):
                     passing.delete()
 
     def record_tables(task):
-        from tfcluster.sync import graph
+        from tfcluster.sync.rpc import graph
 
         task.tables, create = set(), graph.Table.__init__
 
@@ -96,7 +96,7 @@ def test_ever_new_names_leave_nothing_on_the_server(start):
         graph.Table.__init__ = recorded
 
     def entries(task):
-        from tfcluster.sync import graph
+        from tfcluster.sync.rpc import graph
 
         def plan():
             return [], [graph.Table(*arguments).size() for arguments in list(task.tables)]

@@ -6,7 +6,7 @@ from functools import partial
 
 from sync.interrupting import at_each_line
 
-from tfcluster.sync.scopes import ScopedContext
+from tfcluster.sync.operations.scopes import ScopedContext
 
 
 class Manager(ScopedContext):

@@ -12,7 +12,7 @@ from tfcluster.sync import barrier as barrier_module
 
 
 def count_steps(task):
-    from tfcluster.sync.link import Link
+    from tfcluster.sync.rpc.link import Link
 
     run, task.steps = Link.run, []
 
@@ -71,9 +71,9 @@ class TestServerCarrier(BarrierContract):
         def ring_nobody(task):
             import tensorflow as tf
 
-            from tfcluster.sync import bells
+            from tfcluster.sync.primitives import wake_up
 
-            bells.ring = lambda handle, token: tf.no_op()
+            wake_up.ring = lambda handle, token: tf.no_op()
 
         cluster = start()
         cluster["worker:1"].run(ring_nobody)
@@ -150,13 +150,14 @@ def test_a_wait_may_outlast_the_sessions_own_timeout(start):
 
 def test_the_server_is_not_blamed_for_the_time_that_a_step_takes_to_build(start):
     def build_slowly(task):
-        from tfcluster.sync import barrier_steps, servers
+        from tfcluster.sync.barriers import steps
+        from tfcluster.sync.rpc import servers
 
         def slow(count, giving_up):
             time.sleep(1.5 * servers.GRACE * giving_up)
             return arrive(count, giving_up)
 
-        arrive, barrier_steps.arrive = barrier_steps.arrive, slow
+        arrive, steps.arrive = steps.arrive, slow
         task.variable("connected", 0)
         return meet(task, "server", 0.1)
 

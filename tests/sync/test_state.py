@@ -58,7 +58,7 @@ def test_a_proxy_setting_is_bypassed_and_kept(start, variable):
 
 def test_servers_that_a_proxy_keeps_apart_are_reported_early(start):
     def impatient(task):
-        from tfcluster.sync import servers
+        from tfcluster.sync.rpc import servers
 
         servers._INTRODUCTION = 0.2
         return outcome(task, use_everything)
@@ -144,7 +144,7 @@ def test_the_interpreter_exits_while_a_call_hangs_on_a_frozen_server(
 
 def test_every_session_is_closed_where_no_thread_can_start(start):
     def close(task):
-        from tfcluster.sync.link import Link
+        from tfcluster.sync.rpc.link import Link
 
         def refuse(_):
             raise RuntimeError("can't create new thread at interpreter shutdown")

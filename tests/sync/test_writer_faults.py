@@ -26,7 +26,7 @@ def add_one(task):
 
 
 def stall_before_commit(task, folder):
-    from tfcluster.sync.split_store import SplitStore
+    from tfcluster.sync.variables.storage.sharded_store import SplitStore
 
     commit = SplitStore._commit
 
@@ -41,8 +41,8 @@ def stall_before_commit(task, folder):
 
 def read_resource(task, name):
     """The first element of a resource variable on the first server."""
-    from tfcluster.sync.link import strings
-    from tfcluster.sync.transport import read_blocks
+    from tfcluster.sync.rpc.link import strings
+    from tfcluster.sync.transport.block_io import read_blocks
 
     handle = strings([task.state._client.servers.home.handle(name)])
     return run_plan(task, lambda: read_blocks(np.dtype("float32"), 1), handle)[0][0, 0]
@@ -55,9 +55,9 @@ def first_block(task):
 @pytest.mark.parametrize(("next_use", "expected"), [(distinct_values, [1]), (add_one, [2])])
 def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next_use, expected):
     def cut_off_the_second_server(task):
-        from tfcluster.sync import split_steps
+        from tfcluster.sync.variables.storage import sharded_steps
 
-        apply, built = split_steps._apply, []
+        apply, built = sharded_steps._apply, []
 
         def never_on_the_second(count, dtype, kind, inputs):
             import tensorflow as tf
@@ -71,7 +71,7 @@ def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next
             return apply(count, dtype, kind, inputs)
 
         use_session_run()
-        split_steps._apply = never_on_the_second
+        sharded_steps._apply = never_on_the_second
         task.variable("large").assign_add(1)
 
     cluster = start(ps=2, news=False)
@@ -127,9 +127,9 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section_not_even_its_holders_rese
     def scenario(task):
         import tensorflow as tf
 
-        from tfcluster.sync import graph
-        from tfcluster.sync.link import ints
-        from tfcluster.sync.session import Session
+        from tfcluster.sync.rpc import graph
+        from tfcluster.sync.rpc.link import ints
+        from tfcluster.sync.rpc.session import Session
 
         def latch():
             return tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], shared_name="latch")
@@ -182,8 +182,8 @@ def test_a_kernel_that_fails_in_a_section_does_not_keep_it_though_its_client_is_
     def fail_unheard(task):
         import tensorflow as tf
 
-        from tfcluster.sync import graph
-        from tfcluster.sync.session import Session
+        from tfcluster.sync.rpc import graph
+        from tfcluster.sync.rpc.session import Session
 
         def fail():
             def body():
@@ -209,7 +209,7 @@ def test_a_kernel_that_fails_in_a_section_does_not_keep_it_though_its_client_is_
 @pytest.mark.parametrize(("ps", "size"), [(1, 1000), (2, 3000)])
 def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, ps, size):
     def table(task):
-        from tfcluster.sync import layout
+        from tfcluster.sync.values import layout
 
         layout.SPLIT_BYTES, layout.BLOCK_BYTES = 8000, 8000
         return task.variable("table", shape=(size, 2), dtype="int32")

@@ -13,7 +13,7 @@ from tracing.traces import named, read_trace, table
 
 from tfcluster.errors import SpecError
 from tfcluster.sync import SharedState
-from tfcluster.sync.activity import current_waits
+from tfcluster.sync.operations.activity import current_waits
 from tfcluster.tracing import recorder
 
 WORKERS = ("worker:0", "worker:1")

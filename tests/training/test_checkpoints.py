@@ -248,7 +248,7 @@ def test_no_value_of_a_gather_under_way_is_taken_for_a_variable(tf_cluster, tmp_
     value = "x" * (0x227B - 16 - 2)
 
     def save_during_the_gather(task):
-        from tfcluster.sync import graph
+        from tfcluster.sync.rpc import graph
 
         servers = task._state()._open().servers
 
@@ -273,7 +273,7 @@ def test_many_variables_take_few_steps_to_restore_and_save(tf_cluster_factory, t
     def round_trip(task):
         import tensorflow as tf
 
-        from tfcluster.sync.link import Link
+        from tfcluster.sync.rpc.link import Link
 
         (tmp_path / "in").mkdir()
         (tmp_path / "in/tfcluster.json").write_text('{"format": 1}')

@@ -14,7 +14,7 @@ from tfcluster.checkpoints.folder import damaged
 from tfcluster.errors import CheckpointError
 from tfcluster.names import INTERNAL
 from tfcluster.sync import SharedState
-from tfcluster.sync.operations import VARIABLES
+from tfcluster.sync.operations.operation import VARIABLES
 
 
 def restore(state: SharedState, prefix: Path) -> None:

@@ -11,10 +11,10 @@ from tfcluster.checkpoints.batching import batches
 from tfcluster.checkpoints.folder import writing
 from tfcluster.errors import CheckpointError
 from tfcluster.sync import SharedState
-from tfcluster.sync.garbled import legibly
-from tfcluster.sync.layout import Layout, is_split
-from tfcluster.sync.link import Array
-from tfcluster.sync.snapshot import Snapshot
+from tfcluster.sync.rpc.error_text import legibly
+from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.layout import Layout, is_split
+from tfcluster.sync.variables.snapshot import Snapshot
 
 Progress = Callable[[Sequence[Layout]], None]
 """Called before each stage of a save, with the variables that this stage has to get through."""

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 from tfcluster.errors import BarrierBroken, BarrierTimeout, TFClusterError
 from tfcluster.names import list_tasks
 from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
-from tfcluster.sync import values
-from tfcluster.sync.arguments import checked_name, checked_timeout
+from tfcluster.sync.values import encoding
+from tfcluster.sync.values.arguments import checked_name, checked_timeout
 from tfcluster.tracing import spans
 
 SLOW_WAIT = 30.0
@@ -93,7 +93,7 @@ class Barrier:
         A value is plain data or arrays, and at most 1 MiB once encoded. Tensors arrive as numpy.
         """
         seconds = checked_timeout(timeout, self._timeout)
-        encoded = self._meet(values.encode(value), seconds)
+        encoded = self._meet(encoding.encode(value), seconds)
         return [self._decode(*pair) for pair in zip(self.members, encoded, strict=True)]
 
     def _meet(self, value: bytes, timeout: float) -> list[bytes]:
@@ -132,7 +132,7 @@ class Barrier:
 
     def _decode(self, member: str, data: bytes) -> Any:
         try:
-            return values.decode(data)
+            return encoding.decode(data)
         except ValueError as error:
             raise TFClusterError(
                 f'The value of {member} at barrier "{self.name}" cannot be read ({error}). '

@@ -1,15 +1,15 @@
 """Puts together the parts that need TensorFlow."""
 
-from tfcluster.sync.bells import Bells
-from tfcluster.sync.catalog import Catalog
-from tfcluster.sync.deadline import Deadline
-from tfcluster.sync.lock import Locks
-from tfcluster.sync.relay import RelayTransport
-from tfcluster.sync.roll_call import roll_call
-from tfcluster.sync.server_carrier import ServerCarrier
-from tfcluster.sync.servers import Servers
-from tfcluster.sync.stores import Stores
-from tfcluster.sync.windows.leases import Windows
+from tfcluster.sync.barriers.server_backend import ServerCarrier
+from tfcluster.sync.locks.claims import Locks
+from tfcluster.sync.operations.deadline import Deadline
+from tfcluster.sync.primitives.incarnations import roll_call
+from tfcluster.sync.primitives.wake_up import Bells
+from tfcluster.sync.rpc.servers import Servers
+from tfcluster.sync.transport.relay import RelayTransport
+from tfcluster.sync.transport.shared_memory.leases import Windows
+from tfcluster.sync.variables.catalog import Catalog
+from tfcluster.sync.variables.stores import Stores
 
 
 class Client:

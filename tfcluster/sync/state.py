@@ -9,20 +9,20 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfcluster.peers import Owner, Peers
-from tfcluster.sync.arguments import checked_name, checked_timeout
 from tfcluster.sync.barrier import Carrier
-from tfcluster.sync.failures import Abandoned
-from tfcluster.sync.forking import note_grpc_use, refuse_in_fork
-from tfcluster.sync.operations import VARIABLES, Topic
+from tfcluster.sync.errors import Abandoned
+from tfcluster.sync.operations.forking import note_grpc_use, refuse_in_fork
+from tfcluster.sync.operations.operation import VARIABLES, Topic
+from tfcluster.sync.values.arguments import checked_name, checked_timeout
 
 if TYPE_CHECKING:
     from tfcluster.sync.client import Client
-    from tfcluster.sync.deadline import Deadline
-    from tfcluster.sync.layout import Layout
-    from tfcluster.sync.link import Array
-    from tfcluster.sync.servers import Servers
-    from tfcluster.sync.snapshot import Snapshot
+    from tfcluster.sync.operations.deadline import Deadline
+    from tfcluster.sync.rpc.link import Array
+    from tfcluster.sync.rpc.servers import Servers
+    from tfcluster.sync.values.layout import Layout
     from tfcluster.sync.variable import Variable
+    from tfcluster.sync.variables.snapshot import Snapshot
 
 T = TypeVar("T")
 
@@ -87,8 +87,8 @@ class SharedState:
 
     def held_bytes(self) -> dict[str, int]:
         """The bytes of variables on each server. It takes one step, and changes nothing there."""
-        from tfcluster.sync import entries
-        from tfcluster.sync.cells import all_documents
+        from tfcluster.sync.primitives.register import all_documents
+        from tfcluster.sync.variables import entries
 
         names, held = list(self.servers), dict.fromkeys(self.servers, 0)
         servers = self._open().servers
@@ -113,7 +113,7 @@ class SharedState:
 
     def snapshot(self) -> "AbstractContextManager[Snapshot]":
         """Every variable as it was at one instant, kept on the servers while the block lasts."""
-        from tfcluster.sync.snapshot import snapshot
+        from tfcluster.sync.variables.snapshot import snapshot
 
         return snapshot(self._verified())
 
@@ -121,7 +121,7 @@ class SharedState:
         """Entering it raises ClusterTimeout, which names the holder, after `timeout` seconds."""
         checked_name("lock", name)
         seconds = checked_timeout(timeout, self.timeout)
-        from tfcluster.sync.lock import Lock
+        from tfcluster.sync.locks.claims import Lock
 
         return Lock(self._open().locks, name, seconds)
 
@@ -147,7 +147,7 @@ class SharedState:
 
     def _connect(self) -> None:
         from tfcluster.sync.client import Client
-        from tfcluster.sync.servers import Servers
+        from tfcluster.sync.rpc.servers import Servers
 
         with self._lock:
             if self._client is None:

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tfcluster.errors import VariableDeleted
-from tfcluster.sync import arrays
-from tfcluster.sync.deadline import Deadline
-from tfcluster.sync.failures import OutOfMemory, StepFailed, explain_memory
-from tfcluster.sync.layout import Layout
-from tfcluster.sync.link import Array
-from tfcluster.sync.operations import VARIABLES
-from tfcluster.sync.single_store import SingleStore
-from tfcluster.sync.stores import Stores
+from tfcluster.sync.errors import OutOfMemory, StepFailed, explain_memory
+from tfcluster.sync.operations.deadline import Deadline
+from tfcluster.sync.operations.operation import VARIABLES
+from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values import arrays
+from tfcluster.sync.values.layout import Layout
+from tfcluster.sync.variables.storage.single_store import SingleStore
+from tfcluster.sync.variables.stores import Stores
 from tfcluster.tracing import spans
 
 T = TypeVar("T")

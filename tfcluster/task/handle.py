@@ -13,8 +13,8 @@ from tfcluster.errors import CheckpointError
 from tfcluster.names import INTERNAL, RESUMED, index_of, job_of, select_tasks, task_name
 from tfcluster.protocol.messages import Notice
 from tfcluster.sync import Barrier, Carrier, SharedState
-from tfcluster.sync.forking import refuse_in_fork
-from tfcluster.sync.windows.service import serve_windows
+from tfcluster.sync.operations.forking import refuse_in_fork
+from tfcluster.sync.transport.shared_memory.service import serve_windows
 from tfcluster.task.agent_barrier import AgentCarrier
 from tfcluster.task.identity import Identity
 from tfcluster.task.link import Link

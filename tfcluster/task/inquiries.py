@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tfcluster.errors import TFClusterError
 from tfcluster.protocol.messages import Doing, Inquire, Layout, Message
 from tfcluster.sync import SharedState
-from tfcluster.sync.activity import current_waits
+from tfcluster.sync.operations.activity import current_waits
 
 _COUNT_PATIENCE = 2.0
 

@@ -20,7 +20,7 @@ from tfcluster.errors import CheckpointError, PeerLost, TFClusterError
 from tfcluster.names import RESUMED
 from tfcluster.protocol.messages import NeedState, Notice, Progress, Ready
 from tfcluster.sync import SharedState
-from tfcluster.sync.layout import Layout
+from tfcluster.sync.values.layout import Layout
 from tfcluster.system.signals import outlive_warnings
 from tfcluster.task.link import Link
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tfcluster.errors import LaunchError
 from tfcluster.names import task_name
-from tfcluster.sync.forking import note_grpc_use
+from tfcluster.sync.operations.forking import note_grpc_use
 from tfcluster.system.addresses import all_on_loopback, port_of
 from tfcluster.system.loopback import confine, refusal_warning
 from tfcluster.system.proxy import bypass_proxy
@@ -16,7 +16,7 @@ from tfcluster.task.identity import Identity
 def start_server(identity: Identity, warn: Callable[[str], object]) -> Any:
     import tensorflow as tf
 
-    from tfcluster.sync.reclaiming import keep_reclaiming
+    from tfcluster.sync.rpc.reclaiming import keep_reclaiming
 
     name = task_name(identity.job, identity.index)
     if identity.index >= len(identity.cluster.get(identity.job, ())):

@@ -12,8 +12,8 @@ from tfcluster.errors import ClusterTimeout
 from tfcluster.names import list_tasks
 from tfcluster.peers import Peers
 from tfcluster.sync import barrier
-from tfcluster.sync.activity import Waiting
-from tfcluster.sync.link import Array
+from tfcluster.sync.operations.activity import Waiting
+from tfcluster.sync.rpc.link import Array
 
 if TYPE_CHECKING:
     from tfcluster.sync.variable import Variable

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tfcluster.errors import TFClusterError
 from tfcluster.names import INTERNAL, list_tasks
-from tfcluster.sync.lines import key_of
-from tfcluster.sync.link import Array
+from tfcluster.sync.operations.call_threads import key_of
+from tfcluster.sync.rpc.link import Array
 from tfcluster.tracing import spans
 from tfcluster.training import gradients as grads
 from tfcluster.training.group import Clocks, Rounds, Site

@@ -26,8 +26,8 @@ class Board:
     def __init__(self, address: str, timeout: float) -> None:
         import tensorflow as tf
 
-        from tfcluster.sync import graph
-        from tfcluster.sync.session import Plan, Session
+        from tfcluster.sync.rpc import graph
+        from tfcluster.sync.rpc.session import Plan, Session
 
         def exchange() -> Plan:
             table = graph.Table("pods", tf.string)
@@ -48,7 +48,7 @@ class Board:
     def _exchange(self, posts: Mapping[int, Report | Order], wanted: Sequence[int]) -> Any:
         import tensorflow as tf
 
-        from tfcluster.sync.link import ints, strings
+        from tfcluster.sync.rpc.link import ints, strings
 
         texts = [json.dumps(asdict(post)).encode() for post in posts.values()]
         feeds = ints(*posts), strings(texts), ints(*wanted)

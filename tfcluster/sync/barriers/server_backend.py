@@ -1,0 +1,175 @@
+"""The barrier whose rounds go through a TensorFlow server: one step for each member and round."""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from tfcluster.errors import BarrierBroken
+from tfcluster.peers import Peers
+from tfcluster.sync import barrier
+from tfcluster.sync.barriers import steps
+from tfcluster.sync.barriers.steps import Outcome, framed
+from tfcluster.sync.operations.activity import Waiting
+from tfcluster.sync.operations.call_threads import Job, Line, key_of
+from tfcluster.sync.operations.deadline import GLANCE, Deadline
+from tfcluster.sync.operations.operation import undoing
+from tfcluster.sync.primitives.wake_up import RECHECK, Bell, Bells
+from tfcluster.sync.rpc.link import ints, string, strings
+from tfcluster.sync.rpc.servers import Servers
+
+
+class ServerCarrier:
+    def __init__(self, servers: Servers, bells: Bells) -> None:
+        self._servers = servers
+        self._bells = bells
+
+    def meet(
+        self, name: str, members: tuple[str, ...], value: bytes, timeout: float
+    ) -> list[bytes]:
+        def work(deadline: Deadline) -> list[bytes]:
+            self._servers.home.check()
+            bell = self._bells.take(deadline)
+            with undoing(lambda _: self._bells.give_back(bell)):
+                wait = _Wait(self._servers, name, members, value, bell, deadline)
+                outcome = wait.run()
+            self._bells.give_back(bell)
+            return wait.values(outcome)
+
+        topic = "barrier", name, members
+        return self._servers.perform(topic, work, self._servers.deadline(timeout))
+
+
+class _Wait:
+    """One member's part in one round. A second helper blocks on the server meanwhile."""
+
+    def __init__(
+        self,
+        servers: Servers,
+        name: str,
+        members: tuple[str, ...],
+        value: bytes,
+        bell: Bell,
+        deadline: Deadline,
+    ) -> None:
+        self._servers, self._home, self._peers = servers, servers.home, servers.peers
+        self._name, self._members, self._bell, self._deadline = name, members, bell, deadline
+        self._index = members.index(servers.task)
+        self._first_seat = key_of("barrier", name, *members)
+        bell.ticket += 1
+        self._ticket = bell.ticket
+        self._stamp = steps.stamp(bell.key, bell.ticket)
+        self._arrival = framed(self._stamp + value)
+        self._before = [self._peers[member] for member in members]
+
+    def run(self) -> Outcome:
+        with undoing(self._withdraw):
+            job = self._servers.lines.start(self._block)
+            self._bell.listener = job
+            if job.wait(self._deadline.nap(GLANCE)):
+                return job.take_result()
+            with Waiting("barrier", self._name, self._deadline.waited) as waiting:
+                waiting.on([])
+                return self._watch(job, waiting)
+
+    def values(self, outcome: Outcome) -> list[bytes]:
+        values = [value for value in outcome.values if value is not None]
+        if len(values) < len(self._members):
+            raise self._error(outcome)
+        return values
+
+    def _withdraw(self, deadline: Deadline) -> None:
+        with suppress(BarrierBroken):
+            self._give_up("timeout" if self._deadline.left <= 0 else "interrupt", [], deadline)
+
+    def _block(self, line: Line) -> Outcome:
+        outcome = self._arrive(line, b"")
+        while outcome is None:
+            feeds = ints(self._bell.key), string(self._bell.handle)
+            (text,) = self._home.run(line, (steps.keep_waiting,), *feeds)
+            outcome = self._parse(text[0])
+        return outcome
+
+    def _watch(self, job: Job[Outcome], waiting: Waiting) -> Outcome:
+        deadline = self._deadline
+        # In real time, since a ring can also be lost while the deadline is held.
+        next_look, warned = time.monotonic() + RECHECK - deadline.waited, False
+        seen_gone: list[str] = []
+        while not job.finished:
+            self._home.check()
+            self._servers.lines.check()
+            waited = deadline.waited
+            # The news is read before the seats. A member that arrived and then left is found
+            # either in its seat or in an outcome, and so never breaks the round.
+            gone = [
+                member
+                for member, before in zip(self._members, self._before, strict=True)
+                if member != self._servers.task
+                and barrier.has_left(before, self._peers[member], waited)
+            ]
+            slow = not warned and waited >= barrier.SLOW_WAIT
+            if gone != seen_gone or slow or time.monotonic() >= next_look:
+                absent, outcome = self._servers.call(self._home, self._look, deadline)
+                if outcome is not None:
+                    return outcome
+                waiting.on(absent)
+                if left := [member for member in gone if member in absent]:
+                    return self._give_up("left", left, deadline)
+                if slow and absent and self._servers.task not in absent:
+                    barrier.warn_slow(self._name, waited, absent, self._peers)
+                    warned = True
+                seen_gone, next_look = gone, time.monotonic() + RECHECK
+            if deadline.left <= 0:
+                return self._give_up("timeout", [], deadline)
+            job.wait(deadline.nap(GLANCE))
+        return job.take_result()
+
+    def _arrive(self, line: Line, verdict: bytes) -> Outcome | None:
+        count, bell = len(self._members), self._bell
+        (text,) = self._home.run(
+            line,
+            (steps.arrive, count, bool(verdict)),
+            ints(bell.key, self._ticket),
+            ints(self._first_seat, self._first_seat + self._index),
+            strings([self._arrival, bell.handle, framed(verdict)]),
+        )
+        return self._parse(text)
+
+    def _look(self, line: Line) -> tuple[list[str], Outcome | None]:
+        seats = ints(*range(self._first_seat, self._first_seat + len(self._members)))
+        waiters, text = self._home.run(line, (steps.look,), ints(self._bell.key), seats)
+        absent = [member for member, bell in zip(self._members, waiters, strict=True) if not bell]
+        return absent, self._parse(text[0])
+
+    def _give_up(self, how: str, left: list[str], deadline: Deadline) -> Outcome:
+        """Breaks the round, unless it has ended or this member's arrival completes it."""
+        # The reasons travel along, since the other waiters may not have had the news yet.
+        reasons = {member: self._peers[member].reason for member in left}
+        verdict = json.dumps([how, self._servers.task, reasons]).encode()
+        outcome = self._servers.call(self._home, lambda line: self._arrive(line, verdict), deadline)
+        if outcome is None:
+            raise BarrierBroken(
+                f'Barrier "{self._name}" broke: another process took the place of '
+                f"{self._servers.task} at it. Check that no two processes have that name.",
+                missing=[self._servers.task],
+            )
+        return outcome
+
+    def _parse(self, text: bytes) -> Outcome | None:
+        return steps.parse_outcome(text, self._index, self._stamp)
+
+    def _error(self, outcome: Outcome) -> BarrierBroken:
+        how, quitter, reasons = json.loads(outcome.verdict)
+        name, waited = self._name, self._deadline.waited
+        if how == "left":
+            told = Peers()
+            for member, reason in reasons.items():
+                told.update(member, replace(self._peers[member], reason=reason))
+            return barrier.broken_error(name, waited, list(reasons), told)
+        pairs = zip(self._members, outcome.values, strict=True)
+        missing = [member for member, value in pairs if value is None]
+        if quitter == self._servers.task:
+            return barrier.timeout_error(name, waited, missing, self._peers)
+        return barrier.abandoned_error(
+            name, waited, missing, self._peers, quitter=quitter, interrupted=how == "interrupt"
+        )

@@ -1,0 +1,88 @@
+"""What this process waits for right now, for `tfcluster status`. Imports no TensorFlow.
+
+A wait signs in only once it has proved to be one, so an operation that succeeds at once pays
+nothing. Waits at the agent's barrier are not here, since the agent knows them.
+"""
+
+import os
+import time
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from tfcluster.names import list_tasks
+from tfcluster.sync.operations.scopes import Scope, ScopedContext
+from tfcluster.tracing import spans
+
+Kind = Literal["barrier", "lock", "variable", "staleness", "finish", "server"]
+
+_ROLES: dict[Kind, str] = {
+    "barrier": "missing",
+    "lock": "held by",
+    "variable": "being created by",
+    "staleness": "ahead of",
+    "finish": "still training:",
+    "server": "no answer from",
+}
+
+
+class Wait(NamedTuple):
+    kind: Kind
+    name: str
+    """Of the barrier, lock, variable or model. Empty for a call on a server."""
+    seconds: float
+    tasks: tuple[str, ...]
+    """Whom it is for. Empty while that is not known."""
+
+    def __str__(self) -> str:
+        parts = [f"{self.kind} {self.name}".rstrip(), f"{self.seconds:.0f} s"]
+        if self.tasks:
+            parts.append(f"{_ROLES[self.kind]} {list_tasks(self.tasks)}")
+        elif self.kind == "variable":
+            parts.append("nobody has created it")
+        return ", ".join(parts)
+
+
+def current_waits() -> list[Wait]:
+    """The longest first. Any thread may call this, and it never blocks."""
+    now = time.monotonic()
+    _waiting.difference_update([w for w in tuple(_waiting) if w.scope.over])
+    waits = [Wait(w.kind, w.name, now - w.since, w.tasks) for w in tuple(_waiting)]
+    return sorted(waits, key=lambda wait: -wait.seconds)
+
+
+class Waiting(ScopedContext["Waiting"]):
+    """A `with` block in which this thread may wait. It shows from the first call of `on`."""
+
+    def __init__(self, kind: Kind, name: str = "", waited: float = 0.0) -> None:
+        super().__init__()
+        self.kind, self.name = kind, name
+        self.since = time.monotonic() - waited
+        self.tasks: tuple[str, ...] = ()
+        self._changed = 0
+
+    def enter(self, scope: Scope) -> "Waiting":
+        self.scope = scope
+        return self
+
+    def leave(self, *_: object) -> None:
+        _waiting.discard(self)
+        self._report()
+
+    def on(self, tasks: Iterable[str]) -> None:
+        """Says whom it is for from now on."""
+        tasks = tuple(tasks)
+        if tasks != self.tasks or not self._changed:
+            self._report()
+            self.tasks, self._changed = tasks, time.time_ns()
+            _waiting.add(self)
+
+    def _report(self) -> None:
+        # A trace has barriers and calls on servers in full, and not just when they are slow.
+        if spans.listeners and self._changed and self.kind not in ("barrier", "server"):
+            detail = f"{_ROLES[self.kind]} {list_tasks(self.tasks)}" if self.tasks else ""
+            name = f"{self.kind} {self.name}"
+            spans.record("waiting for", name, self._changed, detail, blamed=self.tasks)
+
+
+_waiting: set[Waiting] = set()
+os.register_at_fork(after_in_child=_waiting.clear)

@@ -1,0 +1,212 @@
+"""Runs each public call so that an interrupt or a timeout leaves nothing half done.
+
+A signal handler can raise between any two lines of the main thread, those of `finally` included.
+So that thread does none of the work:
+
+1. The caller hands the whole operation to a helper thread, and only keeps its deadline.
+2. Before the helper does what may need taking back, it lists an undo. Success takes that off the
+   list, except for what the caller goes on holding, such as a lock.
+3. When the caller's `with` statement ends, in whatever way, the operation is over. The helper
+   sends no further step, and another runs the undos, last first. It waits for a frozen server.
+4. An operation first settles those on the same topic that are over: it waits until their helpers
+   have stopped, and runs what is left of their undos. So none takes effect after a later one.
+
+An undo must be safe to run twice, and when the step that it undoes was never sent.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
+from tfcluster.sync.operations.call_threads import Job, Line, current_line
+from tfcluster.sync.operations.deadline import GLANCE, Deadline
+from tfcluster.sync.operations.scopes import Scope, ScopedContext
+from tfcluster.tracing import spans
+
+if TYPE_CHECKING:
+    from tfcluster.sync.rpc.servers import Servers
+
+T = TypeVar("T")
+
+Topic = tuple[object, ...]
+"""What an operation works on, such as ("variable", "steps"). A prefix stands for all under it."""
+
+VARIABLES: Topic = ("variable",)
+
+Undo = Callable[[Deadline], object]
+
+PARTING = 1.0
+"""How long a caller that gives up waits for the undos, before they go on without it."""
+
+_POLL = 0.002
+
+
+def undo_at_exit(undo: Undo) -> None:
+    """Runs `undo` when the operation of this helper is over, whether it fails or not."""
+    _current_job().undos.append(undo)
+
+
+@contextmanager
+def undoing(undo: Undo) -> Iterator[None]:
+    """Runs `undo` after the operation of this helper, unless the block succeeds."""
+    _current_job().undos.append(undo)
+    yield
+    _current_job().undos.remove(undo)
+
+
+def _current_job() -> Job[Any]:
+    line = current_line()
+    assert line, "only an operation may change what is on the servers"
+    return line.job
+
+
+class Operation(ScopedContext[T]):
+    """Entering it does the work, and gives the result. It is entered once."""
+
+    def __init__(
+        self,
+        servers: "Servers",
+        topic: Topic,
+        work: Callable[[Deadline], T],
+        deadline: Deadline,
+        writes: bool = True,
+    ) -> None:
+        super().__init__()
+        self.topic, self.began, self.writes = topic, deadline.start, writes
+        self.caller = threading.get_ident()
+        self.scope = Scope()
+        self._servers, self._work, self._deadline = servers, work, deadline
+        self._undos: list[Undo] = []
+        self._job: Job[Any] | None = None  # of the helper that does the work or the undos
+        self._in_hand = threading.Lock()  # of that helper
+        self._work_ended = False
+        self._lane = spans.lane() if spans.listeners else ""
+
+    def enter(self, scope: Scope) -> T:
+        self.scope = scope
+        try:
+            return self._servers.watch(self._servers.lines.start(self._run, scope))
+        except BaseException as error:
+            self.give_up(error)
+            raise
+
+    def leave(
+        self,
+        kind: type[BaseException] | None,
+        raised: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """Waits for the undos, but after an error only for a moment, so as not to hide it."""
+        self.scope.end()
+        if not self._undos:
+            return
+        if raised:
+            self.give_up(raised)
+            return
+        try:
+            self._servers.perform_apart(self.topic, lambda _: None)
+        except BaseException:
+            self._undo_in_background()
+            raise
+
+    def give_up(self, error: BaseException) -> None:
+        """Ends it from the caller's side, because of this error."""
+        self.scope.end()
+        if self._work_ended:
+            self._undo_in_background()
+        elif (job := self._job) and job.scope is self.scope:
+            job.abandon()
+        if not isinstance(error, PeerLost):
+            self._linger()
+
+    @property
+    def works_locally(self) -> bool:
+        """Whether a helper is busy with it, and waits for no server."""
+        job = self._job
+        return self._in_hand.locked() and not (job and job.call)
+
+    def settle(self, deadline: Deadline) -> None:
+        """For a helper, once this operation is over."""
+        while not self._in_hand.acquire(timeout=GLANCE):
+            self._servers.lines.check()
+            if job := self._job:
+                self._servers.wait_for_call(job, deadline)
+            if self.works_locally and deadline.waited > max(
+                deadline.seconds, self._servers.timeout
+            ):
+                raise ClusterTimeout(
+                    f"{self._servers.task} waited {deadline.waited:.1f} s for an interrupted call "
+                    "of its own to end. If that was a save or a restore, check on its disk."
+                )
+        try:
+            self._job = _current_job()
+            spans.act_for(self._lane)
+            while self._undos:
+                self._undos[-1](deadline)
+                self._undos.pop()
+            self._forget()
+        finally:
+            self._in_hand.release()
+
+    def _run(self, line: Line) -> T:
+        self._job, line.job.undos = line.job, self._undos
+        try:
+            with self._in_hand:
+                # In this order, either a later operation finds this one, or this one does nothing.
+                self._servers.unsettled[self] = None
+                self._servers.lines.check()
+                settle(self._servers, self.topic, self._deadline)
+                spans.act_for(self._lane)
+                return self._work(self._deadline)
+        finally:
+            del self._work  # which may hold a large array
+            self._work_ended = True
+            if not self._undos:
+                self._forget()
+            else:
+                self.scope.after_statement(self._servers.lines.starter(self._undo))
+                if self.scope.over:
+                    self._undo_in_background()
+
+    def _linger(self) -> None:
+        """Waits a moment for it to be settled."""
+        end = time.monotonic() + PARTING
+        while self in self._servers.unsettled and time.monotonic() < end:
+            time.sleep(_POLL)
+
+    def _undo_in_background(self) -> None:
+        if self._undos:
+            with suppress(TFClusterError):
+                self._servers.lines.start(self._undo)
+
+    def _undo(self, line: Line) -> None:
+        """What fails here, say for a broken connection, is left to the topic's next operation."""
+        self.settle(self._servers.deadline(math.inf))
+
+    def _forget(self) -> None:
+        self._servers.unsettled.pop(self, None)
+        self.scope.after_statement(None)
+        self._job = None
+
+
+def settle(
+    servers: "Servers",
+    topic: Topic,
+    deadline: Deadline,
+    wanted: Callable[[Operation[Any]], bool] = lambda _: True,
+) -> None:
+    """Settles the operations on a topic that are over."""
+    for other in reversed(tuple(servers.unsettled)):
+        related = other.topic[: len(topic)] == topic[: len(other.topic)]
+        if related and other.scope.over and wanted(other):
+            try:
+                other.settle(deadline)
+            except PeerLost as error:
+                # Nothing lands on a server that is gone, and this operation may not need that one.
+                if other.topic == topic or not servers.is_gone(error.task):
+                    raise

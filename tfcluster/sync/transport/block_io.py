@@ -1,0 +1,122 @@
+"""Moves single blocks between numpy arrays and resource variables on a server.
+
+No guarantee depends on how: nobody sees what is written here until a later step commits it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.rpc import graph
+from tfcluster.sync.rpc.graph import feed, raw
+from tfcluster.sync.rpc.link import Array, Link, ints, string, strings
+from tfcluster.sync.rpc.session import Plan
+
+BULK_BYTES = 512 << 10
+"""Up to this size a value travels with its step. Beyond it, more steps and a faster way pay."""
+
+_BLOCKS_A_STEP = 4
+_GROUP_SIZES = 64, 8, 1  # each takes a graph of its own, which a server keeps for ever
+
+
+Cargo = Sequence[tuple[str, Array]]
+"""The names of resource variables, each with an array."""
+
+
+class Transport(Protocol):
+    """Its methods run on helper threads, several at a time."""
+
+    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+        """Creates or replaces the resource variables."""
+
+    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+        """Copies the resource variables into the arrays."""
+
+
+class GrpcTransport:
+    """Feeds and fetches through the server's own session: one step each, but slow for its size."""
+
+    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+        for pair in cargo:
+            put_small(line, link, [pair])
+
+    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+        for pair in cargo:
+            get_small(line, link, [pair])
+
+
+def put_small(line: Line, link: Link, cargo: Cargo) -> None:
+    """Like `Transport.put`, with many blocks in one step."""
+    for handles, values in _groups(link, cargo):
+        link.run(line, (_put, values[0].dtype, len(values)), handles, *values)
+
+
+def get_small(line: Line, link: Link, cargo: Cargo) -> None:
+    for handles, outs in _groups(link, cargo):
+        values = link.run(line, (read_blocks, outs[0].dtype, len(outs)), handles)
+        for out, value in zip(outs, values, strict=True):
+            out[...] = value
+
+
+def _groups(link: Link, cargo: Cargo) -> Iterator[tuple[Array, list[Array]]]:
+    """The handles and the arrays of blocks of one dtype."""
+    for dtype in {array.dtype for _, array in cargo}:
+        alike = [pair for pair in cargo if pair[1].dtype == dtype]
+        for part in _slices(len(alike)):
+            handles = strings([link.handle(name) for name, _ in alike[part]])
+            yield handles, [array for _, array in alike[part]]
+
+
+def _slices(count: int) -> Iterator[slice]:
+    start = 0
+    for size in _GROUP_SIZES:
+        while count - start >= size:
+            yield slice(start, start := start + size)
+
+
+def batches(cargo: Cargo) -> list[Cargo]:
+    """The blocks of one step travel side by side, with no gap for the next step to be set up."""
+    return [cargo[start : start + _BLOCKS_A_STEP] for start in range(0, len(cargo), _BLOCKS_A_STEP)]
+
+
+def put_zeros(
+    line: Line, link: Link, name: str, shape: Sequence[int], dtype: np.dtype[Any]
+) -> None:
+    link.run(line, (_zeros, dtype), string(link.handle(name)), ints(*shape))
+
+
+def destroy(line: Line, link: Link, names: Sequence[str]) -> None:
+    handles = [link.handle(name) for name in names]
+    (many, few, _), start = _GROUP_SIZES, 0
+    while start < len(handles):
+        size = few if len(handles) - start <= few else many
+        # Filled up with repeats, so that few steps and graphs serve every count.
+        group = (handles[start : start + size] * size)[:size]
+        link.run(line, (destroy_blocks, size), strings(group))
+        start += size
+
+
+def read_blocks(dtype: np.dtype[Any], count: int) -> Plan:
+    handles = feed(tf.string)
+    blocks = graph.resources(handles, count)
+    return [handles], [raw.ReadVariableOp(resource=block, dtype=dtype) for block in blocks]
+
+
+def _put(dtype: np.dtype[Any], count: int) -> Plan:
+    handles, values = feed(tf.string), [feed(dtype) for _ in range(count)]
+    pairs = zip(graph.resources(handles, count), values, strict=True)
+    return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
+
+
+def _zeros(dtype: np.dtype[Any]) -> Plan:
+    handle, shape = feed(tf.string), feed(tf.int64)
+    zeros = raw.Fill(dims=shape, value=tf.constant(np.zeros((), dtype)))
+    return [handle, shape], [raw.AssignVariableOp(resource=graph.resource(handle), value=zeros)]
+
+
+def destroy_blocks(count: int) -> Plan:
+    handles = feed(tf.string)
+    return [handles], [raw.DestroyResourceOp(resource=r) for r in graph.resources(handles, count)]

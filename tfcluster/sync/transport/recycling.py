@@ -1,0 +1,29 @@
+"""Memory for the arrays that reads return. Fresh pages cost more than filling them does."""
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.layout import ALIGNMENT
+
+_spare: deque[Array] = deque(maxlen=1)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Like np.empty, but in the memory of the last such array that is gone, if it fits."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    try:
+        memory = _spare.pop()
+    except IndexError:
+        memory = np.empty(0, np.uint8)
+    if len(memory) != nbytes:
+        memory = np.empty(nbytes + ALIGNMENT, np.uint8)  # so that TensorFlow can wrap it
+        memory = memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
+    # Through a memoryview, so that views of the result keep this array alive, and not `memory`.
+    array: Array = np.frombuffer(memory.data, np.uint8)
+    weakref.finalize(array, _spare.append, memory).atexit = False
+    return array.view(dtype).reshape(shape)

@@ -1,0 +1,196 @@
+"""Moves blocks over gRPC by way of a server in this process.
+
+A tensor that is fed to, or fetched from, a remote session is encoded as a protocol buffer and
+copied several times. Between two servers it travels as it is, about five times as fast, and a
+session on a server of the same process feeds and fetches without a copy. The task's own server
+will not do for this, since a strategy may need its port.
+"""
+
+import errno
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.sync.errors import Abandoned
+from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.rpc import graph
+from tfcluster.sync.rpc.graph import feed, raw
+from tfcluster.sync.rpc.link import Array, Link, strings
+from tfcluster.sync.rpc.reclaiming import keep_reclaiming
+from tfcluster.sync.rpc.session import Plan, Session, Step, device_of, relay_task
+from tfcluster.sync.transport.block_io import BULK_BYTES, Cargo, GrpcTransport, batches
+from tfcluster.system.addresses import host_of, is_loopback, join_address, port_of, source_towards
+from tfcluster.system.loopback import confine
+
+T = TypeVar("T")
+_Move = Callable[[Line, Link, Cargo], T]
+Dtypes = tuple[np.dtype[Any], ...]
+
+_CALL_BACK_PATIENCE = 10.0
+
+_log = logging.getLogger("tfcluster")
+_servers: dict[tuple[int, str], Any] = {}  # a server cannot be stopped, so it is shared
+_starting = threading.Lock()
+
+
+class RelayTransport:
+    """Whatever fails here is done again the slow way, which also says who is at fault."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._slow = GrpcTransport()
+        self._routes: dict[Link, _Route] = {}
+        self._has_warned = False
+
+    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+        for batch in batches(cargo):
+            self._move(line, link, batch, self._put, self._slow.put)
+
+    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+        for batch in batches(cargo):
+            self._move(line, link, batch, self._get, self._slow.get)
+
+    def _move(
+        self, line: Line, link: Link, batch: Cargo, fast: _Move[bool], slow: _Move[None]
+    ) -> None:
+        if line.job.abandoned:
+            raise Abandoned
+        failure = None
+        try:
+            if sum(array.nbytes for _, array in batch) >= BULK_BYTES // 2 and fast(
+                line, link, batch
+            ):
+                return
+        except tf.errors.OpError as error:
+            failure = _first_line(error)
+        slow(line, link, batch)
+        # Only now is it clear that the ps is not at fault.
+        if failure is not None and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "A large tensor could not travel to or from %s the fast way (%s), and took one "
+                "that is several times slower. This is said once. If transfers stay slow, check "
+                "that %s can connect to this task's ports.",
+                *(link.name, failure, link.name),
+            )
+
+    def _put(self, line: Line, link: Link, batch: Cargo) -> bool:
+        return self._run(line, link, _put, batch, [value for _, value in batch]) is not None
+
+    def _get(self, line: Line, link: Link, batch: Cargo) -> bool:
+        if (fetched := self._run(line, link, _get, batch, [])) is None:
+            return False
+        for (_, out), value in zip(batch, fetched, strict=True):
+            out[...] = value
+        return True
+
+    def _run(
+        self, line: Line, link: Link, build: Any, batch: Cargo, values: list[Array]
+    ) -> list[Any] | None:
+        """None where there is no route, which has been warned of."""
+        route = self._routes.get(link) or self._routes.setdefault(link, _Route(link, self._timeout))
+        step = route.step(line, build, tuple(array.dtype for _, array in batch))
+        return step(strings([link.handle(name) for name, _ in batch]), *values) if step else None
+
+
+class _Route:
+    """The way to one ps."""
+
+    def __init__(self, link: Link, timeout: float) -> None:
+        self._link, self._timeout = link, timeout
+        self._session: Session | None = None
+        self._steps: dict[tuple[Any, Dtypes], Step] = {}
+        self._own = ""
+        self._tried = False
+        self._lock = threading.Lock()
+
+    def step(self, line: Line, build: Any, dtypes: Dtypes) -> Step | None:
+        with self._lock:
+            if not self._tried:
+                self._session = self._open(line)
+                self._tried = True
+            if self._session and (build, dtypes) not in self._steps:
+                plan = self._session.compile(lambda: build(self._own, self._link.name, dtypes))
+                self._steps[build, dtypes] = plan
+            return self._steps.get((build, dtypes))
+
+    def _open(self, line: Line) -> Session | None:
+        link = self._link
+        for _ in range(2):  # the first failure may be that of a ps that was frozen meanwhile
+            link.ping(line)
+            try:
+                own = _own_server(link.address)
+                self._own = relay_task(own)
+                # A ps fetches what is sent to it, so a firewall may block just this direction.
+                trial = Session(own, [link.name], _CALL_BACK_PATIENCE, remote=link.address)
+                trial.compile(lambda: _echo(self._own, link.name))(np.array(1))
+                trial.close()
+                return Session(own, [link.name], self._timeout, remote=link.address)
+            except (OSError, tf.errors.OpError) as error:
+                reason = _first_line(error)
+        link.ping(line)
+        _log.warning(
+            "%s cannot connect to a second port of this task (%s), so large tensors travel "
+            "several times slower.",
+            *(link.name, reason),
+        )
+        return None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
+def _own_server(ps: str) -> str:
+    """The address of a server in this process, on the interface that leads to the ps."""
+    there = str(socket.getaddrinfo(host_of(ps), None, type=socket.SOCK_DGRAM)[0][4][0])
+    if not (here := "127.0.0.1" if is_loopback(there) else source_towards(there)):
+        raise OSError(errno.ENETUNREACH, f"there is no route to {ps}")
+    with _starting:
+        if (key := (os.getpid(), here)) not in _servers:
+            address = join_address(here, 0)
+            config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+            _servers[key] = None
+            server = tf.distribute.Server({"tfcluster": [address]}, config=config, start=False)
+            if is_loopback(here):
+                confine(os.getpid(), port_of(server.target))
+            server.start()
+            keep_reclaiming()
+            _servers[key] = server
+        if _servers[key] is None:
+            raise OSError("its server could not be started safely")
+        return str(_servers[key].target).removeprefix("grpc://")
+
+
+def _echo(own: str, ps: str) -> Plan:
+    with tf.device(device_of(own)):
+        value = feed(tf.int64)
+    with tf.device(device_of(ps)):
+        echoed = raw.Neg(x=value)
+    with tf.device(device_of(own)):
+        return [value], [raw.Identity(input=echoed)]
+
+
+def _put(own: str, ps: str, dtypes: Dtypes) -> Plan:
+    with tf.device(device_of(own)):
+        values = [feed(dtype) for dtype in dtypes]
+        sent = [raw.Identity(input=value) for value in values]
+    with tf.device(device_of(ps)):
+        handles = feed(tf.string)
+        pairs = zip(graph.resources(handles, len(dtypes)), sent, strict=True)
+        return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
+
+
+def _get(own: str, ps: str, dtypes: Dtypes) -> Plan:
+    with tf.device(device_of(ps)):
+        handles = feed(tf.string)
+        pairs = zip(graph.resources(handles, len(dtypes)), dtypes, strict=True)
+        values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each, dtype in pairs]
+    with tf.device(device_of(own)):
+        return [handles], [raw.Identity(input=value) for value in values]

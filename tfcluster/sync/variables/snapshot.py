@@ -1,0 +1,164 @@
+"""The values of all variables at one instant, across all servers.
+
+One step enters every section that a writer or a creator would need, on every server. Only then does
+it read the catalog, and give the buffer of each block that is listed there a second name. So the
+set of variables is of the same instant as their values, however fast they come and go. Nothing is
+copied until a block is next written.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.names import INTERNAL
+from tfcluster.sync.client import Client
+from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.operations.deadline import Deadline
+from tfcluster.sync.operations.operation import VARIABLES, Operation, settle, undo_at_exit
+from tfcluster.sync.primitives.register import parse_all
+from tfcluster.sync.rpc import graph
+from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
+from tfcluster.sync.rpc.link import Array, strings
+from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.transport import block_io
+from tfcluster.sync.values.layout import BLOCK_PREFIX, Block, Layout, is_split
+from tfcluster.sync.variables import entries
+from tfcluster.sync.variables.storage import sharded_steps
+from tfcluster.sync.variables.storage.sharded_store import SplitStore
+
+Dtypes = tuple[np.dtype[Any], ...]
+
+_TOPIC = ("snapshot",)
+_taken: dict[str, "Snapshot"] = {}  # by the start of their copies' names
+
+
+class Snapshot:
+    def __init__(self, client: Client) -> None:
+        self.layouts: dict[str, Layout] = {}
+        self._client, self._servers = client, client.servers
+        self._prefix = ""
+        self._copied: dict[str, Layout] = {}  # by id
+
+    def read(self, names: Sequence[str]) -> list[Array]:
+        layouts = [self.layouts[name] for name in names]
+        values = [np.empty(layout.matrix, layout.dtype) for layout in layouts]
+
+        def fetch(server: int, line: Line) -> None:
+            small: list[tuple[str, Array]] = []
+            large: list[tuple[str, Array]] = []
+            for layout, out in zip(layouts, values, strict=True):
+                cargo = large if is_split(layout.nbytes) else small
+                cargo += [(self._copy_of(b), out[b.where]) for b in layout.blocks_on(server)]
+            block_io.get_small(line, self._servers.links[server], small)
+            self._client.mover.get(line, self._servers.links[server], large)
+
+        self._servers.perform_apart(_TOPIC, partial(self._servers.call_on_all, fetch))
+        return [value.reshape(layout.shape) for value, layout in zip(values, layouts, strict=True)]
+
+    def take(self, deadline: Deadline) -> "Snapshot":
+        settle(self._servers, VARIABLES, deadline)
+        self._take_prefix()
+        undo_at_exit(self._drop)
+        listed = self._client.stores.layouts(deadline)
+        dtypes: set[np.dtype[Any]] = set()
+        whole = False
+        # Another try is needed only for a dtype that is new, or after a writer's death.
+        while not (whole and dtypes >= {layout.dtype for layout in listed.values()}):
+            dtypes |= {layout.dtype for layout in listed.values()}
+            self._copied |= {layout.id: layout for layout in listed.values()}
+            listed, whole = self._try(tuple(sorted(dtypes, key=str)), deadline)
+        self.layouts = {n: layout for n, layout in listed.items() if not n.startswith(INTERNAL)}
+        return self
+
+    def _take_prefix(self) -> None:
+        """A task's saves use the same names, so that each clears up after a killed one."""
+        task, _, child = self._servers.owner
+        for number in itertools.count():
+            digest = hashlib.blake2b(f"{task} {child} {number}".encode()).hexdigest()
+            self._prefix = digest[: len(BLOCK_PREFIX)]
+            if _taken.setdefault(self._prefix, self) is self:
+                return
+
+    def _copy_of(self, block: Block) -> str:
+        return self._prefix + block.name.removeprefix(BLOCK_PREFIX)
+
+    def _try(self, dtypes: Dtypes, deadline: Deadline) -> tuple[dict[str, Layout], bool]:
+        """Returns the variables of that instant, and whether no update was half applied in it."""
+        span = self._servers.span
+        ends = [strings([*link.around_name(), self._prefix.encode()]) for link in span.parts]
+        texts, keys, gates = self._servers.call(
+            span, lambda line: span.run(line, (_freeze, span.tasks, dtypes), *ends), deadline
+        )
+        layouts = entries.layouts_in(parse_all(texts))
+        self._copied |= {layout.id: layout for layout in layouts.values()}
+        gate_of = dict(zip(keys.tolist(), gates, strict=True))
+        whole = True
+        for name, layout in layouts.items():
+            store = self._client.stores.get(name, layout) if len(layout.blocks) > 1 else None
+            if isinstance(store, SplitStore):
+                whole &= store.settle(gate_of[store.gate], deadline)
+        return layouts, whole
+
+    def _drop(self, deadline: Deadline) -> None:
+        def destroy(server: int, line: Line) -> None:
+            blocks = (b for layout in self._copied.values() for b in layout.blocks_on(server))
+            block_io.destroy(line, self._servers.links[server], [*map(self._copy_of, blocks)])
+
+        self._servers.call_on_all(destroy, deadline)
+        _taken.pop(self._prefix, None)
+
+
+def snapshot(client: Client) -> Operation[Snapshot]:
+    return Operation(client.servers, _TOPIC, Snapshot(client).take, client.servers.deadline())
+
+
+def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> Plan:
+    """Fetches the catalog, and the keys and texts of the gates."""
+    with sharded_steps.on(tasks, 0):
+        feeds = [feed(tf.string) for _ in tasks]
+        with after(*feeds):
+            turn = graph.mutex(sharded_steps.QUEUE)
+        with after(turn):
+            began = tf.no_op()
+    visits, entered = [], []
+    for index in range(len(tasks)):
+        with sharded_steps.on(tasks, index):
+            visits.append([graph.Visit(section, [began]) for section in graph.SECTIONS])
+            entered += [visit.require_alone() for visit in visits[-1]]
+    with sharded_steps.on(tasks, 0), after(*entered):
+        texts = graph.Table(entries.TABLE).export()[1]
+        gates = graph.Table(sharded_steps.GATES).export()
+        with after(*gates):
+            blocks = entries.listed_blocks(raw.Identity(input=texts))
+    copied = []
+    for index, ends in enumerate(feeds):
+        with sharded_steps.on(tasks, index):
+            local, ends = raw.IdentityN(input=[blocks, ends])
+            copied.append(local)
+            copied += [_alias_each(entries.names_among(local, index, t), ends, t) for t in dtypes]
+    ended = []
+    for index, own in enumerate(visits):
+        with sharded_steps.on(tasks, index):
+            # All servers wait for the slowest, since a deletion must not begin meanwhile.
+            ended += [visit.end(*copied) for visit in own]
+    with sharded_steps.on(tasks, 0), after(*ended):
+        return feeds, [texts, *gates, raw.ConsumeMutexLock(mutex_lock=turn)]
+
+
+def _alias_each(names: Tensor, ends: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """A loop, since a server keeps every graph, and ops of its own would cost a block 40 KB."""
+    head, tail, prefix = graph.unpack(ends, 3)
+    copies = tf.strings.join([prefix, tf.strings.substr(names, len(BLOCK_PREFIX), -1)])
+    pairs = tf.strings.join([head, tf.stack([names, copies], 1), tail])
+    count = tf.shape(pairs)[0]
+
+    def alias(index: Tensor) -> list[Tensor]:
+        with after(*sharded_steps.alias(tf.gather(pairs, index), 1, dtype)):
+            return [index + 1]
+
+    return tf.while_loop(lambda index: index < count, alias, [tf.constant(0)])[0]

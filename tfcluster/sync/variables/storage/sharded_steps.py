@@ -1,0 +1,243 @@
+"""The servers' side of a variable that has several blocks.
+
+A writer first copies its update to a stage on each server. One step then commits it everywhere:
+
+1. On the home server it sets the variable's gate to "open", with the update's description.
+2. Each server that still has the update marked as due applies it to all its blocks at once.
+3. It sets the gate to "shut", with the same description, which also serves as a version.
+
+A variable has a gate from its creation to its deletion, and no update starts without one.
+
+A step that dies halfway, or finds no memory for some block, leaves the gate open. Whoever finds it
+so sends the same step again, and the update is completed. A reader's result counts if the gate was
+shut and the same throughout. The steps also queue at a mutex, but only so that they seldom have to
+try again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.sync.rpc import graph
+from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
+from tfcluster.sync.rpc.session import Plan, device_of
+from tfcluster.sync.variables.storage.store import ASSIGN_COPY, DENSE_UPDATES, ROW_UPDATES
+
+OPEN, SHUT = b"open", b"shut"
+
+GATES, MARKS = "gates", "marks"
+"""The tables of the gates, and of what is due, permitted or applied."""
+
+QUEUE = "order"
+_COPIES_AT_ONCE = 4
+
+
+def on(tasks: Sequence[str], index: int) -> Any:
+    return tf.device(device_of(tasks[index]) if len(tasks) > 1 else "")
+
+
+def mark_due() -> Plan:
+    """Marks a stage as holding an update, and permits that update to open the gate."""
+    keys, marks = feed(tf.int64), feed(tf.string)
+    return [keys, marks], [graph.Table(MARKS).put(keys, marks)]
+
+
+def stage_views(count: int, dtype: np.dtype[Any]) -> Plan:
+    """Like `mark_due`, after filling the stage with views of a window. That copies nothing."""
+    keys, marks, part = feed(tf.int64), feed(tf.string), feed(tf.string)
+    with after(*alias(part, count, dtype)):
+        return [keys, marks, part], [graph.Table(MARKS).put(keys, marks)]
+
+
+def alias(part: Tensor, count: int, dtype: np.dtype[Any]) -> list[Tensor]:
+    """Gives the second half of the variables in `part` the buffers of the first."""
+    handles = graph.resources(part, 2 * count)
+    return [
+        raw.AssignVariableOp(resource=copy, value=raw.ReadVariableOp(resource=each, dtype=dtype))
+        for each, copy in zip(handles[:count], handles[count:], strict=True)
+    ]
+
+
+def remove(table: str, section: str) -> Plan:
+    keys, texts = feed(tf.int64), graph.Table(table)
+    return [keys], [graph.exclusive(section, [keys], lambda: [texts.remove(keys)])]
+
+
+def create_gate() -> Plan:
+    key = feed(tf.int64, [1])
+    return [key], [graph.Table(GATES).put(key, tf.constant([SHUT]))]
+
+
+def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) -> Plan:
+    """Fetches the gate as it found it. If that is open for another update, it did nothing."""
+    with on(tasks, 0):
+        keys, words = feed(tf.int64), feed(tf.string)
+        handles = [feed(tf.string) for _ in tasks]
+        gate, permit, due = graph.unpack(keys, 3)
+        opened, shut = graph.unpack(words, 2)
+        gates, marks = graph.Table(GATES), graph.Table(MARKS)
+        seen = {}
+
+        def open_gate() -> list[Tensor]:
+            seen["gate"] = gates.get(gate)
+            free = tf.equal(tf.strings.substr(seen["gate"], 0, len(SHUT)), SHUT)
+            start = free & tf.equal(marks.get(permit), opened)
+            seen["go"] = start | tf.equal(seen["gate"], opened)
+            return [
+                graph.when(start, lambda: [gates.put(gate, opened), marks.remove(permit)]),
+                seen["go"],
+            ]
+
+        with after(keys, words, *handles):
+            turn = graph.mutex(QUEUE)
+        with after(graph.exclusive(graph.BRIEF, [turn, opened], open_gate)):
+            go = raw.Identity(input=seen["go"])
+
+    applied = []
+    for index, part in enumerate(handles):
+        with on(tasks, index):
+            applied.append(_apply(count, dtype, kind, [go, due, opened, part]))
+
+    with on(tasks, 0):
+
+        def shut_gate() -> list[Tensor]:
+            mine = go & tf.equal(gates.get(gate), opened)
+            return [graph.when(mine, lambda: [gates.put(gate, shut)])]
+
+        with after(graph.exclusive(graph.BRIEF, applied, shut_gate)):
+            released = raw.ConsumeMutexLock(mutex_lock=turn)
+        with after(released):
+            return [keys, words, *handles], [raw.Identity(input=seen["gate"])]
+
+
+def _apply(count: int, dtype: np.dtype[Any], kind: str, inputs: list[Tensor]) -> Tensor:
+    # Nothing below may use another task's tensor directly: its transfer could be cancelled.
+    go, due, opened, part = raw.IdentityN(input=inputs)
+    handles = graph.resources(part, count + (count if kind in DENSE_UPDATES else 3))
+    blocks, stage = handles[:count], handles[count:]
+    marks = graph.Table(MARKS)
+
+    def write_dense(index: int) -> Tensor:
+        value = raw.ReadVariableOp(resource=stage[index], dtype=dtype)
+        return DENSE_UPDATES[kind](resource=blocks[index], value=value)
+
+    def write_once(write: Callable[[int], Tensor], index: int, key: Tensor) -> Tensor:
+        """If another block finds no memory, the next try must not add to this one again."""
+
+        def write_and_mark() -> list[Tensor]:
+            with after(write(index)):
+                return [marks.put(key, opened)]
+
+        return graph.when(raw.NotEqual(x=marks.get(key), y=opened), write_and_mark)
+
+    def write_all() -> list[Tensor]:
+        write = write_dense if kind in DENSE_UPDATES else _row_writer(blocks, stage, dtype, kind)
+        keys = due + tf.constant(list(range(1, count + 1)), tf.int64)
+        writes: list[Tensor] = []
+        for index, key in enumerate(graph.unpack(keys, count)):
+            # A few copies at a time, each in the memory that an earlier one has freed.
+            waits = kind == ASSIGN_COPY and len(writes) >= _COPIES_AT_ONCE
+            with after(*[writes[-_COPIES_AT_ONCE]] if waits else []):
+                writes.append(write_once(write, index, key))
+        with after(*writes):
+            unmarked = [marks.remove(due), marks.remove(keys)]
+            return [*unmarked, *(raw.DestroyResourceOp(resource=each) for each in stage)]
+
+    def section() -> list[Tensor]:
+        return [graph.when(go & tf.equal(marks.get(due), opened), write_all)]
+
+    return graph.exclusive(graph.BULK, handles, section)
+
+
+def _row_writer(
+    blocks: list[Tensor], stage: list[Tensor], dtype: np.dtype[Any], kind: str
+) -> Callable[[int], Tensor]:
+    """The stage holds the shape of each block's share, then all rows, then all values."""
+    shapes, rows, values = (
+        raw.ReadVariableOp(resource=each, dtype=of)
+        for each, of in zip(stage, (tf.int64, tf.int64, dtype), strict=True)
+    )
+    count = len(blocks)
+    indices = _split(rows, shapes[:, 0], count)
+    flats = _split(values, tf.reduce_prod(shapes, 1), count)
+    shape_of = graph.unpack(shapes, count)
+
+    def write(index: int) -> Tensor:
+        updates = raw.Reshape(tensor=flats[index], shape=shape_of[index])
+        return ROW_UPDATES[kind](resource=blocks[index], indices=indices[index], updates=updates)
+
+    return write
+
+
+def _split(vector: Tensor, sizes: Tensor, count: int) -> list[Tensor]:
+    return list(raw.SplitV(value=vector, size_splits=sizes, axis=0, num_split=count))
+
+
+def _reading(
+    tasks: tuple[str, ...],
+    consistent: bool,
+    dtypes: Sequence[Any],
+    read: Callable[..., list[Tensor]],
+) -> Plan:
+    """Fetches the gate before and after, then what `read` makes of each server's feeds."""
+    with on(tasks, 0):
+        gate = feed(tf.int64)
+        parts = [[feed(dtype) for dtype in dtypes] for _ in tasks]
+        feeds = [gate, *(each for part in parts for each in part)]
+        gates = graph.Table(GATES)
+        with after(*feeds):
+            turn = graph.mutex(QUEUE) if consistent else tf.no_op()
+        with after(turn):
+            before = gates.get(gate)
+    results, finished = [], []
+    for index, part in enumerate(parts):
+        with on(tasks, index):
+            with after(before):
+                local = raw.IdentityN(input=part)
+            outputs = read(*local)
+            results += outputs
+            with after(*outputs):
+                finished.append(tf.no_op())
+    with on(tasks, 0):
+        with after(*finished):
+            later = gates.get(gate)
+        with after(later):
+            released = raw.ConsumeMutexLock(mutex_lock=turn) if consistent else tf.no_op()
+    return feeds, [before, later, *results, released]
+
+
+def read(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool) -> Plan:
+    def blocks(part: Tensor) -> list[Tensor]:
+        handles = graph.resources(part, count)
+        return [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles]
+
+    return _reading(tasks, consistent, [tf.string], blocks)
+
+
+def snapshot(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any]) -> Plan:
+    """Puts the blocks on a stage. That copies nothing until a block is next written."""
+    return _reading(tasks, True, [tf.string], lambda part: alias(part, count, dtype))
+
+
+def read_into_views(
+    tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool
+) -> Plan:
+    def copy(part: Tensor) -> list[Tensor]:
+        handles = graph.resources(part, 2 * count)
+        values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles]
+        return list(map(graph.overwrite, values[count:], values[:count]))
+
+    return _reading(tasks, consistent, [tf.string], copy)
+
+
+def gather(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool) -> Plan:
+    """Fetches one flat vector for each server."""
+
+    def rows_of(part: Tensor, rows: Tensor, sizes: Tensor) -> list[Tensor]:
+        pairs = zip(graph.resources(part, count), _split(rows, sizes, count), strict=True)
+        found = [raw.ResourceGather(resource=b, indices=i, dtype=dtype) for b, i in pairs]
+        return [tf.concat([tf.reshape(each, [-1]) for each in found], 0)]
+
+    return _reading(tasks, consistent, [tf.string, tf.int64, tf.int64], rows_of)
