@@ -7,7 +7,7 @@ from effort import scaled
 from programs import ROOT, TFCLUSTER
 from waiting import until
 
-from tfcluster.launcher.lines import readable_lines
+from tfcluster.launcher.output.lines import readable_lines
 from tfcluster.spec import load_spec
 
 # These show tasks that import TensorFlow by themselves. The first is `make demo`.

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tfcluster.launcher.missing_scripts import script_is_missing
-from tfcluster.launcher.records import Attempt
+from tfcluster.launcher.policy.missing_scripts import script_is_missing
+from tfcluster.launcher.policy.records import Attempt
 
 
 @pytest.fixture

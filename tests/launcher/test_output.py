@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from waiting import until
 
-from tfcluster.launcher.lines import LONGEST_LINE, LineBuffer, clean
+from tfcluster.launcher.output.lines import LONGEST_LINE, LineBuffer, clean
 
 FLOOD = "for _ in range(200): sys.stdout.write(('x' * 99 + '\\n') * 5000)"
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 import tfcluster
-from tfcluster.launcher.records import exception_line
+from tfcluster.launcher.policy.records import exception_line
 
 PS_TRAINING = """
     import tensorflow as tf

@@ -5,9 +5,9 @@ import time
 import pytest
 
 import tfcluster
-from tfcluster.launcher import events as e
-from tfcluster.launcher.inspector import inspect
-from tfcluster.launcher.stalls import awaited_in_error, awaited_in_status, follow_waits
+from tfcluster.launcher.hosts.inspector import inspect
+from tfcluster.launcher.policy import events as e
+from tfcluster.launcher.policy.stalls import awaited_in_error, awaited_in_status, follow_waits
 from tfcluster.peers import Peers
 from tfcluster.protocol.messages import Survey
 from tfcluster.sync import barrier

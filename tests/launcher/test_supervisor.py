@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import pytest
 
-from tfcluster.launcher import events as e
-from tfcluster.launcher.supervisor import Supervisor
+from tfcluster.launcher.policy import events as e
+from tfcluster.launcher.policy.supervisor import Supervisor
 from tfcluster.names import KEEPER_TASK, STATE_TASK
 from tfcluster.peers import Peers
 from tfcluster.protocol import messages as m

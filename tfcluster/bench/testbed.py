@@ -15,9 +15,9 @@ from tfcluster.bench.units import describe
 from tfcluster.client.cluster import Cluster
 from tfcluster.client.launching import SpecSource
 from tfcluster.errors import TFClusterError
-from tfcluster.launcher.console import Console
+from tfcluster.launcher.inspection.timelines import collect
+from tfcluster.launcher.output.console import Console
 from tfcluster.launcher.run import Run
-from tfcluster.launcher.timelines import collect
 from tfcluster.spec import load_spec, spec_from_dict
 from tfcluster.tracing import spans
 from tfcluster.tracing.timeline import Timeline

@@ -19,7 +19,7 @@ def debug(name: str, task: str, wait: bool) -> None:
     """Break into pdb in a task. `c`, `q` or Ctrl-D lets it go on."""
     from tfcluster.client.control import Control
     from tfcluster.client.following import Follower, write_out
-    from tfcluster.launcher.terminal import Terminal
+    from tfcluster.launcher.inspection.terminal import Terminal
     from tfcluster.protocol import messages as m
     from tfcluster.protocol.channel import Channel
     from tfcluster.protocol.loop import Loop

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from tfcluster.errors import ClusterTimeout, LaunchError, TFClusterError
-from tfcluster.launcher import events as e
-from tfcluster.launcher.fleet import Answers, Question
+from tfcluster.launcher.hosts.fleet import Answers, Question
+from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
 
 _ANSWER_PATIENCE = 10.0

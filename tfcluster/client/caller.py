@@ -14,8 +14,8 @@ from tfcluster.client.background import Background
 from tfcluster.client.calls import Calls, PendingCall
 from tfcluster.clock import Clock
 from tfcluster.errors import ClusterTimeout, TaskFailed, TFClusterError
-from tfcluster.launcher.diagnosis import is_consequence_traceback
-from tfcluster.launcher.stacks import format_stacks
+from tfcluster.launcher.output.stacks import format_stacks
+from tfcluster.launcher.policy.diagnosis import is_consequence_traceback
 from tfcluster.names import list_tasks
 from tfcluster.protocol.messages import DumpStacks
 from tfcluster.protocol.shipping import name_of, pack_call

@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 from tfcluster.errors import TaskFailed, TFClusterError
-from tfcluster.launcher import events as e
-from tfcluster.launcher.blame import find_stall
-from tfcluster.launcher.diagnosis import awaited_in_traceback, hints_for_text
-from tfcluster.launcher.inspections import INSPECTION_TIMEOUT
-from tfcluster.launcher.inspector import inspect
-from tfcluster.launcher.records import exception_line
-from tfcluster.launcher.report import describe_absent, describe_failure
+from tfcluster.launcher.hosts.inspector import inspect
+from tfcluster.launcher.output.report import describe_absent, describe_failure
+from tfcluster.launcher.policy import events as e
+from tfcluster.launcher.policy.blame import find_stall
+from tfcluster.launcher.policy.diagnosis import awaited_in_traceback, hints_for_text
+from tfcluster.launcher.policy.inspections import INSPECTION_TIMEOUT
+from tfcluster.launcher.policy.records import exception_line
 from tfcluster.launcher.run import Run
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.pieces import unpack

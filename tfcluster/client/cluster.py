@@ -14,10 +14,10 @@ from tfcluster.client.calls import Calls
 from tfcluster.client.coordinator import guard_own_server, make_resolver
 from tfcluster.client.task_handle import TaskHandle
 from tfcluster.errors import SpecError, TaskFailed
-from tfcluster.launcher import events as e
-from tfcluster.launcher.control import Control
-from tfcluster.launcher.prompts import Prompts
-from tfcluster.launcher.report import describe_failure, describe_outcome
+from tfcluster.launcher.inspection.control import Control
+from tfcluster.launcher.inspection.prompts import Prompts
+from tfcluster.launcher.output.report import describe_failure, describe_outcome
+from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
 from tfcluster.names import job_of, list_jobs, list_tasks, select_tasks
 from tfcluster.protocol.messages import ListStrays

@@ -7,7 +7,7 @@ from typing import IO
 
 from tfcluster.client.control import Control, last_run
 from tfcluster.errors import SpecError
-from tfcluster.launcher.lines import LineBuffer, clean
+from tfcluster.launcher.output.lines import LineBuffer, clean
 
 _CHUNK = 1 << 16
 _START_PAUSE_MS = 100

@@ -9,8 +9,8 @@ from typing import Any
 from tfcluster.backends.local import AgentPool
 from tfcluster.client.cluster import Cluster
 from tfcluster.errors import SpecError
-from tfcluster.launcher.console import Console
-from tfcluster.launcher.folder import RunFolder
+from tfcluster.launcher.output.console import Console
+from tfcluster.launcher.output.folder import RunFolder
 from tfcluster.launcher.run import Run
 from tfcluster.spec import Spec, load_spec, spec_from_dict
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tfcluster.client.background import Background
 from tfcluster.errors import ClusterTimeout
-from tfcluster.launcher.events import Kill
+from tfcluster.launcher.policy.events import Kill
 from tfcluster.names import index_of, job_of
 from tfcluster.protocol.messages import Signal
 

@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 
 from tfcluster.backends.local import AgentPool
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
-from tfcluster.launcher import events as e
-from tfcluster.launcher.console import Console
-from tfcluster.launcher.control import Control
-from tfcluster.launcher.folder import RunFolder
 from tfcluster.launcher.foreground import narrate_and_execute
-from tfcluster.launcher.outlet import Outlet
-from tfcluster.launcher.prompts import Prompts
+from tfcluster.launcher.inspection.control import Control
+from tfcluster.launcher.inspection.prompts import Prompts
+from tfcluster.launcher.output.background_writer import Outlet
+from tfcluster.launcher.output.console import Console
+from tfcluster.launcher.output.folder import RunFolder
+from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
 from tfcluster.names import list_tasks, task_name
 from tfcluster.protocol import directory

@@ -12,15 +12,15 @@ from pathlib import Path
 
 from tfcluster.backends.allocation import wait_out_grace_time
 from tfcluster.backends.local import AgentPool
-from tfcluster.launcher import events as e
-from tfcluster.launcher.console import Console
-from tfcluster.launcher.control import Control
-from tfcluster.launcher.folder import RunFolder
-from tfcluster.launcher.prompts import Prompts
-from tfcluster.launcher.report import describe_ending, describe_outcome
+from tfcluster.launcher.inspection.control import Control
+from tfcluster.launcher.inspection.prompts import Prompts
+from tfcluster.launcher.inspection.timelines import Tracer
+from tfcluster.launcher.inspection.tmux import Windows, check_tmux
+from tfcluster.launcher.output.console import Console
+from tfcluster.launcher.output.folder import RunFolder
+from tfcluster.launcher.output.report import describe_ending, describe_outcome
+from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
-from tfcluster.launcher.timelines import Tracer
-from tfcluster.launcher.tmux import Windows, check_tmux
 from tfcluster.names import job_of, list_jobs, list_tasks
 from tfcluster.protocol.messages import Interrupted, Ready, Signal
 from tfcluster.spec import Spec

@@ -12,20 +12,20 @@ from tfcluster.backends.choice import agents_for
 from tfcluster.backends.local import AgentPool
 from tfcluster.clock import Clock
 from tfcluster.errors import ClusterTimeout, LaunchError, SpecError, TaskFailed, TFClusterError
-from tfcluster.launcher import events as e
-from tfcluster.launcher import orders
-from tfcluster.launcher.barriers import Barriers
-from tfcluster.launcher.closing import Closing
-from tfcluster.launcher.console import Console
-from tfcluster.launcher.fleet import Answers, Fleet, Question
-from tfcluster.launcher.folder import RunFolder
-from tfcluster.launcher.inspector import inspect
-from tfcluster.launcher.lines import PATIENCE
-from tfcluster.launcher.logs import Logs
-from tfcluster.launcher.opening import Opening
-from tfcluster.launcher.records import Outcome
-from tfcluster.launcher.report import describe_outcome
-from tfcluster.launcher.supervisor import Supervisor
+from tfcluster.launcher.hosts import orders
+from tfcluster.launcher.hosts.barriers import Barriers
+from tfcluster.launcher.hosts.fleet import Answers, Fleet, Question
+from tfcluster.launcher.hosts.inspector import inspect
+from tfcluster.launcher.hosts.setup import Opening
+from tfcluster.launcher.hosts.teardown import Closing
+from tfcluster.launcher.output.console import Console
+from tfcluster.launcher.output.folder import RunFolder
+from tfcluster.launcher.output.lines import PATIENCE
+from tfcluster.launcher.output.logs import Logs
+from tfcluster.launcher.output.report import describe_outcome
+from tfcluster.launcher.policy import events as e
+from tfcluster.launcher.policy.records import Outcome
+from tfcluster.launcher.policy.supervisor import Supervisor
 from tfcluster.peers import PeerState
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.loop import Loop, Timer

@@ -10,7 +10,7 @@ from tfcluster.backends.local import AgentPool
 from tfcluster.client.cluster import Cluster
 from tfcluster.client.launching import SpecSource, prepare_run
 from tfcluster.errors import TaskFailed
-from tfcluster.launcher.lines import readable_lines
+from tfcluster.launcher.output.lines import readable_lines
 from tfcluster.testing.leaks import refuse_leaks
 
 _LOG_LINES = 200

@@ -15,12 +15,12 @@ from tfcluster.kubernetes.runtime.saying import say
 from tfcluster.kubernetes.runtime.seat import Seat
 from tfcluster.kubernetes.runtime.state_host import StateHost
 from tfcluster.kubernetes.runtime.witnesses import Witnesses
-from tfcluster.launcher import events as e
-from tfcluster.launcher.deadlines import TIMED_OUT
-from tfcluster.launcher.logs import Logs
-from tfcluster.launcher.records import Outcome, signal_name
-from tfcluster.launcher.report import describe_ending, describe_outcome
-from tfcluster.launcher.supervisor import Supervisor
+from tfcluster.launcher.output.logs import Logs
+from tfcluster.launcher.output.report import describe_ending, describe_outcome
+from tfcluster.launcher.policy import events as e
+from tfcluster.launcher.policy.deadlines import TIMED_OUT
+from tfcluster.launcher.policy.records import Outcome, signal_name
+from tfcluster.launcher.policy.supervisor import Supervisor
 from tfcluster.names import STATE_TASK, job_of, list_jobs, list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec

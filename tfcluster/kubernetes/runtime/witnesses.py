@@ -1,8 +1,8 @@
 """Keeps a task that only noticed a lost pod from being taken for the cause."""
 
 from tfcluster.kubernetes.runtime.seat import Seat
-from tfcluster.launcher.diagnosis import is_consequence
-from tfcluster.launcher.records import Attempt
+from tfcluster.launcher.policy.diagnosis import is_consequence
+from tfcluster.launcher.policy.records import Attempt
 from tfcluster.names import STATE_TASK
 from tfcluster.protocol.messages import Cleared, Exited, Message
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from tfcluster.launcher.records import Outcome
-from tfcluster.launcher.stalls import Waits
+from tfcluster.launcher.policy.records import Outcome
+from tfcluster.launcher.policy.stalls import Waits
 from tfcluster.protocol.messages import Message
 
 

@@ -13,10 +13,10 @@ import sys
 from pathlib import Path
 
 from tfcluster.errors import SpecError
-from tfcluster.launcher import events as e
-from tfcluster.launcher.prompts import Prompts
+from tfcluster.launcher.inspection.prompts import Prompts
+from tfcluster.launcher.inspection.terminal import owns_keyboard
+from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
-from tfcluster.launcher.terminal import owns_keyboard
 from tfcluster.protocol.messages import Resumed, Stopped
 from tfcluster.system.signals import tstp_allowed
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from tfcluster.launcher.records import TaskRecord
+from tfcluster.launcher.policy.records import TaskRecord
 from tfcluster.launcher.run import Run
 from tfcluster.names import index_of, job_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tfcluster.launcher.fleet import Fleet
+from tfcluster.launcher.hosts.fleet import Fleet
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.files import Receiver
 from tfcluster.protocol.loop import Loop

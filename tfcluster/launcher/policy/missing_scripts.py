@@ -6,7 +6,7 @@ earlier step may create the file.
 
 import re
 
-from tfcluster.launcher.records import Attempt, exception_line
+from tfcluster.launcher.policy.records import Attempt, exception_line
 
 _COMMAND_NOT_FOUND = 127  # the exit code of shells, and of env, nohup and timeout
 _LINES_TO_READ = 3  # a wrapper may print a little after its child has failed

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from tfcluster.errors import SpecError
-from tfcluster.launcher.records import Outcome
-from tfcluster.launcher.roster import Roster
+from tfcluster.launcher.policy.records import Outcome
+from tfcluster.launcher.policy.roster import Roster
 from tfcluster.spec import LOCAL_HOST
 
 SUMMARY_FORMAT = 1

@@ -3,14 +3,14 @@
 import textwrap
 from collections.abc import Iterator
 
-from tfcluster.launcher import diagnosis
-from tfcluster.launcher.blame import describe_fault
-from tfcluster.launcher.lines import readable_lines
-from tfcluster.launcher.logs import Logs
-from tfcluster.launcher.records import Outcome, TaskRecord
-from tfcluster.launcher.roster import Roster
-from tfcluster.launcher.stacks import format_stacks
-from tfcluster.launcher.stalls import Stall
+from tfcluster.launcher.output.lines import readable_lines
+from tfcluster.launcher.output.logs import Logs
+from tfcluster.launcher.output.stacks import format_stacks
+from tfcluster.launcher.policy import diagnosis
+from tfcluster.launcher.policy.blame import describe_fault
+from tfcluster.launcher.policy.records import Outcome, TaskRecord
+from tfcluster.launcher.policy.roster import Roster
+from tfcluster.launcher.policy.stalls import Stall
 from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of, list_tasks
 
 _LOG_LINES = 15

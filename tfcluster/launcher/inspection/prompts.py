@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from tfcluster.launcher import events as e
+from tfcluster.launcher.inspection.terminal import Terminal, owns_keyboard
+from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
-from tfcluster.launcher.terminal import Terminal, owns_keyboard
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.loop import Timer
 

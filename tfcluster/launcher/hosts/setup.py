@@ -8,8 +8,8 @@ from pathlib import Path
 from tfcluster.backends.agents import Agents
 from tfcluster.clock import running_time
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
-from tfcluster.launcher import orders
-from tfcluster.launcher.fleet import Fleet
+from tfcluster.launcher.hosts import orders
+from tfcluster.launcher.hosts.fleet import Fleet
 from tfcluster.names import list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.files import send_folder

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from tfcluster.launcher.events import Inspect, Inspected
-from tfcluster.launcher.fleet import Answers, Question
-from tfcluster.launcher.stalls import awaited_in_status
+from tfcluster.launcher.hosts.fleet import Answers, Question
+from tfcluster.launcher.policy.events import Inspect, Inspected
+from tfcluster.launcher.policy.stalls import awaited_in_status
 from tfcluster.protocol.messages import DumpStacks, Survey
 
 

@@ -4,16 +4,16 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
-from tfcluster.launcher import events as e
-from tfcluster.launcher.alarms import Alarms
-from tfcluster.launcher.blame import describe_fault, find_stall
-from tfcluster.launcher.deadlines import Deadlines
-from tfcluster.launcher.diagnosis import FALSE_CRASH, is_consequence, said_to_have_crashed
-from tfcluster.launcher.inspections import Inspections
-from tfcluster.launcher.linger import Linger
-from tfcluster.launcher.records import Outcome, TaskRecord, signal_name
-from tfcluster.launcher.roster import Roster
-from tfcluster.launcher.shutdown import Shutdown
+from tfcluster.launcher.policy import events as e
+from tfcluster.launcher.policy.alarms import Alarms
+from tfcluster.launcher.policy.blame import describe_fault, find_stall
+from tfcluster.launcher.policy.deadlines import Deadlines
+from tfcluster.launcher.policy.diagnosis import FALSE_CRASH, is_consequence, said_to_have_crashed
+from tfcluster.launcher.policy.inspections import Inspections
+from tfcluster.launcher.policy.linger import Linger
+from tfcluster.launcher.policy.records import Outcome, TaskRecord, signal_name
+from tfcluster.launcher.policy.roster import Roster
+from tfcluster.launcher.policy.shutdown import Shutdown
 from tfcluster.names import KEEPER_TASK, STATE_TASK, list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tfcluster.launcher.stalls import Stall
+from tfcluster.launcher.policy.stalls import Stall
 from tfcluster.peers import PeerState
 from tfcluster.protocol.messages import OomEvidence, OtherPython
 from tfcluster.spec.model import RestartOn

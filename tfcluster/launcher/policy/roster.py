@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from tfcluster.launcher.events import Decision, Say, StartTask
-from tfcluster.launcher.missing_scripts import script_is_missing
-from tfcluster.launcher.records import Attempt, TaskRecord
+from tfcluster.launcher.policy.events import Decision, Say, StartTask
+from tfcluster.launcher.policy.missing_scripts import script_is_missing
+from tfcluster.launcher.policy.records import Attempt, TaskRecord
 from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of
 from tfcluster.peers import PeerState
 from tfcluster.protocol.messages import News

@@ -3,8 +3,8 @@
 import re
 import shlex
 
-from tfcluster.launcher.records import Attempt, last_exception
-from tfcluster.launcher.stalls import awaited_in_error
+from tfcluster.launcher.policy.records import Attempt, last_exception
+from tfcluster.launcher.policy.stalls import awaited_in_error
 from tfcluster.names import task_name
 from tfcluster.protocol.messages import OtherPython
 

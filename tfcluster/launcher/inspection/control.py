@@ -9,11 +9,11 @@ from dataclasses import asdict
 from typing import Any
 
 from tfcluster.errors import SpecError
-from tfcluster.launcher import events as e
-from tfcluster.launcher.prompts import Prompts, Seat
+from tfcluster.launcher.inspection.prompts import Prompts, Seat
+from tfcluster.launcher.inspection.status import state_of_run, status_of_tasks
+from tfcluster.launcher.output.stacks import format_stacks
+from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
-from tfcluster.launcher.stacks import format_stacks
-from tfcluster.launcher.status import state_of_run, status_of_tasks
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR, select_tasks
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m

@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Iterable
 
-from tfcluster.launcher.lines import PATIENCE, LineBuffer, clean
-from tfcluster.launcher.outlet import Outlet, descriptor_writer, write_to_stdout
+from tfcluster.launcher.output.background_writer import Outlet, descriptor_writer, write_to_stdout
+from tfcluster.launcher.output.lines import PATIENCE, LineBuffer, clean
 from tfcluster.names import OWN_TASK_LABELS
 
 _TASK_COLOURS = ("36", "32", "33", "35", "34", "96", "92", "93", "95", "94")

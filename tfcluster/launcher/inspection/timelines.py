@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from tfcluster.errors import SpecError
-from tfcluster.launcher import events as e
+from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
 from tfcluster.protocol.messages import Exited, Traced
 from tfcluster.tracing.timeline import Timeline, check_destination

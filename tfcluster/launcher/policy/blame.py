@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from tfcluster.launcher.diagnosis import (
+from tfcluster.launcher.policy.diagnosis import (
     awaited_at_failure,
     is_consequence,
     is_consequence_traceback,
 )
-from tfcluster.launcher.records import TaskRecord
-from tfcluster.launcher.roster import Roster
-from tfcluster.launcher.stalls import Stall, Waits, awaited_in_error, follow_waits
+from tfcluster.launcher.policy.records import TaskRecord
+from tfcluster.launcher.policy.roster import Roster
+from tfcluster.launcher.policy.stalls import Stall, Waits, awaited_in_error, follow_waits
 
 
 def find_stall(
