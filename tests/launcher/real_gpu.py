@@ -13,8 +13,8 @@ import pytest
 from programs import ROOT
 from waiting import PATIENCE, until
 
-from tfcluster.agent.nvml import read_inventory
-from tfcluster.agent.visible_gpus import visible_gpus
+from tfcluster.agent.gpus.nvml import read_inventory
+from tfcluster.agent.gpus.visible import visible_gpus
 from tfcluster.errors import LaunchError
 
 GIGABYTE = 10**9

@@ -95,6 +95,8 @@ def test_a_resident_task_with_a_gpu_starts_fresh_and_serves(gpu_host, monkeypatc
 
 def test_a_run_that_is_stopped_while_the_driver_hangs_leaves_nothing(run_spec, gpu_host):
     run = run_spec({"worker": job(1)}, environ=gpu_host(FAKE_NVML_INIT="hang"))
-    until(lambda: any("tfcluster.agent.nvml" in process.cmdline() for process in run.processes()))
+    until(
+        lambda: any("tfcluster.agent.gpus.nvml" in process.cmdline() for process in run.processes())
+    )
     run.process.terminate()
     run.finish(143)

@@ -8,10 +8,10 @@ from fake_nvml import gpu, uuid
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tfcluster.agent import gpus as choosing
-from tfcluster.agent.gpus import assign_gpus
-from tfcluster.agent.nvml import Gpu, Inventory, read_inventory
-from tfcluster.agent.visible_gpus import visible_gpus
+from tfcluster.agent.gpus import assignment as choosing
+from tfcluster.agent.gpus.assignment import assign_gpus
+from tfcluster.agent.gpus.nvml import Gpu, Inventory, read_inventory
+from tfcluster.agent.gpus.visible import visible_gpus
 from tfcluster.errors import LaunchError, SpecError
 
 # In bus order the free memory is 4, 30, 10 and 20 GB. NVML lists them in another order.

@@ -6,7 +6,7 @@ import uuid
 import pytest
 from waiting import until
 
-from tfcluster.agent.oom_watch import OomWatch
+from tfcluster.agent.processes.oom_watch import OomWatch
 from tfcluster.protocol.loop import Loop
 from tfcluster.system import cgroups, oom
 

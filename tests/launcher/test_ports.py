@@ -8,13 +8,13 @@ import sys
 
 import pytest
 
-from tfcluster.agent import ports
+from tfcluster.agent.network import ports
 from tfcluster.errors import LaunchError
 
 HOLD_AND_SERVE = """
 import os, socket
 from tfcluster.system.loopback import confine, is_exposed
-from tfcluster.agent.ports import Ports
+from tfcluster.agent.network.ports import Ports
 from tfcluster.errors import LaunchError
 
 ours = Ports()

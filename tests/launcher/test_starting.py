@@ -7,7 +7,7 @@ import socket
 import pytest
 from programs import TFCLUSTER
 
-from tfcluster.agent.environment import usable_cores
+from tfcluster.agent.environment.variables import usable_cores
 
 PRINT_ENV = "print(json.dumps(dict(os.environ)))"
 SERVE = """

@@ -2,7 +2,7 @@
 
 import sys
 
-from tfcluster.agent.warden import run_agent
+from tfcluster.agent.watchdog import run_agent
 
 if __name__ == "__main__":
     run_agent(sys.argv[1], int(sys.argv[2]))

@@ -13,15 +13,15 @@ from typing import Any
 import psutil
 
 from tfcluster.agent.barriers import Barriers
-from tfcluster.agent.guard import Guard
-from tfcluster.agent.output import OutputPipes
-from tfcluster.agent.prompts import Prompts
-from tfcluster.agent.site import Site
-from tfcluster.agent.stacks import Stacks
-from tfcluster.agent.survey import Findings, Surveys, add_agents_view
-from tfcluster.agent.switchboard import Line, Switchboard
-from tfcluster.agent.tasks import Tasks
-from tfcluster.agent.warnings import Warnings
+from tfcluster.agent.host import Site
+from tfcluster.agent.inspection.prompts import Prompts
+from tfcluster.agent.inspection.stacks import Stacks
+from tfcluster.agent.inspection.survey import Findings, Surveys, add_agents_view
+from tfcluster.agent.network.loopback_binder import Guard
+from tfcluster.agent.processes.output import OutputPipes
+from tfcluster.agent.processes.tasks import Tasks
+from tfcluster.agent.processes.warning_signals import Warnings
+from tfcluster.agent.task_server import Line, Switchboard
 from tfcluster.clock import running_time
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR
 from tfcluster.protocol import messages as m

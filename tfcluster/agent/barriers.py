@@ -4,7 +4,7 @@ launcher, the only process that is connected to every host."""
 from collections.abc import Iterable
 from operator import countOf
 
-from tfcluster.agent.switchboard import Line
+from tfcluster.agent.task_server import Line
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Answer, Arrive, Enter, Group, Leave

@@ -3,8 +3,8 @@
 import os
 import sys
 
-from tfcluster.agent.warden import run_agent
-from tfcluster.agent.workdir import remove_copy
+from tfcluster.agent.environment.workdir import remove_copy
+from tfcluster.agent.watchdog import run_agent
 from tfcluster.protocol.greeting import own_greeting
 from tfcluster.system.orphans import kill_orphans
 

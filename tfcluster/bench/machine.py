@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 import tfcluster
-from tfcluster.agent.environment import usable_cores
+from tfcluster.agent.environment.variables import usable_cores
 
 
 def versions() -> dict[str, str]:

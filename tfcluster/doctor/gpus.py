@@ -3,8 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
-from tfcluster.agent.nvml import Gpu, NoBindings, NoDriver, read_inventory
-from tfcluster.agent.visible_gpus import visible_gpus
+from tfcluster.agent.gpus.nvml import Gpu, NoBindings, NoDriver, read_inventory
+from tfcluster.agent.gpus.visible import visible_gpus
 from tfcluster.doctor.finding import Finding
 from tfcluster.doctor.trial import gist, launch_quietly
 from tfcluster.errors import LaunchError, TFClusterError

@@ -9,8 +9,8 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from tfcluster.agent.environment import task_environment, usable_cores
-from tfcluster.agent.malloc import malloc_variables
+from tfcluster.agent.environment.malloc import malloc_variables
+from tfcluster.agent.environment.variables import task_environment, usable_cores
 from tfcluster.errors import SpecError
 from tfcluster.kubernetes.naming import Names
 from tfcluster.kubernetes.runtime.orders import Order, Report

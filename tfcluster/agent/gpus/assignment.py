@@ -5,8 +5,8 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from tfcluster.agent.nvml import Gpu, read_inventory
-from tfcluster.agent.visible_gpus import Visible, visible_gpus
+from tfcluster.agent.gpus.nvml import Gpu, read_inventory
+from tfcluster.agent.gpus.visible import Visible, visible_gpus
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import list_tasks
 from tfcluster.protocol.messages import Plan

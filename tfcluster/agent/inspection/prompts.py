@@ -1,6 +1,6 @@
 """Carries the debugger's prompts between tasks and the launcher."""
 
-from tfcluster.agent.switchboard import Line
+from tfcluster.agent.task_server import Line
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.messages import Resumed, Said, Stopped, Typed
 

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import psutil
 
-from tfcluster.agent.environment import PACKAGE, early_variables, with_probe
-from tfcluster.agent.forks import ForkServer
-from tfcluster.agent.interpreters import other_active_python
-from tfcluster.agent.oom_watch import OomWatch
-from tfcluster.agent.spawn import spawn
-from tfcluster.agent.tree import NOBODY, Tree
+from tfcluster.agent.environment.interpreters import other_active_python
+from tfcluster.agent.environment.variables import PACKAGE, early_variables, with_probe
+from tfcluster.agent.processes.forks import ForkServer
+from tfcluster.agent.processes.oom_watch import OomWatch
+from tfcluster.agent.processes.spawn import spawn
+from tfcluster.agent.processes.tree import NOBODY, Tree
 from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.protocol.messages import (
     Cleared,

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from tfcluster.agent.tasks import Tasks
+from tfcluster.agent.processes.tasks import Tasks
 from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.system.loopback import confine, is_exposed, refusal_warning
 

@@ -11,7 +11,7 @@ import traceback
 from typing import NoReturn
 
 from tfcluster.agent.agent import Agent
-from tfcluster.agent.workdir import remove_copy
+from tfcluster.agent.environment.workdir import remove_copy
 from tfcluster.system.leftovers import remove_leftovers
 from tfcluster.system.linux import adopt_orphans
 from tfcluster.system.processes import descendants, kill_all

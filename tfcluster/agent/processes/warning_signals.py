@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
-from tfcluster.agent.tasks import Tasks
+from tfcluster.agent.processes.tasks import Tasks
 from tfcluster.names import KEEPER_TASK, list_tasks
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Plan

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Callable
 
-from tfcluster.agent.address import own_address
-from tfcluster.agent.environment import task_environment, usable_cores
-from tfcluster.agent.gpus import with_gpus
-from tfcluster.agent.malloc import malloc_variables
-from tfcluster.agent.ports import Ports
-from tfcluster.agent.reach import AT_ONCE, Dialer, Listeners
-from tfcluster.agent.workdir import Workdir
+from tfcluster.agent.environment.malloc import malloc_variables
+from tfcluster.agent.environment.variables import task_environment, usable_cores
+from tfcluster.agent.environment.workdir import Workdir
+from tfcluster.agent.gpus.assignment import with_gpus
+from tfcluster.agent.network.address import own_address
+from tfcluster.agent.network.ports import Ports
+from tfcluster.agent.network.reachability import AT_ONCE, Dialer, Listeners
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
 from tfcluster.names import KEEPER_TASK, STATE_TASK
 from tfcluster.protocol import messages as m

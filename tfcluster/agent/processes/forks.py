@@ -6,8 +6,8 @@ import socket
 from collections import deque
 from collections.abc import Callable
 
-from tfcluster.agent.environment import PACKAGE, with_probe
-from tfcluster.agent.spawn import spawn
+from tfcluster.agent.environment.variables import PACKAGE, with_probe
+from tfcluster.agent.processes.spawn import spawn
 from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Exited, Fork, Message, Output, Ready, Started

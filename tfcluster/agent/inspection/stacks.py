@@ -11,7 +11,7 @@ from functools import partial
 
 import psutil
 
-from tfcluster.agent.tasks import Tasks
+from tfcluster.agent.processes.tasks import Tasks
 from tfcluster.protocol.loop import Loop
 from tfcluster.system.processes import cpu_seconds, describe, is_paused, send_signal
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tfcluster.agent.nvml import Gpu, Inventory
+from tfcluster.agent.gpus.nvml import Gpu, Inventory
 from tfcluster.errors import LaunchError
 
 # CUDA ignores what follows a number or a whole UUID, so to it "0-3" and "0 1" both mean GPU 0.

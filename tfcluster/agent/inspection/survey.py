@@ -8,8 +8,8 @@ from typing import Any
 
 import psutil
 
-from tfcluster.agent.switchboard import Switchboard
-from tfcluster.agent.tasks import Tasks
+from tfcluster.agent.processes.tasks import Tasks
+from tfcluster.agent.task_server import Switchboard
 from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Doing, Inquire, Plan
 from tfcluster.system.processes import cpu_seconds, is_paused
