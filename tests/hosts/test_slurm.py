@@ -15,8 +15,8 @@ from waiting import PATIENCE, until
 
 from tfcluster.backends.allocation import Allocation, Share
 from tfcluster.backends.client import Queries
-from tfcluster.protocol.loop import Loop
 from tfcluster.spec import spec_from_dict
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.processes import is_paused
 
 SHARE = ["sh", "-c", "echo $(hostname) $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"]

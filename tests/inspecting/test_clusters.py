@@ -15,8 +15,8 @@ from waiting import until
 
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.connection import Connection, socket_address
-from tfcluster.protocol.framing import encode
+from tfcluster.protocol.wire.connection import Connection, socket_address
+from tfcluster.protocol.wire.framing import encode
 
 WAITS = "print('here', me); signal.pause()"
 

@@ -7,8 +7,8 @@ import pytest
 from waiting import until
 
 from tfcluster.agent.processes.oom_watch import OomWatch
-from tfcluster.protocol.loop import Loop
 from tfcluster.system import cgroups, oom
+from tfcluster.system.event_loop import Loop
 
 HOG = "b'x' * (400 << 20)"  # bounded, in case the limit does not hold
 

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.framing import Decoder, ProtocolError, encode
-from tfcluster.protocol.loop import Loop
-from tfcluster.protocol.pieces import unpack
-from tfcluster.protocol.shipping import pack_call
+from tfcluster.protocol.payloads.pickling import pack_call
+from tfcluster.protocol.payloads.pieces import unpack
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.protocol.wire.framing import Decoder, ProtocolError, encode
+from tfcluster.system.event_loop import Loop
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 

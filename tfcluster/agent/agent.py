@@ -25,10 +25,10 @@ from tfcluster.agent.task_server import Line, Switchboard
 from tfcluster.clock import running_time
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.loop import Loop, Timer
-from tfcluster.protocol.silence import Silence
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.protocol.wire.failure_detector import Silence
 from tfcluster.system.addresses import all_on_loopback
+from tfcluster.system.event_loop import Loop, Timer
 from tfcluster.system.linux import open_process
 from tfcluster.system.processes import describe, is_alive
 from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle

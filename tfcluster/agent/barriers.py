@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from operator import countOf
 
 from tfcluster.agent.task_server import Line
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Answer, Arrive, Enter, Group, Leave
 from tfcluster.protocol.rounds import Rounds
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.system.event_loop import Loop
 
 _LONGEST_HOLD = 0.04
 

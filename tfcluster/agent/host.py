@@ -13,8 +13,8 @@ from tfcluster.agent.network.reachability import AT_ONCE, Dialer, Listeners
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
 from tfcluster.names import KEEPER_TASK, STATE_TASK
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.loop import Loop
 from tfcluster.spec import tf_config
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.limits import allow_open_files
 from tfcluster.system.linux import network_identity
 from tfcluster.system.programs import check_program

@@ -5,7 +5,7 @@ import sys
 
 from tfcluster.agent.environment.workdir import remove_copy
 from tfcluster.agent.watchdog import run_agent
-from tfcluster.protocol.greeting import own_greeting
+from tfcluster.protocol.wire.greeting import own_greeting
 from tfcluster.system.orphans import kill_orphans
 
 

@@ -8,12 +8,12 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.connection import socket_address
-from tfcluster.protocol.doorway import Doorway
-from tfcluster.protocol.framing import encode
-from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Hello, Message
+from tfcluster.protocol.wire.acceptor import Doorway
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.protocol.wire.connection import socket_address
+from tfcluster.protocol.wire.framing import encode
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.linux import LINUX
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from tfcluster.protocol.loop import Loop
+from tfcluster.system.event_loop import Loop
 
 
 class Agents(Protocol):

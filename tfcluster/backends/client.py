@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Callable
 
-from tfcluster.protocol.loop import Loop
+from tfcluster.system.event_loop import Loop
 
 KEPT_OUTPUT = 1 << 14
 

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tfcluster.errors import LaunchError
-from tfcluster.protocol.loop import Loop
 from tfcluster.spec import LOCAL_HOST, Spec, place_tasks
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.orphans import kill_orphans
 
 _EXIT_PATIENCE = 3.0

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Protocol
 
 from tfcluster.backends.client import KEPT_OUTPUT, Client, Queries
-from tfcluster.protocol.greeting import Greeting, find_greeting, own_greeting
-from tfcluster.protocol.loop import Loop
+from tfcluster.protocol.wire.greeting import Greeting, find_greeting, own_greeting
+from tfcluster.system.event_loop import Loop
 
 # The empty entry is the home folder, where a clone named tfcluster would hide the real one.
 BOOT = (

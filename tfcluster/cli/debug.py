@@ -21,8 +21,8 @@ def debug(name: str, task: str, wait: bool) -> None:
     from tfcluster.client.following import Follower, write_out
     from tfcluster.launcher.inspection.terminal import Terminal
     from tfcluster.protocol import messages as m
-    from tfcluster.protocol.channel import Channel
-    from tfcluster.protocol.loop import Loop
+    from tfcluster.protocol.wire.channel import Channel
+    from tfcluster.system.event_loop import Loop
 
     loop, problems = Loop(), list[TFClusterError]()
     follower = Follower({})

@@ -18,7 +18,7 @@ from tfcluster.launcher.output.stacks import format_stacks
 from tfcluster.launcher.policy.diagnosis import is_consequence_traceback
 from tfcluster.names import list_tasks
 from tfcluster.protocol.messages import DumpStacks
-from tfcluster.protocol.shipping import name_of, pack_call
+from tfcluster.protocol.payloads.pickling import name_of, pack_call
 from tfcluster.system.wake_up import WakeUp
 
 _CAUSE_PATIENCE = 0.5  # for the real cause to show, when the first failure only noticed it

@@ -20,7 +20,7 @@ from tfcluster.launcher.policy.inspections import INSPECTION_TIMEOUT
 from tfcluster.launcher.policy.records import exception_line
 from tfcluster.launcher.run import Run
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.pieces import unpack
+from tfcluster.protocol.payloads.pieces import unpack
 
 _numbers = itertools.count(1)
 

@@ -28,9 +28,9 @@ from tfcluster.launcher.policy.records import Outcome
 from tfcluster.launcher.policy.supervisor import Supervisor
 from tfcluster.peers import PeerState
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.spec import Spec
 from tfcluster.system.addresses import all_on_loopback
+from tfcluster.system.event_loop import Loop, Timer
 from tfcluster.system.limits import allow_open_files
 
 _OPEN_PORTS = (

@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 
 from tfcluster.names import list_tasks
 from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
-from tfcluster.protocol.framing import encode
-from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Enter, News, Passed
+from tfcluster.protocol.wire.framing import encode
+from tfcluster.system.event_loop import Loop, Timer
 
 Seat = TypeVar("Seat", bound=Hashable)
 """The way back to one waiter."""

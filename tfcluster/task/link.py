@@ -10,8 +10,8 @@ from collections.abc import Callable
 from tfcluster.clock import TICK, stop_ticking, tick
 from tfcluster.errors import LaunchError
 from tfcluster.peers import Peers, PeerState
-from tfcluster.protocol.connection import Connection
 from tfcluster.protocol.messages import Hello, Hold, Inquire, Layout, Message, News
+from tfcluster.protocol.wire.connection import Connection
 from tfcluster.task.inquiries import Inquiries
 
 _GREETING_PATIENCE = 60.0

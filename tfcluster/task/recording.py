@@ -2,8 +2,8 @@
 
 import os
 
-from tfcluster.protocol.connection import Connection
 from tfcluster.protocol.messages import Traced
+from tfcluster.protocol.wire.connection import Connection
 from tfcluster.tracing.recorder import Recorder
 
 _recorders: list[Recorder] = []

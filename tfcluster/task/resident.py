@@ -10,8 +10,8 @@ import traceback
 from typing import NoReturn
 
 from tfcluster.protocol.messages import Call, Cancel, Message, Part, Quit, Ready, Result
-from tfcluster.protocol.pieces import unpack
-from tfcluster.protocol.shipping import pack_result
+from tfcluster.protocol.payloads.pickling import pack_result
+from tfcluster.protocol.payloads.pieces import unpack
 from tfcluster.system.signals import outlive_warnings
 from tfcluster.task import assertions, probe, recording
 from tfcluster.task.current import become

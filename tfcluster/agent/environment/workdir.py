@@ -6,10 +6,10 @@ import tempfile
 from pathlib import Path
 
 from tfcluster.errors import LaunchError, SpecError
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.files import Receiver, send_folder
-from tfcluster.protocol.loop import Callback, Loop
 from tfcluster.protocol.messages import Open
+from tfcluster.protocol.payloads.files import Receiver, send_folder
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.system.event_loop import Callback, Loop
 
 
 class Workdir:

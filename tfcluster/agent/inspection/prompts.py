@@ -1,8 +1,8 @@
 """Carries the debugger's prompts between tasks and the launcher."""
 
 from tfcluster.agent.task_server import Line
-from tfcluster.protocol.channel import Channel
 from tfcluster.protocol.messages import Resumed, Said, Stopped, Typed
+from tfcluster.protocol.wire.channel import Channel
 
 
 class Prompts:

@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 
 from tfcluster.agent.processes.tasks import Tasks
-from tfcluster.protocol.loop import Loop
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.processes import cpu_seconds, describe, is_paused, send_signal
 
 _STEP = 0.1

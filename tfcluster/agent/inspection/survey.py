@@ -10,8 +10,8 @@ import psutil
 
 from tfcluster.agent.processes.tasks import Tasks
 from tfcluster.agent.task_server import Switchboard
-from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Doing, Inquire, Plan
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.processes import cpu_seconds, is_paused
 
 _SPAN = 0.4  # over which the use of the processor is measured, and in which tasks may answer

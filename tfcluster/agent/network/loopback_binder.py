@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from tfcluster.agent.processes.tasks import Tasks
-from tfcluster.protocol.loop import Loop, Timer
+from tfcluster.system.event_loop import Loop, Timer
 from tfcluster.system.loopback import confine, is_exposed, refusal_warning
 
 # No event tells of another process's listen(), so the guard looks: often while a task is likely

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from functools import partial
 
 from tfcluster.errors import LaunchError
-from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Dial
 from tfcluster.system.addresses import host_of, port_of
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.loopback import wildcard_socket
 
 AT_ONCE = 64

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from tfcluster.agent.environment.variables import PACKAGE, with_probe
 from tfcluster.agent.processes.spawn import spawn
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Exited, Fork, Message, Output, Ready, Started
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.system.event_loop import Loop
 
 _LONGEST_BANNER = 1 << 16
 

@@ -6,9 +6,9 @@ watched, and when it rises, the victims are the processes that are dying of SIGK
 
 from collections.abc import Callable
 
-from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.protocol.messages import OomEvidence
 from tfcluster.system import oom
+from tfcluster.system.event_loop import Loop, Timer
 
 _PERIOD = 0.25
 

@@ -3,9 +3,9 @@
 import os
 from functools import partial
 
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Output
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.system.event_loop import Loop
 
 _CHUNK = 1 << 16  # what a pipe holds
 _LARGEST_BACKLOG = 1 << 19

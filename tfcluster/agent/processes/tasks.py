@@ -16,7 +16,6 @@ from tfcluster.agent.processes.forks import ForkServer
 from tfcluster.agent.processes.oom_watch import OomWatch
 from tfcluster.agent.processes.spawn import spawn
 from tfcluster.agent.processes.tree import NOBODY, Tree
-from tfcluster.protocol.loop import Loop, Timer
 from tfcluster.protocol.messages import (
     Cleared,
     Exited,
@@ -28,6 +27,7 @@ from tfcluster.protocol.messages import (
     Start,
     Started,
 )
+from tfcluster.system.event_loop import Loop, Timer
 from tfcluster.system.leftovers import folder_for, remove_leftovers
 from tfcluster.system.processes import kill_all, peak_memory, send_signal
 

@@ -6,8 +6,8 @@ from functools import partial
 
 from tfcluster.agent.processes.tasks import Tasks
 from tfcluster.names import KEEPER_TASK, list_tasks
-from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Plan
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.processes import send_signal
 from tfcluster.system.signals import has_handler
 

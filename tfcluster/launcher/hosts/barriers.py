@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from tfcluster.protocol.loop import Loop
 from tfcluster.protocol.messages import Answer, Enter, Group, Leave, Message
 from tfcluster.protocol.rounds import Rounds
+from tfcluster.system.event_loop import Loop
 
 Seat = tuple[str, int]  # a host, and its number for the waiter's connection
 

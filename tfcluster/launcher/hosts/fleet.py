@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.framing import encode
-from tfcluster.protocol.loop import Loop, Timer
-from tfcluster.protocol.silence import LOOKS, Silence
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.protocol.wire.failure_detector import LOOKS, Silence
+from tfcluster.protocol.wire.framing import encode
+from tfcluster.system.event_loop import Loop, Timer
 
 Answers = dict[str, Any]
 Question = m.Signal | m.DumpStacks | m.ListStrays | m.Survey | m.Break

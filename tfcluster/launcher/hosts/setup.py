@@ -12,10 +12,10 @@ from tfcluster.launcher.hosts import orders
 from tfcluster.launcher.hosts.fleet import Fleet
 from tfcluster.names import list_tasks
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.files import send_folder
-from tfcluster.protocol.loop import Loop
+from tfcluster.protocol.payloads.files import send_folder
 from tfcluster.spec import Spec, by_host
 from tfcluster.system.addresses import join_address
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.linux import network_identity
 
 _SHORTEST_LOCAL_PATIENCE = 20.0  # a tiny `start` timeout should name tasks, and not the agent

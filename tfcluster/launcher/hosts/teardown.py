@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tfcluster.launcher.hosts.fleet import Fleet
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.files import Receiver
-from tfcluster.protocol.loop import Loop
+from tfcluster.protocol.payloads.files import Receiver
+from tfcluster.system.event_loop import Loop
 
 _PATIENCE = 5.0
 

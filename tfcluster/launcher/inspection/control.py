@@ -17,9 +17,9 @@ from tfcluster.launcher.run import Run
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR, select_tasks
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.doorway import Doorway
-from tfcluster.protocol.framing import encode
+from tfcluster.protocol.wire.acceptor import Doorway
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.protocol.wire.framing import encode
 from tfcluster.system.addresses import all_on_loopback
 
 STATUS_FORMAT = 1

@@ -11,7 +11,7 @@ from tfcluster.launcher.inspection.terminal import Terminal, owns_keyboard
 from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.loop import Timer
+from tfcluster.system.event_loop import Timer
 
 # A step that takes longer may be waiting for a task that is next in line for the terminal.
 _STEP_PATIENCE = 2.0

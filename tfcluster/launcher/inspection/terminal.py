@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.loop import Loop
+from tfcluster.system.event_loop import Loop
 
 _BANNERS = {
     "breakpoint": "is at a breakpoint",

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.loop import Callback, Loop
 from tfcluster.protocol.messages import Copied, File
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.system.event_loop import Callback, Loop
 
 _PIECE = 1 << 19
 _PIECES_AT_ONCE = 8

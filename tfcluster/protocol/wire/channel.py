@@ -4,9 +4,9 @@ import os
 from collections import deque
 from collections.abc import Callable
 
-from tfcluster.protocol.framing import Decoder, ProtocolError, encode
-from tfcluster.protocol.loop import Callback, Loop, Timer
 from tfcluster.protocol.messages import Message
+from tfcluster.protocol.wire.framing import Decoder, ProtocolError, encode
+from tfcluster.system.event_loop import Callback, Loop, Timer
 
 _READ_SIZE = 120_000  # under the size from which malloc maps fresh pages for every read
 

@@ -5,8 +5,8 @@ import socket
 import threading
 from collections import deque
 
-from tfcluster.protocol.framing import Decoder, encode
 from tfcluster.protocol.messages import Message
+from tfcluster.protocol.wire.framing import Decoder, encode
 
 
 def socket_address(name: str) -> str:

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Callable
 
-from tfcluster.protocol.loop import Loop
+from tfcluster.system.event_loop import Loop
 from tfcluster.system.linux import is_own_user
 
 

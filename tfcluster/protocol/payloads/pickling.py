@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from tfcluster.errors import NotPicklable
-from tfcluster.protocol.pieces import Pieces
+from tfcluster.protocol.payloads.pieces import Pieces
 
 # cloudpickle's list of modules to send by value is global, and we only borrow it.
 _registry_lock = threading.RLock()

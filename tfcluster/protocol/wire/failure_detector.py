@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from tfcluster.protocol.channel import Channel
-from tfcluster.protocol.loop import Loop, Timer
+from tfcluster.protocol.wire.channel import Channel
+from tfcluster.system.event_loop import Loop, Timer
 
 LOOKS = 10
 
