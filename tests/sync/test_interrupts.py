@@ -257,7 +257,7 @@ def test_a_server_barrier_starts_a_clean_round(run, where):
 def test_the_agents_barrier_starts_a_clean_round(tf_cluster):
     def scenario(task):
         from tfcluster.task.agent_barrier import AgentCarrier
-        from tfcluster.task.link import Link
+        from tfcluster.task.agent_link import Link
 
         carrier = AgentCarrier(Link(os.environ["TFCLUSTER_AGENT"], "worker:1"))
         theirs = Barrier(carrier, "b", ["worker:0", "worker:1"], "worker:1", 60)

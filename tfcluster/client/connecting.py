@@ -11,9 +11,9 @@ from tfcluster.client.control import Control, running_clusters
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import VISITOR
 from tfcluster.protocol import directory
+from tfcluster.task.agent_link import Link
 from tfcluster.task.handle import Task, disconnect
 from tfcluster.task.identity import Identity, read_tf_config
-from tfcluster.task.link import Link
 
 if TYPE_CHECKING:
     from tfcluster.sync.variable import Variable

@@ -9,7 +9,7 @@ from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Passed
 from tfcluster.protocol.wire.connection import Connection
 from tfcluster.protocol.wire.framing import encode
 from tfcluster.sync import barrier
-from tfcluster.task.link import Link
+from tfcluster.task.agent_link import Link
 
 _AGENT_PATIENCE = 5.0  # the agent keeps the deadline; this is for when it is frozen itself
 # A signal that another thread caught does not end a receive, so Python gets a turn this often.

@@ -3,9 +3,9 @@
 import os
 import threading
 
+from tfcluster.task.agent_link import Link
 from tfcluster.task.handle import Task
 from tfcluster.task.identity import read_tf_config
-from tfcluster.task.link import Link
 
 _lock = threading.RLock()
 _task: Task | None = None

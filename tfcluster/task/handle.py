@@ -16,8 +16,8 @@ from tfcluster.sync import Barrier, Carrier, SharedState
 from tfcluster.sync.operations.forking import refuse_in_fork
 from tfcluster.sync.transport.shared_memory.service import serve_windows
 from tfcluster.task.agent_barrier import AgentCarrier
+from tfcluster.task.agent_link import Link
 from tfcluster.task.identity import Identity
-from tfcluster.task.link import Link
 from tfcluster.task.server import start_server
 from tfcluster.task.state_servers import find_state_servers
 from tfcluster.tracing import spans

@@ -14,8 +14,8 @@ from tfcluster.protocol.payloads.pickling import pack_result
 from tfcluster.protocol.payloads.pieces import unpack
 from tfcluster.system.signals import outlive_warnings
 from tfcluster.task import assertions, probe, recording
+from tfcluster.task.agent_link import Link
 from tfcluster.task.current import become
-from tfcluster.task.link import Link
 
 _INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 _TIDY_PATIENCE = 2.0

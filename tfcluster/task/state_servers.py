@@ -12,8 +12,8 @@ from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import STATE_TASK, index_of, job_of, task_name
 from tfcluster.protocol.messages import NeedState
 from tfcluster.system.addresses import port_of
+from tfcluster.task.agent_link import Link
 from tfcluster.task.identity import Identity
-from tfcluster.task.link import Link
 
 _LONGEST_STAY = 5.0
 

@@ -70,7 +70,7 @@ def start(spec: Spec, cluster: Layout, task: str, attempt: int) -> Start:
         keeper = [
             "python",
             "-m",
-            "tfcluster.task.keeper",
+            "tfcluster.task.checkpointer",
             *map(str, (saves.dir, saves.every, saves.keep)),
         ]
         return Start(task, attempt, "", keeper, asdict(parse_python_command(keeper)))

@@ -22,7 +22,7 @@ from tfcluster.protocol.messages import NeedState, Notice, Progress, Ready
 from tfcluster.sync import SharedState
 from tfcluster.sync.values.layout import Layout
 from tfcluster.system.signals import outlive_warnings
-from tfcluster.task.link import Link
+from tfcluster.task.agent_link import Link
 
 # What a stage of a save may take before it counts as stuck: far more than on any healthy system.
 _STAGE_SECONDS = 10.0
