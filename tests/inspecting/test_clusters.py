@@ -15,7 +15,7 @@ from waiting import until
 
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.wire.connection import Connection, socket_address
+from tfcluster.protocol.wire.blocking_channel import Connection, socket_address
 from tfcluster.protocol.wire.framing import encode
 
 WAITS = "print('here', me); signal.pause()"

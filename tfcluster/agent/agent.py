@@ -21,7 +21,7 @@ from tfcluster.agent.network.loopback_binder import Guard
 from tfcluster.agent.processes.output import OutputPipes
 from tfcluster.agent.processes.tasks import Tasks
 from tfcluster.agent.processes.warning_signals import Warnings
-from tfcluster.agent.task_server import Line, Switchboard
+from tfcluster.agent.task_socket import Line, Switchboard
 from tfcluster.clock import running_time
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR
 from tfcluster.protocol import messages as m

@@ -4,7 +4,7 @@ launcher, the only process that is connected to every host."""
 from collections.abc import Iterable
 from operator import countOf
 
-from tfcluster.agent.task_server import Line
+from tfcluster.agent.task_socket import Line
 from tfcluster.protocol.messages import Answer, Arrive, Enter, Group, Leave
 from tfcluster.protocol.rounds import Rounds
 from tfcluster.protocol.wire.channel import Channel

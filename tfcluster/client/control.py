@@ -10,7 +10,7 @@ from typing import Any
 from tfcluster.errors import ClusterTimeout, LaunchError, SpecError
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.wire.connection import Connection
+from tfcluster.protocol.wire.blocking_channel import Connection
 
 _PATIENCE = 15.0
 

@@ -23,7 +23,7 @@ from tfcluster.launcher.run import Run
 from tfcluster.names import list_tasks, task_name
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.wire.connection import Connection
+from tfcluster.protocol.wire.blocking_channel import Connection
 from tfcluster.spec import Spec
 from tfcluster.system.addresses import host_of, port_of
 from tfcluster.system.signals import WARNINGS, handle

@@ -13,7 +13,7 @@ import socket
 import stat
 import tempfile
 
-from tfcluster.protocol.wire.connection import socket_address
+from tfcluster.protocol.wire.blocking_channel import socket_address
 from tfcluster.system import linux
 
 

@@ -6,7 +6,7 @@ import itertools
 from tfcluster.errors import BarrierBroken, ClusterTimeout, LaunchError
 from tfcluster.peers import Peers, PeerState
 from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Passed
-from tfcluster.protocol.wire.connection import Connection
+from tfcluster.protocol.wire.blocking_channel import Connection
 from tfcluster.protocol.wire.framing import encode
 from tfcluster.sync import barrier
 from tfcluster.task.agent_link import Link

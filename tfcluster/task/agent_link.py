@@ -11,7 +11,7 @@ from tfcluster.clock import TICK, stop_ticking, tick
 from tfcluster.errors import LaunchError
 from tfcluster.peers import Peers, PeerState
 from tfcluster.protocol.messages import Hello, Hold, Inquire, Layout, Message, News
-from tfcluster.protocol.wire.connection import Connection
+from tfcluster.protocol.wire.blocking_channel import Connection
 from tfcluster.task.inquiries import Inquiries
 
 _GREETING_PATIENCE = 60.0

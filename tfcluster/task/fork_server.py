@@ -18,7 +18,7 @@ import sys
 import threadpoolctl
 
 from tfcluster.protocol.messages import Exited, Fork, Ready, Started
-from tfcluster.protocol.wire.connection import Connection
+from tfcluster.protocol.wire.blocking_channel import Connection
 from tfcluster.system.linux import die_with
 from tfcluster.system.processes import peak_memory
 from tfcluster.system.signals import heed_warnings, outlive_warnings

@@ -3,7 +3,7 @@
 import os
 
 from tfcluster.protocol.messages import Traced
-from tfcluster.protocol.wire.connection import Connection
+from tfcluster.protocol.wire.blocking_channel import Connection
 from tfcluster.tracing.recorder import Recorder
 
 _recorders: list[Recorder] = []

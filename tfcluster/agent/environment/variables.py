@@ -8,7 +8,7 @@ from pathlib import Path
 from tfcluster.protocol.messages import Plan
 from tfcluster.system import cgroups
 
-PACKAGE = Path(__file__).resolve().parent.parent
+PACKAGE = Path(__file__).resolve().parents[2]
 
 # What the loader, Python, numpy, TensorFlow or Keras may read before a fork server forks. A name
 # too many costs one more fork server, and a name too few gives a task the wrong value.

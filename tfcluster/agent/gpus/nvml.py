@@ -57,7 +57,7 @@ def read_inventory(environ: Mapping[str, str], patience: float = _PATIENCE) -> I
     """Raises LaunchError, with the cure, if NVML cannot be asked."""
     process = subprocess.Popen(
         [sys.executable, "-m", __name__, str(os.getpid())],
-        cwd=Path(__file__).resolve().parents[2],
+        cwd=Path(__file__).resolve().parents[3],
         env=environ,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -1,6 +1,6 @@
 """Carries the debugger's prompts between tasks and the launcher."""
 
-from tfcluster.agent.task_server import Line
+from tfcluster.agent.task_socket import Line
 from tfcluster.protocol.messages import Resumed, Said, Stopped, Typed
 from tfcluster.protocol.wire.channel import Channel
 

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from tfcluster.agent.processes.tasks import Tasks
-from tfcluster.agent.task_server import Switchboard
+from tfcluster.agent.task_socket import Switchboard
 from tfcluster.protocol.messages import Doing, Inquire, Plan
 from tfcluster.system.event_loop import Loop
 from tfcluster.system.processes import cpu_seconds, is_paused

@@ -25,7 +25,7 @@ _LOOK_INTERVAL = 0.2
 _MOST_WINDOWS = 128
 # This very tfcluster, whatever the window's folder holds.
 _BOOT = "import sys; sys.path[0] = sys.argv.pop(1); import tfcluster.cli as cli; cli.main()"
-_VIEWER = [sys.executable, "-c", _BOOT, str(Path(__file__).resolve().parents[2]), "debug", "--wait"]
+_VIEWER = [sys.executable, "-c", _BOOT, str(Path(__file__).resolve().parents[3]), "debug", "--wait"]
 
 
 def check_tmux(tasks: int) -> None:

@@ -11,9 +11,9 @@ from tfcluster.names import list_tasks
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PLUMBING = re.compile(
     r"<frozen |/(threading|runpy)\.py$"
-    r"|/tfcluster/task/(fork_server|preloaded|(boot/)?resident|link|probe|debugger)\.py$"
+    r"|/tfcluster/task/(fork_server|preloaded|(boot/)?resident|agent_link|probe|debugger)\.py$"
     r"|/tfcluster/task/temporary_files\.py$"
-    r"|/tfcluster/protocol/connection\.py$"
+    r"|/tfcluster/protocol/wire/blocking_channel\.py$"
 )
 _LIBRARY = re.compile(r"/tfcluster/(sync|task|training|checkpoints|tracing)/[\w/]+\.py$")
 

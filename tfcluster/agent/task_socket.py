@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from tfcluster.protocol.messages import Hello, Message
 from tfcluster.protocol.wire.acceptor import Doorway
+from tfcluster.protocol.wire.blocking_channel import socket_address
 from tfcluster.protocol.wire.channel import Channel
-from tfcluster.protocol.wire.connection import socket_address
 from tfcluster.protocol.wire.framing import encode
 from tfcluster.system.event_loop import Loop
 from tfcluster.system.linux import LINUX
