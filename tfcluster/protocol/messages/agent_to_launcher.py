@@ -1,0 +1,132 @@
+"""What an agent reports to the launcher."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tfcluster.protocol.messages.message import Message
+
+OomEvidence = Literal["victim", "nearby", "none", ""]
+"""Whom the kernel killed for lack of memory while a task ran: the task, some process of its control
+group (of its host, if it has none), or nothing on its host. Empty if that is not known."""
+
+
+@dataclass
+class Opened(Message):
+    ports: dict[str, int]
+    address: str
+    network: str
+
+
+@dataclass
+class Dialed(Message):
+    failures: dict[str, str]
+
+
+@dataclass
+class Echo(Message):
+    sent: float
+    heard: float
+
+
+@dataclass
+class Group(Message):
+    """Numbers the members of a barrier that spans hosts, for later `Enter`s from this host."""
+
+    number: int
+    members: list[str]
+
+
+@dataclass
+class Enter(Message):
+    """An `Arrive` at such a barrier. `seat` numbers the waiter's connection."""
+
+    task: str
+    seat: int
+    barrier: str
+    group: int
+    timeout: float
+    remind_after: float
+    data: bytes
+
+
+@dataclass
+class Leave(Message):
+    task: str
+    seat: int
+
+
+@dataclass
+class Refused(Message):
+    reason: str
+    bad_spec: bool
+
+
+@dataclass
+class Started(Message):
+    task: str
+    pid: int
+
+
+@dataclass
+class Output(Message):
+    task: str
+    data: bytes
+
+
+@dataclass
+class Exited(Message):
+    """A task's main process ended. `code` is -n for signal n."""
+
+    task: str
+    code: int
+    peak_memory: int | None = None
+    oom: OomEvidence = ""
+
+
+@dataclass
+class OtherPython(Message):
+    """The task runs the interpreter `own`, though by `variable` the active one is another."""
+
+    task: str
+    own: str
+    active: str
+    variable: str
+
+
+@dataclass
+class ChildEnded(Message):
+    """A further process of a task, which had used shared state, is gone. See `Layout.child`."""
+
+    child: str
+
+
+@dataclass
+class Cleared(Message):
+    """No process of the task is left."""
+
+    task: str
+
+
+@dataclass
+class Reply(Message):
+    request: int
+    answers: dict[str, Any]
+
+
+@dataclass
+class Notice(Message):
+    text: str
+
+
+@dataclass
+class Interrupted(Message):
+    """A signal asked for the run to stop."""
+
+    number: int
+    host: str = ""
+    """Whose agent got it, if not the launcher or one on its machine."""
+
+
+@dataclass
+class Released(Message):
+    pass

@@ -1,0 +1,27 @@
+"""On a launcher's control socket, which `status`, `down` and `tfcluster.connect` dial.
+
+A client that uses the shared state is also sent what a task is: the layout and the peer updates.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tfcluster.protocol.messages.message import Message
+
+
+@dataclass
+class Request(Message):
+    """Answered by `Response` or `Refused`."""
+
+    verb: str
+    task: str
+
+
+@dataclass
+class Response(Message):
+    values: dict[str, Any]
+
+
+@dataclass
+class Ended(Message):
+    status: str

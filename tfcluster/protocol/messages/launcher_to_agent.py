@@ -1,0 +1,176 @@
+"""What the launcher tells an agent. `File` and `Copied` also travel back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tfcluster.protocol.messages.message import Message
+
+Addresses = dict[str, list[str]]
+
+
+@dataclass
+class Plan(Message):
+    """Describes one task of the cluster that the next `Open` brings up."""
+
+    task: str
+    program: str | None
+    """The command's first word. None for a resident task."""
+    server: bool
+    port: int | None
+    threads: int | None
+    hide_gpus: bool
+    env: dict[str, str]
+    gpus: float = 0
+
+
+@dataclass
+class Open(Message):
+    """Checks the planned tasks and holds their ports. Answered by `Opened` or `Refused`."""
+
+    workdir: str
+    """Empty for a temporary copy."""
+    environ: dict[str, str] | None
+    """What the tasks inherit. None for the agent's own."""
+    malloc: str = "system"
+    origin: str = ""
+    """The workdir on the launcher's machine, if that is another."""
+    copy: bool = False
+    """Whether the workdir's `File`s follow."""
+    address: str = "127.0.0.1"
+    """How to choose the address that peers use."""
+    password: str = ""
+    """If there is one, the ports answer `Dial` with it until the `Layout` comes."""
+
+
+@dataclass
+class Dial(Message):
+    """Tries the addresses of some tasks. Answered by `Dialed`."""
+
+    targets: dict[str, str]
+    password: str
+    patience: float
+
+
+@dataclass
+class Beat(Message):
+    """Answered by `Echo`. An agent that then hears nothing for `patience` seconds ends it all."""
+
+    sent: float
+    clock_offset: float
+    patience: float
+
+
+@dataclass
+class Layout(Message):
+    """The whole cluster. Passed on to each task that connects."""
+
+    addresses: Addresses
+    state_servers: dict[str, str]
+    sync_timeout: float
+    shared_memory: bool = True
+    resumes: bool = False
+    """Whether variables must wait for a checkpoint to be restored."""
+    logs: str = ""
+    """The launcher's folder for them."""
+    clock_offset: float = 0
+    """This host's clock minus the launcher's, which the agent fills in."""
+    child: str = ""
+    """The agent's name for the process that gets this, unless that is the first of its task."""
+
+
+@dataclass
+class Start(Message):
+    task: str
+    attempt: int
+    tf_config: str | None
+    """None for the usual one. The agent makes that from the `Layout`, since it lists every task."""
+    argv: list[str] | None
+    preload: dict[str, Any] | None
+    """The parts of a `python ...` command, if it is to be forked."""
+
+
+@dataclass
+class Signal(Message):
+    """Signals every process of the tasks. Answered by a `Reply` if `request` is not 0."""
+
+    tasks: list[str]
+    name: str
+    request: int = 0
+
+
+@dataclass
+class DumpStacks(Message):
+    tasks: list[str]
+    idle_only: bool = False
+    request: int = 0
+
+
+@dataclass
+class Survey(Message):
+    """Asks what the tasks use and wait for. With `holdings`, also what each ps holds."""
+
+    tasks: list[str]
+    holdings: bool
+    request: int = 0
+
+
+@dataclass
+class Break(Message):
+    """Stops the tasks in the debugger. The `Reply` has a reason for each that cannot be."""
+
+    tasks: list[str]
+    request: int = 0
+
+
+@dataclass
+class Hold(Message):
+    """Stops or restarts the clock of every deadline. Passed on to every task."""
+
+    held: bool
+
+
+@dataclass
+class ListStrays(Message):
+    """Asks for the processes that tasks started and left running."""
+
+    request: int = 0
+
+
+@dataclass
+class News(Message):
+    """A task's new `PeerState`. Passed on to every task."""
+
+    task: str
+    state: dict[str, Any]
+
+
+@dataclass
+class Release(Message):
+    """Kills all that is left of the cluster and frees its ports. The fork servers stay warm."""
+
+    return_files: bool = False
+
+
+@dataclass
+class Answer(Message):
+    """An encoded message for those who came by `Enter`. Without one, they are hung up on."""
+
+    seats: list[int]
+    data: bytes
+
+
+@dataclass
+class File(Message):
+    """A folder, a link with its target, or a piece of a file."""
+
+    path: str
+    mode: int
+    last: bool
+    data: bytes
+
+
+@dataclass
+class Copied(Message):
+    """Follows the last `File`."""
+
+    problem: str

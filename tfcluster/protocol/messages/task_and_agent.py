@@ -1,0 +1,133 @@
+"""Between a task and its agent, which passes most of them on to or from the launcher."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tfcluster.protocol.messages.message import Message
+
+
+@dataclass
+class Hello(Message):
+    """Opens a connection. `role` is "resident", "member", "probe" or "visitor"."""
+
+    task: str
+    pid: int
+    role: str
+
+
+@dataclass
+class Ready(Message):
+    task: str
+
+
+@dataclass
+class Raised(Message):
+    """An exception is ending a Python process of the task."""
+
+    task: str
+    pid: int
+    traceback: str
+
+
+@dataclass
+class NeedState(Message):
+    """A task is about to use shared state, so a cluster without a ps needs its spare server."""
+
+
+@dataclass
+class Progress(Message):
+    """The task has begun a piece of work that may take this long, and is not to be killed in it."""
+
+    task: str
+    seconds: float
+
+
+@dataclass
+class Part(Message):
+    """A leading piece of the next `Call` or `Result`, so that a large one blocks nothing else."""
+
+    task: str
+    data: bytes
+
+
+@dataclass
+class Call(Message):
+    task: str
+    call: int
+    path: list[str]
+    """The caller's module search path."""
+    data: bytes
+
+
+@dataclass
+class Result(Message):
+    task: str
+    call: int
+    error: str | None
+    """A traceback, or None if `data` is the value."""
+    data: bytes
+
+
+@dataclass
+class Cancel(Message):
+    task: str
+    call: int
+
+
+@dataclass
+class Quit(Message):
+    """Asks a resident task to exit once it is idle."""
+
+
+@dataclass
+class Arrive(Message):
+    """A task is at a barrier. Answered by any number of `Awaiting`, then `Passed` or `Broken`."""
+
+    task: str
+    barrier: str
+    members: list[str]
+    timeout: float
+    remind_after: float
+    data: bytes
+
+
+@dataclass
+class Awaiting(Message):
+    missing: list[str]
+
+
+@dataclass
+class Passed(Message):
+    sizes: list[int]
+    data: bytes
+
+
+@dataclass
+class Broken(Message):
+    missing: list[str]
+    quitter: str | None
+    """The waiter whose timeout broke the round. None if the missing tasks have left."""
+    states: dict[str, dict[str, Any]]
+    """The `PeerState` of each missing task, since news by another connection may lag."""
+
+
+@dataclass
+class Inquire(Message):
+    """Answered by `Doing`, from each process that uses tfcluster."""
+
+    holdings: bool
+
+
+@dataclass
+class Doing(Message):
+    task: str
+    waits: list[str]
+    held_bytes: int | None
+
+
+@dataclass
+class Traced(Message):
+    """A chunk of a task's timeline."""
+
+    task: str
+    data: bytes
