@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 
 import psutil
-from waiting import PATIENCE, until
+from waiting import TIMEOUT, until
 
 from tfcluster.system.processes import is_alive, kill_all, variable_of
 
@@ -58,7 +58,7 @@ class Program:
 
         return until(matches, explain=lambda: self.screen)
 
-    def finish(self, code=0, seconds=PATIENCE):
+    def finish(self, code=0, seconds=TIMEOUT):
         """Checks the exit status, and that no process is left at that very moment."""
         until(lambda: self.process.poll() is not None, seconds, lambda: self.screen)
         assert self.process.returncode == code, self.screen[-5000:]
@@ -78,9 +78,9 @@ class Program:
         )
 
     def agents(self):
-        """The warden, then the agent."""
-        (warden,) = psutil.Process(self.process.pid).children()
-        return [warden, *warden.children()]
+        """The watchdog, then the agent."""
+        (watchdog,) = psutil.Process(self.process.pid).children()
+        return [watchdog, *watchdog.children()]
 
     def close(self):
         kill_all(self.processes)

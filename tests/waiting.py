@@ -2,10 +2,10 @@
 
 import time
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
-def until(condition, seconds=PATIENCE, explain=lambda: "", pause=0.01):
+def until(condition, seconds=TIMEOUT, explain=lambda: "", pause=0.01):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -8,7 +8,7 @@ from tfcluster.task.current import current_task
 from tfcluster.training.settings import check_count, check_mode
 
 if TYPE_CHECKING:
-    from tfcluster.task.handle import Group
+    from tfcluster.task.handle import Among
     from tfcluster.training.replica import Replica
 
 _fitted: set[str] = set()
@@ -28,7 +28,7 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
         *,
         staleness: int | None = None,
         name: str = "model",
-        among: "Group" = None,
+        among: "Among" = None,
     ) -> None:
         super().__init__()
         check_mode(mode, staleness)

@@ -7,9 +7,9 @@ from tfcluster.errors import SpecError
 # The server that the launcher supplies for shared state where a cluster has no ps.
 STATE_TASK = "tfcluster_state:0"
 # The task that the launcher adds to save and restore checkpoints.
-KEEPER_TASK = "tfcluster_checkpoint:0"
+CHECKPOINTER_TASK = "tfcluster_checkpoint:0"
 
-OWN_TASK_LABELS = {KEEPER_TASK: "saver", STATE_TASK: "state"}
+OWN_TASK_LABELS = {CHECKPOINTER_TASK: "saver", STATE_TASK: "state"}
 
 # How the job begins of a task's second server, through which its large tensors travel.
 RELAY_JOB = "tfcluster_relay"

@@ -14,7 +14,7 @@ from tfcluster.names import VISITOR, log_name
 
 # A task whose function raised is back once it is sent its next one. A caller that sends functions
 # task by task needs a moment for that, so a barrier that finds it already gone waits this long.
-RETURN_PATIENCE = 1.0
+RETURN_TIMEOUT = 1.0
 
 
 class Owner(NamedTuple):

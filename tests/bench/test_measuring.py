@@ -16,7 +16,7 @@ from tfcluster.bench.units import parameter, readable
 
 
 def rounds_at(*rates):
-    return [timing.Round(1.0, [rate], [1.0], [None]) for rate in rates]
+    return [timing.TimedRound(1.0, [rate], [1.0], [None]) for rate in rates]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_the_interval_is_common_although_clocks_are_far_apart(monkeypatch):
         host.index, host.now = index, 0
         barrier = types.SimpleNamespace(wait=gather, gather=gather)
         task = types.SimpleNamespace(barrier=lambda *_: barrier)
-        timings[index] = timing.measure(task, step, timing.Pace(3, repeats=2, warmup=0))
+        timings[index] = timing.measure(task, step, timing.Durations(3, repeats=2, warmup=0))
 
     clock = types.SimpleNamespace(perf_counter=lambda: host.now + 1e6 * host.index)
     monkeypatch.setattr(timing, "time", clock)
@@ -66,7 +66,7 @@ def test_the_interval_is_common_although_clocks_are_far_apart(monkeypatch):
     for thread in threads:
         thread.join()
     assert timings[0] == timings[1]
-    assert timings[0].rounds == [timing.Round(4, [3, 1], [3, 4], [None, None])] * 2
+    assert timings[0].rounds == [timing.TimedRound(4, [3, 1], [3, 4], [None, None])] * 2
     assert (timings[0].rates(10), timings[0].steps) == ([10, 10], [9, 3])
 
 

@@ -69,16 +69,16 @@ def test_a_broken_tensorflow_is_a_problem_and_the_other_checks_go_on(program, gp
 
 
 @pytest.mark.parametrize(
-    ("source", "patience", "text", "advice"),
+    ("source", "timeout", "text", "advice"),
     [
         ("import os; os.kill(os.getpid(), 9)", 60, "SIGKILL", "Reinstall"),
         ("import time; time.sleep(600)", 1, "ps:0", "--timeout"),
     ],
     ids=["crash", "hang"],
 )
-def test_an_import_that_crashes_or_hangs(environment, tmp_path, source, patience, text, advice):
+def test_an_import_that_crashes_or_hangs(environment, tmp_path, source, timeout, text, advice):
     environment(with_tensorflow(tmp_path, source))
-    finding = trial.Trial(patience).check_cluster()
+    finding = trial.Trial(timeout).check_cluster()
     assert (finding.level, text in finding.text) == ("problem", True), finding
     assert advice in finding.advice
 
@@ -92,7 +92,7 @@ def test_a_check_that_raises_is_a_finding(monkeypatch):
 @pytest.mark.tfcluster(ps=1, worker=1)
 def test_a_host_that_refuses_shared_memory_gets_a_warning(tf_cluster):
     tf_cluster.run(lambda task: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2), on="ps")
-    finding = trial.check_windows(tf_cluster, 60)
+    finding = trial.check_segments(tf_cluster, 60)
     assert (finding.level, "ulimit -f" in finding.advice) == ("warning", True)
 
 

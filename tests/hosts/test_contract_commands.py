@@ -77,12 +77,12 @@ def test_a_killed_launcher_leaves_nothing(site, run_there, script):
     eventually(lambda: not site.processes(), explain=site.strays)
 
 
-@pytest.mark.parametrize("victims", [[0], [1], [1, 0]], ids=["warden", "agent", "both"])
+@pytest.mark.parametrize("victims", [[0], [1], [1, 0]], ids=["watchdog", "agent", "both"])
 def test_a_killed_agent_fails_the_run_and_leaves_nothing(site, run_there, script, victims):
     run = run_there(workers(script(LINGERING)))
     run.expect(r"\| up", 3)
     host = site.hosts[1] if site.hosts else site.network.launcher
-    # The agent goes first, since the kernel wakes it with HUP and CONT once the warden is gone.
+    # The agent goes first, since the kernel wakes it with HUP and CONT once the watchdog is gone.
     agents = [each for each in host.processes() if "tfcluster.agent" in describe(each)]
     agents = sorted(agents, key=lambda each: each.parent() in agents)
     for number in (signal.SIGSTOP, signal.SIGKILL):

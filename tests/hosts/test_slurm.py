@@ -11,12 +11,12 @@ import pytest
 from hosts.hostile import HOSTILE
 from hosts.services import eventually
 from programs import TFCLUSTER
-from waiting import PATIENCE, until
+from waiting import TIMEOUT, until
 
 from tfcluster.backends.allocation import Allocation, Share
 from tfcluster.backends.client import Queries
 from tfcluster.spec import spec_from_dict
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import is_paused
 
 SHARE = ["sh", "-c", "echo $(hostname) $SLURM_CPUS_ON_NODE $CUDA_VISIBLE_DEVICES"]
@@ -59,7 +59,7 @@ def submit(slurm, program, tmp_path):
     def submit(jobs, *args, code=0, **settings):
         (tmp_path / "spec.yaml").write_text(json.dumps({"jobs": jobs, **settings}))
         run = program(*slurm.prefix, *TFCLUSTER, "submit", "spec.yaml", *args)
-        assert run.process.wait(PATIENCE) == code, run.screen
+        assert run.process.wait(TIMEOUT) == code, run.screen
         return Job(slurm, tmp_path, *run.expect(r"Submitted batch job (\d+)"))
 
     return submit
@@ -279,7 +279,7 @@ def test_the_end_of_a_job_is_seen_though_its_term_hits_the_question(tmp_path, mo
     (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{first}\necho ' JobState=TIMEOUT Reason=None'")
     (tmp_path / "scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    loop, answers = Loop(), []
+    loop, answers = EventLoop(), []
     queries = Queries(loop, dict(os.environ))
     Allocation("7", {}).ask_ending(queries, lambda why: (answers.append(why), loop.stop()))
     loop.run()

@@ -7,7 +7,7 @@ import pexpect
 import psutil
 import pytest
 from programs import TFCLUSTER
-from waiting import PATIENCE, until
+from waiting import TIMEOUT, until
 
 from tfcluster.system.processes import is_alive, kill_all, variable_of
 
@@ -29,7 +29,7 @@ class Shell:
             input=input,
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT,
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done.stderr if code else done.stdout
@@ -42,7 +42,7 @@ class Shell:
     def terminal(self, *args, columns=120):
         """The command on a terminal of its own."""
         program, *words = *TFCLUSTER, *args
-        options = {"encoding": "utf-8", "timeout": PATIENCE, "dimensions": (40, columns)}
+        options = {"encoding": "utf-8", "timeout": TIMEOUT, "dimensions": (40, columns)}
         self._terminals.append(
             pexpect.spawn(program, words, cwd=self.folder, env=self.env, **options)
         )

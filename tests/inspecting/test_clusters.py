@@ -15,7 +15,7 @@ from waiting import until
 
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.wire.blocking_channel import Connection, socket_address
+from tfcluster.protocol.wire.blocking_channel import BlockingChannel, socket_address
 from tfcluster.protocol.wire.framing import encode
 
 WAITS = "print('here', me); signal.pause()"
@@ -132,15 +132,19 @@ def test_nonsense_on_the_control_socket_does_not_harm_the_run(shell, script):
     verbs = ["describe", "status", "stacks", "window", "other"]
     for _ in range(300):
         a, b, c = chance.choices(values, k=3)
-        kinds = [m.Request(a, b), m.Request(chance.choice(verbs), b), m.Hello(a, b, c)]
-        kinds += [m.Typed(a, b, b"x"), m.Notice(a), m.Exited(a, b), m.Interrupted(a)]
+        kinds = [
+            m.ControlRequest(a, b),
+            m.ControlRequest(chance.choice(verbs), b),
+            m.Hello(a, b, c),
+        ]
+        kinds += [m.DebuggerInput(a, b, b"x"), m.Notice(a), m.Exited(a, b), m.Interrupted(a)]
         data = b"".join(b"".join(encode(each)) for each in chance.choices(kinds, k=2))
         with directory.dial(shell.name) as line:
             line.sendall(data + chance.randbytes(chance.choice([0, 20])))
     assert shell.status()["worker:0"]["state"] == "running"
     with directory.dial(shell.name) as line:
-        connection = Connection(line)
-        connection.send(m.Request("dance", ""))
+        connection = BlockingChannel(line)
+        connection.send(m.ControlRequest("dance", ""))
         assert "another version" in connection.receive().reason
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from waiting import until
 
-PATIENCE = 150
+TIMEOUT = 150
 
 
 def kubelet_expand(text, variables):
@@ -63,14 +63,14 @@ class Pod:
         """Its first process."""
         if self.popen:
             return until(psutil.Process(self.popen.pid).children)[0]
-        return psutil.Process(until(lambda: self._number("pid"), PATIENCE))
+        return psutil.Process(until(lambda: self._number("pid"), TIMEOUT))
 
     def expect(self, pattern):
-        until(lambda: self.code is not None or re.search(pattern, self.log), PATIENCE)
+        until(lambda: self.code is not None or re.search(pattern, self.log), TIMEOUT)
         assert re.search(pattern, self.log), self.log
 
     def finish(self, code):
-        until(lambda: self.code is not None, PATIENCE, lambda: self.log)
+        until(lambda: self.code is not None, TIMEOUT, lambda: self.log)
         assert self.code == code, self.log
         return self.log
 

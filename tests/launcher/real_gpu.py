@@ -11,7 +11,7 @@ import sys
 
 import pytest
 from programs import ROOT
-from waiting import PATIENCE, until
+from waiting import TIMEOUT, until
 
 from tfcluster.agent.gpus.nvml import read_inventory
 from tfcluster.agent.gpus.visible import visible_gpus
@@ -58,7 +58,7 @@ def test_a_setting_is_read_as_cuda_reads_it_or_is_refused(inventory, card, setti
     )
     environ = {**os.environ, "CUDA_VISIBLE_DEVICES": setting}
     asking = [sys.executable, "-c", "import real_cuda; print(*real_cuda.visible())"]
-    theirs = subprocess.check_output(asking, env=environ, text=True, timeout=PATIENCE).split()
+    theirs = subprocess.check_output(asking, env=environ, text=True, timeout=TIMEOUT).split()
     try:
         ours = [gpu.uuid[4:] for gpu in visible_gpus(inventory, environ).gpus]
     except LaunchError:

@@ -65,7 +65,7 @@ def test_nothing_survives_sigkill_of_the_launcher(brood):
     until(lambda: gone(children) and not run.processes(), 10)
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["warden", "agent"])
+@pytest.mark.parametrize("which", [0, 1], ids=["watchdog", "agent"])
 def test_nothing_survives_sigkill_of_an_agent(brood, which):
     run, children = brood
     run.agents()[which].kill()
@@ -74,7 +74,7 @@ def test_nothing_survives_sigkill_of_an_agent(brood, which):
     assert gone(children)
 
 
-def test_the_launcher_cleans_up_when_agent_and_warden_die_together(brood):
+def test_the_launcher_cleans_up_when_agent_and_watchdog_die_together(brood):
     run, _ = brood
     agents = run.agents()
     for number in (signal.SIGSTOP, signal.SIGKILL):

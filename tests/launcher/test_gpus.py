@@ -202,7 +202,7 @@ def test_a_broken_driver_is_an_error_with_a_cure(gpu_host, fault, cure):
 def test_a_driver_that_hangs_meets_a_deadline(gpu_host):
     before = psutil.Process().children()
     with pytest.raises(LaunchError, match="did not answer in 1 s"):
-        read_inventory(gpu_host(FAKE_NVML_INIT="hang"), patience=1)
+        read_inventory(gpu_host(FAKE_NVML_INIT="hang"), timeout=1)
     assert set(psutil.Process().children()) <= set(before)
 
 

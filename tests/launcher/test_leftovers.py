@@ -50,8 +50,8 @@ def scratch(tmp_path):
 def test_only_temporary_files_go_with_a_task(run_spec, script, scratch, tmp_path, end):
     run = run_spec({"worker": {"command": script(MAKE_FILES)}}, environ={"TMPDIR": str(scratch)})
     run.expect("made")
-    warden, agent = run.agents()
-    victims = {"task": agent.children(), "agent": [agent], "both": [warden, agent]}
+    watchdog, agent = run.agents()
+    victims = {"task": agent.children(), "agent": [agent], "both": [watchdog, agent]}
     for process in victims.get(end, ()):
         process.suspend()  # or the first one's death would have the second clean up
     for process in victims.get(end, ()):

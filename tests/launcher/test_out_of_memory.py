@@ -8,7 +8,7 @@ from waiting import until
 
 from tfcluster.agent.processes.oom_watch import OomWatch
 from tfcluster.system import cgroups, oom
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
 HOG = "b'x' * (400 << 20)"  # bounded, in case the limit does not hold
 
@@ -87,7 +87,7 @@ def test_the_victim_is_who_dies_as_the_count_rises(
     monkeypatch.setattr(cgroups, "folders", lambda controller: [tmp_path])
     monkeypatch.setattr(oom, "HOST_COUNTER", tmp_path / "vmstat")
     monkeypatch.setattr(oom, "may_have_got_sigkill", dying.__contains__)
-    loop = Loop()
+    loop = EventLoop()
     watch = OomWatch(loop, lambda: {1, 2})
     watch.begin("worker:0")
     for step in history.split():

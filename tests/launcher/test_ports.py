@@ -71,14 +71,14 @@ def kernel(monkeypatch):
 )
 def test_a_server_can_bind_a_held_port_and_another_launch_cannot(kernel, admits, reserves):
     kernel(admits)
-    held, wanted = ports.Ports(), None
+    held, wanted = ports.HeldPorts(), None
     for _ in ("a free port", "the same one, pinned"):
         try:
             held.hold({"worker:0": wanted})
             wanted = held.of["worker:0"]
             socket.create_server(("", wanted)).close()
             with pytest.raises(LaunchError, match=f"ps:0 cannot have port {wanted}: it is in use"):
-                ports.Ports().hold({"ps:0": wanted})
+                ports.HeldPorts().hold({"ps:0": wanted})
             if reserves:
                 with socket.socket() as rival, pytest.raises(OSError, match="in use"):
                     rival.bind(("", wanted))

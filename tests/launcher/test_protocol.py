@@ -14,7 +14,7 @@ from tfcluster.protocol.payloads.pickling import pack_call
 from tfcluster.protocol.payloads.pieces import unpack
 from tfcluster.protocol.wire.channel import Channel
 from tfcluster.protocol.wire.framing import Decoder, ProtocolError, encode
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 
@@ -79,7 +79,7 @@ def test_a_damaged_stream_gives_messages_or_our_error(at, lost, added, step):
 
 
 def test_held_messages_go_ahead_of_the_next_in_one_write_or_later_by_themselves():
-    loop, (ours, theirs) = Loop(), socket.socketpair(type=socket.SOCK_SEQPACKET)
+    loop, (ours, theirs) = EventLoop(), socket.socketpair(type=socket.SOCK_SEQPACKET)
     first, second, third = (m.Ready(f"worker:{index}") for index in range(3))
     with ours, theirs:
         channel = Channel(loop, ours.fileno(), ours.fileno(), print, loop.stop)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from job_control import AS_A_JOB, launcher_of
 from programs import TFCLUSTER
-from waiting import PATIENCE, until
+from waiting import TIMEOUT, until
 
 from tfcluster import clock
 from tfcluster.system.processes import is_paused, send_signal
@@ -48,13 +48,13 @@ def test_warnings_reach_each_command_that_handles_them(run_spec, script, tmp_pat
         assert sorted(run.lines_of(task)[-2:]) == [USR1, USR2]
 
 
-@pytest.mark.parametrize("who", ["every process", "launcher and warden", "warden"])
+@pytest.mark.parametrize("who", ["every process", "launcher and watchdog", "watchdog"])
 def test_a_warning_arrives_once_whoever_is_signalled(run_spec, script, tmp_path, who):
     run = run_spec({"worker": {"command": script(LISTENER)}})
     run.expect("pid")
-    launcher, warden = psutil.Process(run.process.pid), run.agents()[0]
-    targets = {"every process": run.processes(), "launcher and warden": [launcher, warden]}
-    send_signal(targets.get(who, [warden]), signal.SIGUSR1)
+    launcher, watchdog = psutil.Process(run.process.pid), run.agents()[0]
+    targets = {"every process": run.processes(), "launcher and watchdog": [launcher, watchdog]}
+    send_signal(targets.get(who, [watchdog]), signal.SIGUSR1)
     run.process.send_signal(signal.SIGUSR2)  # a second USR1 would come before it
     run.expect(USR2)
     (tmp_path / "done").touch()
@@ -100,7 +100,7 @@ def test_an_ignored_signal_stays_ignored_and_tasks_can_still_be_stopped(run_spec
 
 def test_ctrl_z_pauses_the_tasks_too_and_fg_resumes_them(script, tmp_path):
     command = shlex.join([*TFCLUSTER, "run", "--", *script(LISTENER).split()])
-    options = {"cwd": tmp_path, "timeout": PATIENCE, "env": {**os.environ, "HISTFILE": ""}}
+    options = {"cwd": tmp_path, "timeout": TIMEOUT, "env": {**os.environ, "HISTFILE": ""}}
     with contextlib.closing(pexpect.spawn("bash", ["--norc"], **options)) as shell:
         shell.sendline(command)
         shell.expect(r"pid (\d+)\r")

@@ -8,7 +8,7 @@ import pytest
 
 from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.policy.supervisor import Supervisor
-from tfcluster.names import KEEPER_TASK, STATE_TASK
+from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK
 from tfcluster.peers import Peers
 from tfcluster.protocol import messages as m
 from tfcluster.spec import place_tasks, spec_from_dict
@@ -273,7 +273,7 @@ def test_restart_on_says_which_ends_bring_a_task_back(restart_on, code, restarte
     server = {**COMMAND, "restarts": 1, "restart_on": restart_on}
     run = Replay({"chief": COMMAND, "ps": server}).come_up()
     run.exit("ps:0", code)
-    assert run.of(m.News)[0][1].state["returning"] == restarted
+    assert run.of(m.PeerUpdate)[0][1].state["returning"] == restarted
     run.wait(10)
     assert run.starts.count("ps:0") == 1 + restarted
     assert bool(run.supervisor.outcome) == (code != 0 and not restarted)
@@ -306,7 +306,7 @@ def on_hosts(job=None, **settings):
 def test_a_lost_host_ends_the_run_whatever_restarts_are_left():
     run = on_hosts({"restarts": 3}, restarts=3)
     run.lose("b")
-    ((_, news),) = run.of(m.News)
+    ((_, news),) = run.of(m.PeerUpdate)
     assert (news.task, news.state["alive"], news.state["returning"]) == ("worker:0", False, False)
     run.wait(1)
     run.exit("worker:1", -15)
@@ -484,14 +484,14 @@ def test_a_last_save_is_killed_only_when_it_makes_no_progress(stop, finishes):
     run.exit("worker:0", 0)
     run.wait(1)
     for _ in range(10):
-        run.send(m.Progress(KEEPER_TASK, 30))
+        run.send(m.Progress(CHECKPOINTER_TASK, 30))
         run.wait(25)
-    assert run.signals[-1] == (0, "SIGTERM", [KEEPER_TASK])
+    assert run.signals[-1] == (0, "SIGTERM", [CHECKPOINTER_TASK])
     assert run.said.count("still being saved") == 1
     if not finishes:
         run.wait(7)
-        assert run.signals[-1][1:] == ("SIGKILL", [KEEPER_TASK])
+        assert run.signals[-1][1:] == ("SIGKILL", [CHECKPOINTER_TASK])
         assert "makes no progress" in run.said
-    run.exit(KEEPER_TASK, 0 if finishes else -signal.SIGKILL)
+    run.exit(CHECKPOINTER_TASK, 0 if finishes else -signal.SIGKILL)
     run.exit("ps:0", 0)
     assert run.supervisor.outcome.status == ("succeeded" if finishes else "failed")

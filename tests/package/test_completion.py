@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pexpect
 import pytest
-from waiting import PATIENCE
+from waiting import TIMEOUT
 
 import tfcluster
 
@@ -36,7 +36,7 @@ def complete(request, tmp_path):
         pytest.skip(f"needs {shell}")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = {**os.environ, "PATH": path, "HOME": str(tmp_path), "TERM": "xterm"}
-    terminal = pexpect.spawn(shell, options, cwd=tmp_path, env=env, timeout=PATIENCE)
+    terminal = pexpect.spawn(shell, options, cwd=tmp_path, env=env, timeout=TIMEOUT)
 
     def enter(keys):
         # The sum shows in the output, and not where the terminal repeats what is typed.

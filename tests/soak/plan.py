@@ -32,7 +32,7 @@ class Plan:
     faults: list[Fault]
     spec: dict
     over_ssh: bool
-    """On three hosts. Then the agent, warden, ssh and network that are hit are worker:1's."""
+    """On three hosts. Then the agent, watchdog, ssh and network that are hit are worker:1's."""
 
     @property
     def freezes(self):
@@ -47,7 +47,7 @@ def draw(seed):
     saves = kind == "ledger" and restarts == "cluster"
     tasks = [f"worker:{i}" for i in range(WORKERS)] + [f"ps:{i}" for i in range(ps)]
     over_ssh = kind == "agent" and seed % 2 == 1
-    own = ["launcher", "agent", "warden"]
+    own = ["launcher", "agent", "watchdog"]
     own += ["ssh", "network"] if over_ssh else ["fork server"] * (kind != "agent")
     if chance.random() < 0.06:
         restarts, saves = "nothing", False

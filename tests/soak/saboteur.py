@@ -13,7 +13,7 @@ from waiting import until
 
 from tfcluster.system.processes import describe, is_alive
 
-PATIENCE = 200
+TIMEOUT = 200
 
 
 class Saboteur:
@@ -71,7 +71,7 @@ class Saboteur:
                 return self._find_tasks()
             return all((self._run.folder / file).exists() for file in files)
 
-        until(has_come, PATIENCE, lambda: self._run.screen)
+        until(has_come, TIMEOUT, lambda: self._run.screen)
 
     def _let_finish(self):
         (self._run.folder / "finish").touch()
@@ -94,13 +94,13 @@ class Saboteur:
             return next((p for p in self._launcher.children() if "b" in p.cmdline()), None)
         if self._sshd:
             there = [p for p in self._sshd.network["b"].processes() if "sshd" not in p.name()]
-            wardens = [process for process in there if process.parent() not in there][:1]
-            agents = [child for warden in wardens for child in warden.children()]
-            return next(iter(wardens if target == "warden" else agents), None)
-        wardens = self._launcher.children()
-        agents = [p for w in wardens for p in w.children() if "tfcluster.agent" in describe(p)]
+            watchdogs = [process for process in there if process.parent() not in there][:1]
+            agents = [child for watchdog in watchdogs for child in watchdog.children()]
+            return next(iter(watchdogs if target == "watchdog" else agents), None)
+        watchdogs = self._launcher.children()
+        agents = [p for w in watchdogs for p in w.children() if "tfcluster.agent" in describe(p)]
         below = [p for agent in agents for p in agent.children()]
         servers = [process for process in below if "fork_server" in describe(process)]
         return next(
-            iter({"warden": wardens, "agent": agents, "fork server": servers}[target]), None
+            iter({"watchdog": watchdogs, "agent": agents, "fork server": servers}[target]), None
         )

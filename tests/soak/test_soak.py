@@ -9,15 +9,15 @@ import uuid
 
 import pytest
 from soak.plan import draw
-from soak.saboteur import PATIENCE, Saboteur
+from soak.saboteur import TIMEOUT, Saboteur
 from soak.workload import WORKERS, ledger_faults, notes, saved_table
 from waiting import until
 
 from tfcluster.protocol import directory
 
-QUICK = [3, 4, 8, 19]  # over ssh, the launcher, the warden, and the ledger
+QUICK = [3, 4, 8, 19]  # over ssh, the launcher, the watchdog, and the ledger
 CUT_OFF = "network", "freeze"
-HOST = {"agent", "warden", "ssh", "network"}
+HOST = {"agent", "watchdog", "ssh", "network"}
 
 
 def seeds():
@@ -25,7 +25,7 @@ def seeds():
     return range(int(first), int(last or first) + 1) if first else QUICK
 
 
-@pytest.mark.timeout(3 * PATIENCE)
+@pytest.mark.timeout(3 * TIMEOUT)
 @pytest.mark.parametrize("seed", seeds())
 def test_round(seed, run_spec, tmp_path, request, record_property):
     plan, name, scratch = draw(seed), f"soak-{uuid.uuid4().hex[:12]}", tmp_path / "scratch"
@@ -41,7 +41,7 @@ def test_round(seed, run_spec, tmp_path, request, record_property):
     saboteur = Saboteur(run, name, sshd)
     try:
         saboteur.deal(plan.faults)
-        until(lambda: run.process.poll() is not None, PATIENCE)
+        until(lambda: run.process.poll() is not None, TIMEOUT)
         harm = [fault for fault in saboteur.dealt if fault.does_harm]
         check_nothing_is_left(run, name, scratch, sshd, harm)
         check_the_updates(run, plan, harm)

@@ -1,4 +1,4 @@
-"""What every carrier of barriers must do.
+"""What every back end of barriers must do.
 
 Subclass BarrierContract with two fixtures. `via` is passed to `task.barrier`. `workers(n)` starts a
 cluster of n workers that get news of each other. It has `submit` and `run(function, *args, on=)`,
@@ -17,13 +17,13 @@ import cloudpickle
 import numpy as np
 import pytest
 from effort import scaled
-from waiting import PATIENCE, until
+from waiting import TIMEOUT, until
 
 from tfcluster.errors import BarrierBroken, BarrierTimeout, ClusterTimeout
 from tfcluster.sync import barrier as barrier_module
 
 
-def meet(task, via, timeout=PATIENCE, among=None):
+def meet(task, via, timeout=TIMEOUT, among=None):
     """The gathered names, or the error."""
     try:
         return task.barrier("b", among, via).gather(task.name, timeout)
@@ -59,7 +59,7 @@ class BarrierContract:
     def arrive(self, via, tmp_path):
         """Sends a task to the barrier, and returns its call once it waits there."""
 
-        def arrive(cluster, name, timeout=PATIENCE):
+        def arrive(cluster, name, timeout=TIMEOUT):
             path = tmp_path / f"{name}.log"
             path.write_text("")
             (call,) = cluster.submit(meet_and_tell, via, path, timeout, on=name)
@@ -106,7 +106,7 @@ class BarrierContract:
 
     def test_groups_that_share_a_name_are_apart(self, workers, via):
         cluster, groups = workers(4), [names(4)[:2], names(4)[2:]]
-        calls = [cluster.submit(meet, via, PATIENCE, group, on=group) for group in groups]
+        calls = [cluster.submit(meet, via, TIMEOUT, group, on=group) for group in groups]
         for group, pair in zip(groups, calls, strict=True):
             assert [call.result() for call in pair] == [group] * 2
 

@@ -15,11 +15,11 @@ from dataclasses import replace
 
 import cloudpickle
 import psutil
-from waiting import PATIENCE, until
+from waiting import TIMEOUT, until
 
 from tfcluster.peers import Peers, PeerState
 from tfcluster.sync import Barrier, SharedState
-from tfcluster.sync.transport.shared_memory.service import serve_windows
+from tfcluster.sync.transport.shared_memory.service import serve_segments
 
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["pytest", "psutil", "cloudpickle", "tfcluster.sync.client"])
@@ -37,7 +37,7 @@ class Task:
 
     def barrier(self, name, among=None, via="server"):
         members = sorted(among or self._workers)
-        return Barrier(self.state.carrier, name, members, self.name, self.state.timeout)
+        return Barrier(self.state.barrier_backend, name, members, self.name, self.state.timeout)
 
 
 class Process:
@@ -147,7 +147,7 @@ class Call:
     def done(self):
         return self._pipe.poll()
 
-    def result(self, timeout=PATIENCE):
+    def result(self, timeout=TIMEOUT):
         assert self._pipe.poll(timeout), f"{self._client.name} did not answer in {timeout} s"
         value, failure = self._pipe.recv()
         if failure:
@@ -158,7 +158,7 @@ class Call:
 
 class Cluster:
     def __init__(
-        self, ps=1, worker=2, news=True, timeout=PATIENCE, start_servers=True, windows=False
+        self, ps=1, worker=2, news=True, timeout=TIMEOUT, start_servers=True, windows=False
     ):
         self.windows = windows
         self.has_news, self.timeout = news, timeout
@@ -278,7 +278,7 @@ def _serve(spec, name, environment, windows):
     index = int(name.split(":")[1])
     server = tf.distribute.Server(spec, "ps", index)
     if windows:
-        serve_windows(name, spec["ps"][index])
+        serve_segments(name, spec["ps"][index])
     server.join()
 
 

@@ -1,4 +1,4 @@
-"""The front end that both carriers share."""
+"""The front end that both back ends share."""
 
 import collections
 import pickle
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tfcluster.errors import TFClusterError
-from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
+from tfcluster.peers import RETURN_TIMEOUT, Peers, PeerState
 from tfcluster.sync import Barrier, barrier
 from tfcluster.sync.values import encoding
 
@@ -24,8 +24,8 @@ class Echo:
         return [self.reply or value] * len(members)
 
 
-def alone(carrier=None, name="b"):
-    return Barrier(carrier or Echo(), name, ["worker:0"], "worker:0", 7)
+def alone(backend=None, name="b"):
+    return Barrier(backend or Echo(), name, ["worker:0"], "worker:0", 7)
 
 
 def test_a_barrier_and_an_unused_state_import_neither_tensorflow_nor_numpy():
@@ -119,10 +119,10 @@ def test_bad_timeouts_are_refused(timeout):
 
 
 def test_no_timeout_means_the_default():
-    carrier = Echo()
+    backend = Echo()
     for timeout in (None, 0, np.float32(2)):
-        alone(carrier).wait(timeout)
-    assert carrier.timeouts == [7, 0, 2]
+        alone(backend).wait(timeout)
+    assert backend.timeouts == [7, 0, 2]
 
 
 RAISED = PeerState(gone=True, departures=1)
@@ -137,7 +137,7 @@ DEAD = PeerState(alive=False, gone=True, departures=1)
         (PeerState(), PeerState(attempt=1, departures=1), 0, True),
         (DEAD, DEAD, 0, True),
         (RAISED, RAISED, 0, False),
-        (RAISED, RAISED, RETURN_PATIENCE, True),
+        (RAISED, RAISED, RETURN_TIMEOUT, True),
         (RAISED, PeerState(departures=1), 99, False),
     ],
 )

@@ -11,16 +11,16 @@ CROWD = 24
 
 def record(*steps):
     """The texts that each step with one of these names is fed."""
-    from tfcluster.sync.rpc.link import Link
+    from tfcluster.sync.rpc.link import ServerLink
 
-    run, fed = Link.run, []
+    run, fed = ServerLink.run, []
 
     def recorded(link, line, program, *feeds):
         if program[0].__name__ in steps:
             fed.append(feeds[-1].tolist())
         return run(link, line, program, *feeds)
 
-    Link.run = recorded
+    ServerLink.run = recorded
     return fed
 
 

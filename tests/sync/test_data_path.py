@@ -164,7 +164,7 @@ def test_the_pool_frees_idle_windows_and_keeps_within_its_descriptors(monkeypatc
     monkeypatch.setattr(pools, "_IDLE_FOR", 0)
     monkeypatch.setattr(pools.resource, "getrlimit", lambda _: (48, 48))
     gc.collect()
-    before, pool = psutil.Process().num_fds(), pools.Pool()
+    before, pool = psutil.Process().num_fds(), pools.SegmentPool()
     first, second = pool.lease(5000), pool.lease(5000)
     with pytest.raises(OSError, match="too many"):
         pool.lease(5000)
@@ -212,7 +212,7 @@ def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path)
         from tfcluster.sync.transport.shared_memory.leases import Lease
         from tfcluster.sync.variables.storage import staging
 
-        staging.HUGE_BYTES, staging.PATIENCE = 1, 1 if stall is None else 600
+        staging.HUGE_BYTES, staging.TIMEOUT = 1, 1 if stall is None else 600
         fill = Lease.fill
 
         def stalled(*arguments):

@@ -94,14 +94,14 @@ def exists(task, block):
 
 def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(start, tmp_path):
     def create(task):
-        from tfcluster.sync.variables.storage.sharded_store import SplitStore
+        from tfcluster.sync.variables.storage.sharded_store import ShardedStore
 
         def noted(store, *arguments):
             task.blocks = store.layout.blocks
             (tmp_path / "uploading").touch()
             upload(store, *arguments)
 
-        upload, SplitStore.create = SplitStore.create, noted
+        upload, ShardedStore.create = ShardedStore.create, noted
         task.variable("v", np.ones(40_000))
 
     def left(task):
@@ -123,9 +123,9 @@ def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(star
 @pytest.mark.parametrize("next_use", ["list", "open"])
 def test_a_deletion_whose_task_was_killed_is_completed(start, tmp_path, next_use):
     def delete_halfway(task):
-        from tfcluster.sync.variables.storage.sharded_store import SplitStore
+        from tfcluster.sync.variables.storage.sharded_store import ShardedStore
 
-        SplitStore.destroy = lambda *_: ((tmp_path / "marked").touch(), threading.Event().wait())
+        ShardedStore.destroy = lambda *_: ((tmp_path / "marked").touch(), threading.Event().wait())
         task.variable("v").delete()
 
     def use(task):

@@ -247,7 +247,7 @@ def check_barrier(where, mine, theirs, alone):
 @pytest.mark.parametrize("where", WHERE[:2])
 def test_a_server_barrier_starts_a_clean_round(run, where):
     def scenario(task):
-        pair = [Barrier(s.carrier, "b", PAIR, s.task, 60) for s in (task.state, task.other)]
+        pair = [Barrier(s.barrier_backend, "b", PAIR, s.task, 60) for s in (task.state, task.other)]
         check_barrier(where, *pair, task.barrier("alone", [task.name]))
 
     run(scenario)
@@ -256,11 +256,11 @@ def test_a_server_barrier_starts_a_clean_round(run, where):
 @pytest.mark.tfcluster(ps=0, worker=2)
 def test_the_agents_barrier_starts_a_clean_round(tf_cluster):
     def scenario(task):
-        from tfcluster.task.agent_barrier import AgentCarrier
-        from tfcluster.task.agent_link import Link
+        from tfcluster.task.agent_barrier import AgentBarrierBackend
+        from tfcluster.task.agent_link import AgentLink
 
-        carrier = AgentCarrier(Link(os.environ["TFCLUSTER_AGENT"], "worker:1"))
-        theirs = Barrier(carrier, "b", ["worker:0", "worker:1"], "worker:1", 60)
+        backend = AgentBarrierBackend(AgentLink(os.environ["TFCLUSTER_AGENT"], "worker:1"))
+        theirs = Barrier(backend, "b", ["worker:0", "worker:1"], "worker:1", 60)
         check_barrier("line", task.barrier("b"), theirs, task.barrier("alone", task.name))
 
     tf_cluster.run(scenario, on="worker:0", timeout=200)

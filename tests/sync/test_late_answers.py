@@ -51,9 +51,9 @@ def cut_short(start):
         task.counter.assign_add(1)
 
     def fail(task):
-        patience, task.servers.timeout = task.servers.timeout, 0
+        saved, task.servers.timeout = task.servers.timeout, 0
         error = outcome(task, lambda task: task.counter.read())
-        task.servers.timeout = patience
+        task.servers.timeout = saved
         return error
 
     cluster = start(worker=1)

@@ -14,7 +14,7 @@ import tfcluster
 
 
 @pytest.mark.parametrize("via", ["auto", "server"])
-class TestLaunchedCarriers(BarrierContract):
+class TestLaunchedBackends(BarrierContract):
     @pytest.fixture
     def workers(self, tf_cluster_factory, via):
         clusters = []

@@ -87,19 +87,19 @@ def test_ever_new_names_leave_nothing_on_the_server(start):
     def record_tables(task):
         from tfcluster.sync.rpc import graph
 
-        task.tables, create = set(), graph.Table.__init__
+        task.tables, create = set(), graph.HashTable.__init__
 
         def recorded(table, *arguments):
             task.tables.add(arguments)
             create(table, *arguments)
 
-        graph.Table.__init__ = recorded
+        graph.HashTable.__init__ = recorded
 
     def entries(task):
         from tfcluster.sync.rpc import graph
 
         def plan():
-            return [], [graph.Table(*arguments).size() for arguments in list(task.tables)]
+            return [], [graph.HashTable(*arguments).size() for arguments in list(task.tables)]
 
         return sum(run_plan(task, plan))
 

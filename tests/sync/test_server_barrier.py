@@ -12,18 +12,18 @@ from tfcluster.sync import barrier as barrier_module
 
 
 def count_steps(task):
-    from tfcluster.sync.rpc.link import Link
+    from tfcluster.sync.rpc.link import ServerLink
 
-    run, task.steps = Link.run, []
+    run, task.steps = ServerLink.run, []
 
     def counted(link, line, program, *feeds):
         task.steps.append(program[0].__name__)
         return run(link, line, program, *feeds)
 
-    Link.run = counted
+    ServerLink.run = counted
 
 
-class TestServerCarrier(BarrierContract):
+class TestServerBackend(BarrierContract):
     @pytest.fixture
     def via(self):
         return "server"

@@ -144,7 +144,7 @@ def test_the_interpreter_exits_while_a_call_hangs_on_a_frozen_server(
 
 def test_every_session_is_closed_where_no_thread_can_start(start):
     def close(task):
-        from tfcluster.sync.rpc.link import Link
+        from tfcluster.sync.rpc.link import ServerLink
 
         def refuse(_):
             raise RuntimeError("can't create new thread at interpreter shutdown")
@@ -153,8 +153,8 @@ def test_every_session_is_closed_where_no_thread_can_start(start):
         servers = task.state._open().servers
         servers.lines.drain(30)
         del servers.lines._idle[1:]
-        closed, close_link, threading.Thread.start = [], Link.close, refuse
-        Link.close = lambda link: (close_link(link), closed.append(link.tasks))
+        closed, close_link, threading.Thread.start = [], ServerLink.close, refuse
+        ServerLink.close = lambda link: (close_link(link), closed.append(link.tasks))
         task.state.close()
         until(lambda: len(closed) == 3)
         fresh = SharedState(task.state.servers, "client-1:0")

@@ -26,16 +26,16 @@ def add_one(task):
 
 
 def stall_before_commit(task, folder):
-    from tfcluster.sync.variables.storage.sharded_store import SplitStore
+    from tfcluster.sync.variables.storage.sharded_store import ShardedStore
 
-    commit = SplitStore._commit
+    commit = ShardedStore._commit
 
     def stalled(*arguments):
         (folder / "staged").touch()
         until(lambda: task.state.raise_if_abandoned() or (folder / "commit").exists())
         return commit(*arguments)
 
-    SplitStore._commit = stalled
+    ShardedStore._commit = stalled
     task.large.assign_add(1)
 
 

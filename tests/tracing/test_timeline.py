@@ -10,7 +10,7 @@ import pytest
 from tracing.traces import named, read_trace, table
 
 from tfcluster.errors import SpecError
-from tfcluster.tracing.events import OP, Event
+from tfcluster.tracing.events import OP, TraceEvent
 from tfcluster.tracing.steps import Steps
 from tfcluster.tracing.tally import Tally
 from tfcluster.tracing.timeline import Timeline
@@ -21,11 +21,13 @@ TRIO = ("worker:0", "worker:1", "worker:2")
 
 
 def op(name, start, duration, **more):
-    return Event(duration * MS, NOON + start * MS, "CPU:0", OP, name, **more)
+    return TraceEvent(duration * MS, NOON + start * MS, "CPU:0", OP, name, **more)
 
 
 def wait(start, end, members=TRIO):
-    return Event((end - start) * MS, NOON + start * MS, "main", "barrier", "b", members=members)
+    return TraceEvent(
+        (end - start) * MS, NOON + start * MS, "main", "barrier", "b", members=members
+    )
 
 
 def chunk(events, profiled=False):

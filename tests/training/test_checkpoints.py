@@ -253,7 +253,7 @@ def test_no_value_of_a_gather_under_way_is_taken_for_a_variable(tf_cluster, tmp_
         servers = task._state()._open().servers
 
         def arrivals():
-            return [], [graph.Table("barrier arrivals").export()[1]]
+            return [], [graph.HashTable("barrier arrivals").export()[1]]
 
         def look(line):
             return list(servers.home.run(line, (arrivals,))[0])
@@ -273,7 +273,7 @@ def test_many_variables_take_few_steps_to_restore_and_save(tf_cluster_factory, t
     def round_trip(task):
         import tensorflow as tf
 
-        from tfcluster.sync.rpc.link import Link
+        from tfcluster.sync.rpc.link import ServerLink
 
         (tmp_path / "in").mkdir()
         (tmp_path / "in/tfcluster.json").write_text('{"format": 1}')
@@ -283,8 +283,8 @@ def test_many_variables_take_few_steps_to_restore_and_save(tf_cluster_factory, t
             shape_and_slices=[""] * len(values),
             tensors=[*values.values()],
         )
-        steps, run = [], Link.run
-        Link.run = lambda *arguments: steps.append(1) or run(*arguments)
+        steps, run = [], ServerLink.run
+        ServerLink.run = lambda *arguments: steps.append(1) or run(*arguments)
         task.restore(tmp_path / "in")
         return load(task, task.save(tmp_path / "out")), len(steps)
 

@@ -12,28 +12,28 @@ from typing import Any
 
 import psutil
 
-from tfcluster.agent.barriers import Barriers
-from tfcluster.agent.host import Site
-from tfcluster.agent.inspection.prompts import Prompts
+from tfcluster.agent.barriers import HostBarriers
+from tfcluster.agent.host import Host
+from tfcluster.agent.inspection.prompts import PromptRelay
 from tfcluster.agent.inspection.stacks import Stacks
 from tfcluster.agent.inspection.survey import Findings, Surveys, add_agents_view
-from tfcluster.agent.network.loopback_binder import Guard
+from tfcluster.agent.network.loopback_binder import LoopbackBinder
 from tfcluster.agent.processes.output import OutputPipes
 from tfcluster.agent.processes.tasks import Tasks
-from tfcluster.agent.processes.warning_signals import Warnings
-from tfcluster.agent.task_socket import Line, Switchboard
+from tfcluster.agent.processes.warning_signals import WarningSignals
+from tfcluster.agent.task_socket import TaskConnection, TaskSocket
 from tfcluster.clock import running_time
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.wire.channel import Channel
-from tfcluster.protocol.wire.failure_detector import Silence
+from tfcluster.protocol.wire.failure_detector import FailureDetector
 from tfcluster.system.addresses import all_on_loopback
-from tfcluster.system.event_loop import Loop, Timer
+from tfcluster.system.event_loop import EventLoop, Timer
 from tfcluster.system.linux import open_process
 from tfcluster.system.processes import describe, is_alive
 from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle
 
-_FIRST_BEAT_PATIENCE = 60.0
+_FIRST_HEARTBEAT_TIMEOUT = 60.0
 _TSTP_TO_STOP = 4.0  # seconds. Slurm leaves 2 between the two.
 
 
@@ -41,42 +41,42 @@ class Agent:
     """Serves one cluster at a time, from `Open` to `Release`."""
 
     def __init__(self, token: str, from_launcher: int, to_launcher: int) -> None:
-        self._loop = loop = Loop()
+        self._loop = loop = EventLoop()
         self._launcher = Channel(loop, from_launcher, to_launcher, self._on_order, loop.stop)
-        self._silence = Silence(loop, self._launcher, self._on_silence)
-        self._site = Site(loop, token)
+        self._silence = FailureDetector(loop, self._launcher, self._on_silence)
+        self._site = Host(loop, token)
         self._output = OutputPipes(loop, self._launcher)
         self._tasks = Tasks(loop, self._on_task_event)
-        self._guard = Guard(loop, self._tasks, self._warn)
+        self._guard = LoopbackBinder(loop, self._tasks, self._warn)
         self._stacks = Stacks(loop, self._tasks)
-        self._barriers = Barriers(loop, self._launcher, (), "")
-        self._board = Switchboard(loop, token, self._on_task_message, self._on_hangup)
-        self._prompts = Prompts(self._launcher)
+        self._barriers = HostBarriers(loop, self._launcher, (), "")
+        self._board = TaskSocket(loop, token, self._on_task_message, self._on_hangup)
+        self._prompts = PromptRelay(self._launcher)
         self._surveys = Surveys(loop, self._tasks, self._board)
-        self._hold = m.Hold(False)
+        self._hold = m.HoldTimeouts(False)
         self._plans = self._site.plans
-        self._warnings = Warnings(loop, self._tasks, self._plans, self._warn)
+        self._warnings = WarningSignals(loop, self._tasks, self._plans, self._warn)
         self._suspension: Timer | None = None
-        self._layout = m.Layout({}, {}, 0)
+        self._layout = m.ClusterLayout({}, {}, 0)
         self._guarding = True
         self._is_remote = False
         self._clock_offset = 0.0
-        self._news: dict[str, m.News] = {}
+        self._news: dict[str, m.PeerUpdate] = {}
         self._open_calls: dict[str, int] = {}  # of each resident task that is ready
 
-    def serve(self, from_warden: int, owner: int | None) -> None:
-        """Returns when the launcher or the warden is gone."""
-        loop, warden = self._loop, os.getppid()
+    def serve(self, from_watchdog: int, owner: int | None) -> None:
+        """Returns when the launcher or the watchdog is gone."""
+        loop, watchdog = self._loop, os.getppid()
         signal.set_wakeup_fd(loop.wake_fd, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: loop.post(self._tasks.reap))
         handle(
             (*STOP_SIGNALS, *WARNINGS, signal.SIGTSTP),
-            lambda number, _: loop.post(partial(self._on_signal, number, warden)),
+            lambda number, _: loop.post(partial(self._on_signal, number, watchdog)),
         )
-        loop.on_readable(from_warden, partial(self._hear_warden, from_warden))
+        loop.on_readable(from_watchdog, partial(self._hear_watchdog, from_watchdog))
         self._is_remote = owner is None
         if owner is None:
-            self._silence.allow(_FIRST_BEAT_PATIENCE)
+            self._silence.allow(_FIRST_HEARTBEAT_TIMEOUT)
         else:
             # If the launcher has forked, its children keep our stdin open after it dies.
             try:
@@ -90,16 +90,16 @@ class Agent:
             self._board.close()
             self._site.release()
 
-    def _on_signal(self, number: int, warden: int) -> None:
+    def _on_signal(self, number: int, watchdog: int) -> None:
         if number in WARNINGS:
             self._warnings.note(number, reached_all=True)
         elif number == signal.SIGTSTP:
             self._announce_suspension()
-        # The kernel sends HUP to a paused agent whose warden dies. That is a loss, and no request.
-        elif os.getppid() == warden:
+        # The kernel sends HUP to a paused agent whose watchdog dies. That is a loss, and no request.
+        elif os.getppid() == watchdog:
             self._launcher.send(m.Interrupted(number))
 
-    def _hear_warden(self, fd: int) -> None:
+    def _hear_watchdog(self, fd: int) -> None:
         """Each byte is the number of a warning that it got."""
         if not (numbers := os.read(fd, 4096)):
             self._loop.stop()
@@ -113,8 +113,8 @@ class Agent:
         """
         if self._suspension:
             self._suspension.cancel()
-        self._launcher.send(m.Hold(True))
-        over = partial(self._launcher.send, m.Hold(False))
+        self._launcher.send(m.HoldTimeouts(True))
+        over = partial(self._launcher.send, m.HoldTimeouts(False))
         self._suspension = self._loop.later(_TSTP_TO_STOP, over)
 
     def _warn(self, text: str) -> None:
@@ -139,32 +139,32 @@ class Agent:
 
     def _on_order(self, order: m.Message) -> None:
         match order:
-            case m.Answer():
+            case m.BarrierAnswer():
                 self._barriers.on_answer(order)
-            case m.Call() | m.Part() | m.Cancel():
+            case m.Call() | m.PayloadPart() | m.Cancel():
                 if isinstance(order, m.Call) and self._site.workdir.is_elsewhere:
                     order = replace(order, path=[*map(self._site.workdir.translate, order.path)])
                 self._board.send(order.task, order)
                 self._guard.expect(order.task)
                 self._count_call(order.task, isinstance(order, m.Call))
-            case m.Beat():
-                self._launcher.send(m.Echo(order.sent, time.time()))
+            case m.Heartbeat():
+                self._launcher.send(m.HeartbeatReply(order.sent, time.time()))
                 self._clock_offset = order.clock_offset
                 if self._is_remote:  # the owner of a local one may be suspended, and come back
-                    self._silence.allow(order.patience)
-            case m.Plan() | m.Open() | m.File() | m.Copied() | m.Dial():
+                    self._silence.allow(order.timeout)
+            case m.TaskPlan() | m.Open() | m.File() | m.Copied() | m.Dial():
                 self._site.on_order(order, self._launcher.send)
-            case m.Layout():
+            case m.ClusterLayout():
                 self._site.stop_listening()
                 self._layout, self._guarding = order, all_on_loopback(order.addresses)
-                self._barriers = Barriers(self._loop, self._launcher, self._plans, order.logs)
+                self._barriers = HostBarriers(self._loop, self._launcher, self._plans, order.logs)
             case m.Start():
                 self._start(order)
             case m.Signal() if (number := signal.Signals[order.name]) in WARNINGS:
                 self._warnings.note(number)
             case m.Signal():
                 self._signal(order)
-            case m.News():
+            case m.PeerUpdate():
                 self._remember(order)
                 self._board.broadcast(order)
                 self._barriers.rounds.on_news(order)
@@ -174,11 +174,11 @@ class Agent:
                 servers = self._layout.state_servers if order.holdings else ()
                 holders = [task for task in servers if task in self._open_calls]
                 self._surveys.take(order.tasks, holders, partial(self._report, order.request))
-            case m.Break():
+            case m.AttachDebugger():
                 self._reply(order.request, self._stacks.break_into(order.tasks))
-            case m.Typed():
+            case m.DebuggerInput():
                 self._prompts.on_typed(order)
-            case m.Hold():
+            case m.HoldTimeouts():
                 self._hold = order
                 self._board.broadcast(order)
                 self._barriers.rounds.hold(order.held)
@@ -191,13 +191,13 @@ class Agent:
                 self._tasks.kill_everything()
                 self._release(running_time() + 2, order.return_files)
 
-    def _on_task_message(self, line: Line, message: m.Message) -> None:
+    def _on_task_message(self, line: TaskConnection, message: m.Message) -> None:
         match message:
             case m.Arrive():
                 self._barriers.on_arrival(line, message)
-            case m.Result() | m.Raised():
+            case m.CallResult() | m.Raised():
                 self._output.drain(message.task)
-                self._count_call(message.task, -isinstance(message, m.Result))
+                self._count_call(message.task, -isinstance(message, m.CallResult))
                 self._launcher.send(message)
             case m.Hello(role="probe"):
                 self._stacks.add_probe(message.pid, self._board.take_over(line))
@@ -214,15 +214,15 @@ class Agent:
             case m.Ready():
                 self._open_calls[message.task] = 0
                 self._launcher.send(message)
-            case m.Stopped() | m.Said() | m.Resumed():
+            case m.DebuggerStopped() | m.DebuggerOutput() | m.DebuggerResumed():
                 self._output.drain(message.task)
                 self._prompts.on_message(line, message)
-            case m.Doing():
+            case m.StatusReply():
                 self._surveys.on_answer(line.number, message)
-            case m.Part() | m.Notice() | m.Progress() | m.Traced():
+            case m.PayloadPart() | m.Notice() | m.Progress() | m.TraceChunk():
                 self._launcher.send(message)
 
-    def _on_hangup(self, line: Line) -> None:
+    def _on_hangup(self, line: TaskConnection) -> None:
         self._barriers.on_hangup(line)
         self._prompts.on_hangup(line)
         if line.child and line.uses_state:
@@ -243,7 +243,7 @@ class Agent:
                 self._board.hang_up(event.task)
         self._launcher.send(event)
 
-    def _remember(self, news: m.News) -> None:
+    def _remember(self, news: m.PeerUpdate) -> None:
         self._news[news.task] = news
         if news.task.startswith(VISITOR):  # each has a name of its own, and they come without end
             visitors = [task for task in self._news if task.startswith(VISITOR)]
@@ -296,7 +296,7 @@ class Agent:
         self._output.close_all()
         self._site.release()
         self._news.clear()
-        self._hold = m.Hold(False)
+        self._hold = m.HoldTimeouts(False)
         if return_files:
             self._site.workdir.send_changes(self._loop, self._launcher, self._released)
         else:

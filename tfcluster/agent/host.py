@@ -8,13 +8,13 @@ from tfcluster.agent.environment.variables import task_environment, usable_cores
 from tfcluster.agent.environment.workdir import Workdir
 from tfcluster.agent.gpus.assignment import with_gpus
 from tfcluster.agent.network.address import own_address
-from tfcluster.agent.network.ports import Ports
+from tfcluster.agent.network.ports import HeldPorts
 from tfcluster.agent.network.reachability import AT_ONCE, Dialer, Listeners
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
-from tfcluster.names import KEEPER_TASK, STATE_TASK
+from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK
 from tfcluster.protocol import messages as m
 from tfcluster.spec import tf_config
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.limits import allow_open_files
 from tfcluster.system.linux import network_identity
 from tfcluster.system.programs import check_program
@@ -22,23 +22,23 @@ from tfcluster.system.programs import check_program
 _DESCRIPTORS_PER_TASK = 8
 
 
-class Site:
-    def __init__(self, loop: Loop, token: str) -> None:
+class Host:
+    def __init__(self, loop: EventLoop, token: str) -> None:
         self._loop, self._token = loop, token
         self._open = m.Open(os.sep, {})
         self._inherited: dict[str, str] = {}
         self._listeners = Listeners(loop)
-        self.plans: dict[str, m.Plan] = {}
-        self.ports = Ports()
+        self.plans: dict[str, m.TaskPlan] = {}
+        self.ports = HeldPorts()
         self.workdir = Workdir(token, self._open)
 
     def on_order(
         self,
-        order: m.Plan | m.Open | m.File | m.Copied | m.Dial,
+        order: m.TaskPlan | m.Open | m.File | m.Copied | m.Dial,
         answer: Callable[[m.Message], None],
     ) -> None:
         match order:
-            case m.Plan():
+            case m.TaskPlan():
                 self.plans[order.task] = order
             case m.Open():
                 self._open, self.workdir = order, Workdir(self._token, order)
@@ -56,7 +56,9 @@ class Site:
         return task_environment(
             self.plans[start.task],
             self._inherited,
-            share=max(1, usable_cores() // len(self.plans.keys() - {STATE_TASK, KEEPER_TASK})),
+            share=max(
+                1, usable_cores() // len(self.plans.keys() - {STATE_TASK, CHECKPOINTER_TASK})
+            ),
             tf_config=tf_config(start.task, cluster) if given is None else given,
             attempt=start.attempt,
             agent=agent,

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tfcluster.protocol.messages import Hello, Message
-from tfcluster.protocol.wire.acceptor import Doorway
+from tfcluster.protocol.wire.acceptor import Acceptor
 from tfcluster.protocol.wire.blocking_channel import socket_address
 from tfcluster.protocol.wire.channel import Channel
 from tfcluster.protocol.wire.framing import encode
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.linux import LINUX
 
 
 @dataclass(eq=False)
-class Line:
+class TaskConnection:
     """One connection from a process of a task."""
 
     socket: socket.socket
@@ -31,17 +31,17 @@ class Line:
     number: int = field(default_factory=itertools.count().__next__)
 
 
-class Switchboard:
+class TaskSocket:
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         token: str,
-        on_message: Callable[[Line, Message], None],
-        on_hangup: Callable[[Line], None],
+        on_message: Callable[[TaskConnection, Message], None],
+        on_hangup: Callable[[TaskConnection], None],
     ) -> None:
         self._loop, self._on_message, self._on_hangup = loop, on_message, on_hangup
-        self._lines: set[Line] = set()
-        self._residents: dict[str, Line] = {}
+        self._lines: set[TaskConnection] = set()
+        self._residents: dict[str, TaskConnection] = {}
         # An abstract name leaves no file behind after a kill, and no path can be too long for it.
         name = f"tfcluster-{token}"
         self.name = f"@{name}" if LINUX else os.path.join(tempfile.gettempdir(), name)
@@ -50,7 +50,7 @@ class Switchboard:
         if not LINUX:
             os.chmod(self.name, 0o600)
         self._listener.listen(socket.SOMAXCONN)
-        self._doorway = Doorway(loop, self._listener, self._add)
+        self._acceptor = Acceptor(loop, self._listener, self._add)
 
     def send(self, task: str, message: Message) -> bool:
         """Sends to a resident task. Returns whether it is there."""
@@ -66,13 +66,13 @@ class Switchboard:
 
     def hear_out(self, task: str) -> None:
         """Handles what a task said before it ended, so that its exit is not reported first."""
-        self._doorway.accept()
+        self._acceptor.accept()
         for line in [line for line in self._lines if line.task in (task, "")]:
             for _ in range(64):  # bounded, since a child of the task may still be talking
                 if not line.channel.read():
                     break
 
-    def take_over(self, line: Line) -> socket.socket:
+    def take_over(self, line: TaskConnection) -> socket.socket:
         line.channel.detach()
         self._lines.discard(line)
         return line.socket
@@ -103,5 +103,5 @@ class Switchboard:
             self._on_hangup(line)
 
         fd = connection.fileno()
-        line = Line(connection, Channel(self._loop, fd, fd, on_message, on_close))
+        line = TaskConnection(connection, Channel(self._loop, fd, fd, on_message, on_close))
         self._lines.add(line)

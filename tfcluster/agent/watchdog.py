@@ -1,6 +1,6 @@
 """Runs an agent, with the launcher on stdio.
 
-The agent runs under a warden, and both adopt orphans. Whichever of the two is killed, the other
+The agent runs under a watchdog, and both adopt orphans. Whichever of the two is killed, the other
 still has every process of the cluster below it and ends them all.
 """
 
@@ -29,7 +29,7 @@ def run_agent(token: str, owner: int | None) -> NoReturn:
     from_launcher, to_launcher = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    from_warden, to_agent = os.pipe()
+    from_watchdog, to_agent = os.pipe()
     agent = os.fork()
     code = 1
     try:
@@ -37,10 +37,10 @@ def run_agent(token: str, owner: int | None) -> NoReturn:
         if agent == 0:
             os.close(to_agent)
             os.setpgid(0, 0)  # so that one signal to a group cannot kill both
-            Agent(token, from_launcher, to_launcher).serve(from_warden, owner)
+            Agent(token, from_launcher, to_launcher).serve(from_watchdog, owner)
             code = 0
         else:
-            for fd in (from_launcher, to_launcher, from_warden):
+            for fd in (from_launcher, to_launcher, from_watchdog):
                 os.close(fd)
             code = _wait_for(agent, to_agent)
     except BaseException:

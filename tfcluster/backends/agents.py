@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
 
 class Agents(Protocol):
@@ -15,7 +15,7 @@ class Agents(Protocol):
 
     def start(
         self,
-        loop: Loop,
+        loop: EventLoop,
         on_up: Callable[[str, int, int], None],
         on_failure: Callable[[str, str], None],
         warn: Callable[[str], None],

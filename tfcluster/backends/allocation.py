@@ -44,7 +44,7 @@ class Allocation:
     """How often the job had been requeued when this run began."""
 
     @classmethod
-    def current(cls, patience: float) -> "Allocation":
+    def current(cls, timeout: float) -> "Allocation":
         """Raises SpecError outside a job, and LaunchError where Slurm does not answer."""
         if not (job := os.environ.get("SLURM_JOB_ID")):
             raise SpecError(
@@ -52,11 +52,11 @@ class Allocation:
                 "set. Queue one with `tfcluster submit SPEC`, or run this under `salloc`."
             )
         # A heterogeneous job has a record for each part, and steps run in the first.
-        record = _scontrol(patience, "--details", "job", job).partition("\nJobId=")[0]
+        record = _scontrol(timeout, "--details", "job", job).partition("\nJobId=")[0]
         nodes = {}
         for names, cpus, rest in _SHARE.findall(record):
             share = Share(_count(cpus), sum(map(int, _GPUS.findall(rest))))
-            nodes.update(dict.fromkeys(_expand(names, patience), share))
+            nodes.update(dict.fromkeys(_expand(names, timeout), share))
         if ending := _ending(job, record, _restarts(record)):
             raise LaunchError(f"{ending} Start a new job, or leave the shell of the old one.")
         if not nodes:
@@ -152,11 +152,11 @@ def _count(ranges: str) -> int:
     return max(1, sum(int(last or first) - int(first) + 1 for first, last in spans))
 
 
-def _expand(names: str, patience: float) -> list[str]:
-    return _scontrol(patience, "hostnames", names).split() if "[" in names else names.split(",")
+def _expand(names: str, timeout: float) -> list[str]:
+    return _scontrol(timeout, "hostnames", names).split() if "[" in names else names.split(",")
 
 
-def _scontrol(patience: float, *what: str) -> str:
+def _scontrol(timeout: float, *what: str) -> str:
     argv = ["scontrol", "show", *what]
     try:
         result = subprocess.run(
@@ -164,13 +164,13 @@ def _scontrol(patience: float, *what: str) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=patience,
+            timeout=timeout,
         )
         if result.returncode == 0:
             return result.stdout
         problem = f"failed: {(result.stderr or result.stdout).strip()}"
     except subprocess.TimeoutExpired:
-        problem = f"gave no answer in {patience:g} s"
+        problem = f"gave no answer in {timeout:g} s"
     except OSError as error:
         problem = f"could not be run: {error.strerror}"
     raise LaunchError(

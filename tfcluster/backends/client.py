@@ -8,15 +8,15 @@ import subprocess
 import time
 from collections.abc import Callable
 
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
 KEPT_OUTPUT = 1 << 14
 
 
-class Client:
+class ClientProcess:
     """`socket` is its stdin and stdout."""
 
-    def __init__(self, loop: Loop, argv: list[str], environ: dict[str, str]) -> None:
+    def __init__(self, loop: EventLoop, argv: list[str], environ: dict[str, str]) -> None:
         self._loop = loop
         self.chatter = b""
         """What came before the greeting."""
@@ -91,14 +91,14 @@ class Client:
 class Queries:
     """Runs short commands for their output."""
 
-    def __init__(self, loop: Loop, environ: dict[str, str]) -> None:
+    def __init__(self, loop: EventLoop, environ: dict[str, str]) -> None:
         self._loop, self._environ = loop, environ
-        self._running: set[Client] = set()
+        self._running: set[ClientProcess] = set()
 
     def ask(self, argv: list[str], timeout: float, then: Callable[[str], None]) -> None:
         """Calls `then` later with the output, or with nothing if it takes too long."""
         try:
-            client = Client(self._loop, argv, self._environ)
+            client = ClientProcess(self._loop, argv, self._environ)
         except OSError:
             self._loop.later(0, lambda: then(""))
             return

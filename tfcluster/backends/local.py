@@ -12,10 +12,10 @@ from pathlib import Path
 
 from tfcluster.errors import LaunchError
 from tfcluster.spec import LOCAL_HOST, Spec, place_tasks
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.orphans import kill_orphans
 
-_EXIT_PATIENCE = 3.0
+_EXIT_TIMEOUT = 3.0
 
 
 class LocalAgent:
@@ -49,7 +49,7 @@ class LocalAgent:
             self.socket.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold a copy
         self.socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            if self.process.wait(_EXIT_PATIENCE) == 0:
+            if self.process.wait(_EXIT_TIMEOUT) == 0:
                 return
         kill_orphans(self._token)
         self.process.kill()
@@ -103,7 +103,7 @@ class LocalAgents:
 
     def start(
         self,
-        loop: Loop,
+        loop: EventLoop,
         on_up: Callable[[str, int, int], None],
         on_failure: Callable[[str, str], None],
         warn: Callable[[str], None],

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from tfcluster.backends.client import KEPT_OUTPUT, Client, Queries
+from tfcluster.backends.client import KEPT_OUTPUT, ClientProcess, Queries
 from tfcluster.protocol.wire.greeting import Greeting, find_greeting, own_greeting
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
 # The empty entry is the home folder, where a clone named tfcluster would hide the real one.
 BOOT = (
@@ -23,7 +23,7 @@ BOOT = (
 _AT_ONCE = 64  # handshakes: more would only make each of them slower
 _TRIES = 6
 _QUOTED_LINES = 4
-_EXIT_PATIENCE = 5.0
+_EXIT_TIMEOUT = 5.0
 
 
 class Way(Protocol):
@@ -79,14 +79,14 @@ class RemoteAgents:
         self._jump_hosts_by_name: dict[str, _JumpHost] = {}
         self._ending: str | None = None
         self._askers: list[Callable[[str | None], None]] = []
-        self._clients: dict[str, Client] = {}
+        self._clients: dict[str, ClientProcess] = {}
         self._connecting: set[str] = set()
         self._tokens: dict[str, str] = {}
         self._greeted: set[str] = set()
 
     def start(
         self,
-        loop: Loop,
+        loop: EventLoop,
         on_up: Callable[[str, int, int], None],
         on_failure: Callable[[str, str], None],
         warn: Callable[[str], None],
@@ -145,11 +145,11 @@ class RemoteAgents:
             self._sweep(unclean[:_AT_ONCE])
 
     def _sweep(self, hosts: list[str]) -> None:
-        """If an agent and its warden were both killed, nobody there has ended the daemons."""
+        """If an agent and its watchdog were both killed, nobody there has ended the daemons."""
         for host in hosts:
             with contextlib.suppress(OSError):
                 argv = self._way.command(host, self._tokens[host], "sweep")
-                self._clients[host] = Client(self._loop, argv, self._way.environ)
+                self._clients[host] = ClientProcess(self._loop, argv, self._way.environ)
         self._end_clients()
 
     def _end_clients(self) -> None:
@@ -158,8 +158,8 @@ class RemoteAgents:
             if host in self._connecting:
                 client.signal(signal.SIGTERM)
         # An agent that hears the end stops its tasks, and only then does its client exit.
-        for patience in (_EXIT_PATIENCE, 1):
-            until = time.monotonic() + patience
+        for timeout in (_EXIT_TIMEOUT, 1):
+            until = time.monotonic() + timeout
             for client in self._clients.values():
                 client.wait(until)
             for client in self._clients.values():
@@ -196,7 +196,7 @@ class RemoteAgents:
     def _connect(self, host: str, attempt: int) -> None:
         argv = self._way.command(host, self._tokens.setdefault(host, secrets.token_hex(12)))
         try:
-            client = self._clients[host] = Client(self._loop, argv, self._way.environ)
+            client = self._clients[host] = ClientProcess(self._loop, argv, self._way.environ)
         except OSError as error:
             cure = "Check that it is installed here, and `ulimit -n` and `ulimit -u`."
             self._on_failure(host, f"{argv[0]} could not start: {error.strerror}. {cure}")

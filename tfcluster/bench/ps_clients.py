@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _NAME = "weights"
 
 
-class Client(ABC):
+class PsClient(ABC):
     """All workers make theirs at the same time. The variable starts as `length` zeros."""
 
     def __init__(self, task: "Task", length: int) -> None:
@@ -42,7 +42,7 @@ class Client(ABC):
         return parts
 
 
-class SharedClient(Client):
+class SharedClient(PsClient):
     """`task.variable` in its consistent mode, with numpy arrays in and out."""
 
     def __init__(self, task: "Task", length: int) -> None:
@@ -71,7 +71,7 @@ class SharedClient(Client):
             state.close()
 
 
-class _StockClient(Client):
+class _StockClient(PsClient):
     """One shard on each ps, and a session on the worker's own server.
 
     Through a session on a ps, feeds and fetches would be several times slower.

@@ -14,11 +14,11 @@ from tfcluster.bench.result import Case, Result, Row
 from tfcluster.bench.units import describe, parameter, readable
 
 if TYPE_CHECKING:
-    from tfcluster.bench.testbed import Progress
+    pass
 
 _WIDE = 1000
 
-_Line = tuple[Case, list[Text]]
+_TableRow = tuple[Case, list[Text]]
 
 
 def show(what: Result | Comparison) -> None:
@@ -36,7 +36,7 @@ def show(what: Result | Comparison) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator["Progress | None"]:
+def progress_bar() -> Iterator["OnProgress | None"]:
     """On stderr, and only if that is a terminal."""
     console = Console(stderr=True)
     if not console.is_terminal:
@@ -91,7 +91,7 @@ def _comparison_parts(comparison: Comparison) -> Iterator[Table | str]:
         yield f"The results differ in {name}: {old} then, {new} now."
 
 
-def _table(keys: Sequence[str], columns: Iterable[Column], lines: list[_Line]) -> Table:
+def _table(keys: Sequence[str], columns: Iterable[Column], lines: list[_TableRow]) -> Table:
     """The lines of one case stand together, and only the first of them names it."""
     table = Table(*map(Column, keys), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
     table.collapse_padding = True

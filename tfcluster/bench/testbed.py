@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from tfcluster.backends.local import AgentPool
 from tfcluster.bench import arguments, defaults, machine, memory
 from tfcluster.bench.result import Case, Metric, Result, Row
-from tfcluster.bench.timing import Pace, Timing
+from tfcluster.bench.timing import Durations, Timing
 from tfcluster.bench.units import describe
 from tfcluster.client.cluster import Cluster
 from tfcluster.client.launching import SpecSource
@@ -25,7 +25,7 @@ from tfcluster.tracing.timeline import Timeline
 if TYPE_CHECKING:
     from tfcluster.task.handle import Task
 
-Progress = Callable[[int, int, str], object]
+OnProgress = Callable[[int, int, str], object]
 """Gets the number of measurements that are done, the number of all, and what comes next."""
 
 _JOB_SETTINGS = ("env", "threads", "gpus", "hosts")
@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
     repeats: int
     warmup: float
     spec: SpecSource
-    progress: Progress | None
+    progress: OnProgress | None
     timeline: Timeline | None
 
 
@@ -58,10 +58,10 @@ class Testbed:
         repeats: int = defaults.REPEATS,
         warmup: float = defaults.WARMUP,
         spec: SpecSource = None,
-        progress: Progress | None = None,
+        progress: OnProgress | None = None,
         timeline: Timeline | None = None,
     ) -> None:
-        self.pace = Pace(
+        self.pace = Durations(
             arguments.number("seconds", seconds, 0.001, 300),
             arguments.count("repeats", repeats),
             arguments.number("warmup", warmup, 0, 3600),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tfcluster.task.handle import Task
 
-Step = Callable[[], object]
+Action = Callable[[], object]
 
 _GAIN = 1.1
 """A round that beats all earlier ones by this factor shows that the rate is still rising."""
@@ -17,7 +17,7 @@ _MOST_WARMUP_ROUNDS = 30
 
 
 @dataclass(frozen=True)
-class Pace:
+class Durations:
     seconds: float
     """The least length of a round."""
     repeats: int
@@ -25,7 +25,7 @@ class Pace:
 
 
 @dataclass(frozen=True)
-class Round:
+class TimedRound:
     """The lists have an item for each worker."""
 
     seconds: float
@@ -42,7 +42,7 @@ class Round:
 
 @dataclass
 class Timing:
-    rounds: list[Round]
+    rounds: list[TimedRound]
     steps: list[int]
     """Of each worker, with those of the warm-up."""
     fault: str | None = None
@@ -58,8 +58,8 @@ class Timing:
 
 def measure(
     task: "Task",
-    step: Step,
-    pace: Pace,
+    step: Action,
+    pace: Durations,
     *,
     among: str = "worker",
     lockstep: bool = False,
@@ -71,7 +71,7 @@ def measure(
     `note` is called with the number of steps that all took in it.
     """
     barrier = task.barrier("bench", among)
-    rounds: list[Round] = []
+    rounds: list[TimedRound] = []
 
     def add_round() -> None:
         count = _steps_to_fill(rounds, pace.seconds) if lockstep else None
@@ -85,7 +85,7 @@ def measure(
             *barrier.gather((seconds, busy, note(sum(steps)))), strict=True
         )
         # The task that the barrier let go first has seen the whole interval.
-        rounds.append(Round(max(spans), steps, list(busy_times), list(notes)))
+        rounds.append(TimedRound(max(spans), steps, list(busy_times), list(notes)))
 
     while not is_warm(rounds, pace.warmup):
         add_round()
@@ -95,7 +95,7 @@ def measure(
     return Timing(rounds[-pace.repeats :], totals)
 
 
-def is_warm(rounds: list[Round], warmup: float) -> bool:
+def is_warm(rounds: list[TimedRound], warmup: float) -> bool:
     """Memory that is touched for the first time can be many times slower than it is later."""
     if not warmup:
         return bool(rounds)  # the first step builds graphs and connections
@@ -107,11 +107,11 @@ def is_warm(rounds: list[Round], warmup: float) -> bool:
     return not rising or len(rounds) >= _MOST_WARMUP_ROUNDS
 
 
-def _steps_to_fill(rounds: list[Round], seconds: float) -> int:
+def _steps_to_fill(rounds: list[TimedRound], seconds: float) -> int:
     return max(2, round(seconds * rounds[-1].steps[0] / rounds[-1].seconds)) if rounds else 2
 
 
-def _repeat(step: Step, count: int | None, end: float) -> int:
+def _repeat(step: Action, count: int | None, end: float) -> int:
     """Takes `count` steps, or without one at least a step and as many as start before `end`."""
     if count is not None:
         for _ in range(count):

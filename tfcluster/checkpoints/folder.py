@@ -63,14 +63,14 @@ def damaged(checkpoint: Path, reason: str) -> CheckpointError:
 
 @contextlib.contextmanager
 def writing(
-    folder: Path, keep: int | None, patience: float, clock: Clock, waiting: Callable[[], None]
+    folder: Path, keep: int | None, timeout: float, clock: Clock, waiting: Callable[[], None]
 ) -> Iterator[tuple[Path, Path]]:
     """Gives the prefix to write to, and the one that it will have if the block ends well.
 
     `waiting` is called while another save has the folder, and may raise to end the wait.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    with _alone_in(folder, patience, clock, waiting):
+    with _alone_in(folder, timeout, clock, waiting):
         draft, earlier = folder / _DRAFT, numbered(folder)
         final = folder / f"ckpt-{_number(earlier[-1]) + 1 if earlier else 1}"
         shutil.rmtree(draft, ignore_errors=True)  # of a saver that was killed
@@ -94,10 +94,10 @@ def writing(
 
 @contextlib.contextmanager
 def _alone_in(
-    folder: Path, patience: float, clock: Clock, waiting: Callable[[], None]
+    folder: Path, timeout: float, clock: Clock, waiting: Callable[[], None]
 ) -> Iterator[None]:
     deadline, own_threads = (
-        clock() + patience,
+        clock() + timeout,
         _locks.setdefault(folder.resolve(), threading.Lock()),
     )
 
@@ -106,7 +106,7 @@ def _alone_in(
             waiting()
             if clock() > deadline:
                 raise CheckpointError(
-                    f"Another process has been saving to {folder} for {patience:g} s. "
+                    f"Another process has been saving to {folder} for {timeout:g} s. "
                     "Check that it is not frozen, or use a folder of its own for each run."
                 )
             time.sleep(0.02)

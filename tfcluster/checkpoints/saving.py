@@ -16,12 +16,12 @@ from tfcluster.sync.rpc.link import Array
 from tfcluster.sync.values.layout import Layout, is_split
 from tfcluster.sync.variables.snapshot import Snapshot
 
-Progress = Callable[[Sequence[Layout]], None]
+OnBatch = Callable[[Sequence[Layout]], None]
 """Called before each stage of a save, with the variables that this stage has to get through."""
 
 
 def save(
-    state: SharedState, folder: Path, keep: int | None, progress: Progress = lambda _: None
+    state: SharedState, folder: Path, keep: int | None, progress: OnBatch = lambda _: None
 ) -> Path:
     """Returns the checkpoint's prefix."""
 
@@ -52,7 +52,7 @@ def save(
     return state.perform(("save",), work)
 
 
-def _write(snapshot: Snapshot, prefix: str, go_on: Progress) -> None:
+def _write(snapshot: Snapshot, prefix: str, go_on: OnBatch) -> None:
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:

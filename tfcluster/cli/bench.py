@@ -11,8 +11,8 @@ from tfcluster.bench import defaults
 from tfcluster.cli import completion
 from tfcluster.errors import SpecError
 
-Command = Callable[..., None]
-Decorator = Callable[[Command], Command]
+ClickCallback = Callable[..., None]
+Decorator = Callable[[ClickCallback], ClickCallback]
 
 
 def _listed(flag: str, text: str, default: Sequence[object]) -> Decorator:
@@ -74,7 +74,7 @@ def _add_benchmark(name: str, text: str, *options: Decorator) -> None:
     def command(**given: Any) -> None:
         _run(name, **{key: value for key, value in given.items() if value != ()})
 
-    decorated: Command = command
+    decorated: ClickCallback = command
     for option in reversed([*options, *_COMMON]):
         decorated = option(decorated)
     bench.command(name, help=text)(decorated)

@@ -8,7 +8,7 @@ import click
 
 from tfcluster.cli import completion, options
 
-_EXIT_PATIENCE = 5.0
+_EXIT_TIMEOUT = 5.0
 _KILL_MARGIN = 20.0  # what each wave of stopping may take besides its grace
 
 
@@ -62,10 +62,10 @@ def down(name: str) -> int:
     """Stop a cluster, and wait until nothing of it is left."""
     import psutil
 
-    from tfcluster.client.control import Control
+    from tfcluster.client.control import ControlClient
     from tfcluster.system.processes import wait_for_exit
 
-    with Control(name) as control:
+    with ControlClient(name) as control:
         about = control.ask("describe")
         launcher = None
         if about["started_by"] != "launch":  # or it is the user's own program, which goes on
@@ -74,7 +74,7 @@ def down(name: str) -> int:
         control.ask("down")
         ended = control.receive(3 * (about["timeouts"]["stop"] + _KILL_MARGIN))
     if launcher:
-        wait_for_exit(launcher, _EXIT_PATIENCE)
+        wait_for_exit(launcher, _EXIT_TIMEOUT)
     failed = getattr(ended, "status", "") in ("failed", "timed_out", "killed")
     where = f" Logs and summary: {about['folder']}" if about["folder"] else ""
     click.echo(f"tfcluster: {name} is down{', after a failure' * failed}.{where}", err=True)

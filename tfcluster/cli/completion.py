@@ -10,7 +10,7 @@ from tfcluster.errors import TFClusterError
 from tfcluster.names import task_name
 
 _VARIABLE = "_TFCLUSTER_COMPLETE"
-_PATIENCE = 1.0  # the user's prompt stands still for this long, if a launcher is suspended
+_TIMEOUT = 1.0  # the user's prompt stands still for this long, if a launcher is suspended
 
 _BASH = """\
 %(complete_func)s() {
@@ -97,11 +97,11 @@ def clusters(context: click.Context, parameter: click.Parameter, typed: str) -> 
 
 def tasks(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     """Of the cluster that the argument `name` gives."""
-    from tfcluster.client.control import Control
+    from tfcluster.client.control import ControlClient
 
     try:
-        with Control(context.params["name"]) as control:
-            jobs = control.ask("describe", patience=_PATIENCE)["jobs"]
+        with ControlClient(context.params["name"]) as control:
+            jobs = control.ask("describe", timeout=_TIMEOUT)["jobs"]
     except TFClusterError:
         return []
     names = [task_name(job, index) for job, count in jobs.items() for index in range(count)]

@@ -5,7 +5,7 @@ import click
 from tfcluster.cli import completion
 from tfcluster.errors import ClusterTimeout, LaunchError, TFClusterError
 
-_BREAK_PATIENCE = 20.0
+_BREAK_TIMEOUT = 20.0
 _LOG_INTERVAL = 0.1
 
 
@@ -17,14 +17,14 @@ _LOG_INTERVAL = 0.1
 )
 def debug(name: str, task: str, wait: bool) -> None:
     """Break into pdb in a task. `c`, `q` or Ctrl-D lets it go on."""
-    from tfcluster.client.control import Control
+    from tfcluster.client.control import ControlClient
     from tfcluster.client.following import Follower, write_out
     from tfcluster.launcher.inspection.terminal import Terminal
     from tfcluster.protocol import messages as m
     from tfcluster.protocol.wire.channel import Channel
-    from tfcluster.system.event_loop import Loop
+    from tfcluster.system.event_loop import EventLoop
 
-    loop, problems = Loop(), list[TFClusterError]()
+    loop, problems = EventLoop(), list[TFClusterError]()
     follower = Follower({})
 
     def fail(error: TFClusterError) -> None:
@@ -40,32 +40,32 @@ def debug(name: str, task: str, wait: bool) -> None:
         follower.catch_up()
         terminal.show(message)
         match message:
-            case m.Response() if wait:
+            case m.ControlResponse() if wait:
                 deadline.cancel()
                 follower = Follower(message.values["logs"])
                 follow()
-            case m.Stopped():
+            case m.DebuggerStopped():
                 deadline.cancel()
             case m.Refused():
                 fail(LaunchError(message.reason))
-            case m.Resumed(how="armed") if not wait:
+            case m.DebuggerResumed(how="armed") if not wait:
                 click.echo(f"tfcluster: {task} runs until its next breakpoint. Ctrl-C leaves.")
-            case m.Resumed(how="died") | m.Exited() if not wait:
+            case m.DebuggerResumed(how="died") | m.Exited() if not wait:
                 click.echo(f"tfcluster: {task} has ended.")
                 loop.stop()
-            case m.Resumed(how="free") if not wait:
+            case m.DebuggerResumed(how="free") if not wait:
                 loop.stop()
 
     silence = ClusterTimeout(
-        f"{task} did not stop in {_BREAK_PATIENCE:g} s, so native code holds its interpreter. "
+        f"{task} did not stop in {_BREAK_TIMEOUT:g} s, so native code holds its interpreter. "
         f"`tfcluster stacks {name} {task}` still works."
     )
-    with Control(name) as control:
+    with ControlClient(name) as control:
         fd = control.connection.socket.fileno()
         channel = Channel(loop, fd, fd, hear, loop.stop)
         terminal = Terminal(loop, lambda text: write_out(text.encode()), channel.send)
-        deadline = loop.later(_BREAK_PATIENCE, lambda: fail(silence))
-        channel.send(m.Request("window" if wait else "debug", task))
+        deadline = loop.later(_BREAK_TIMEOUT, lambda: fail(silence))
+        channel.send(m.ControlRequest("window" if wait else "debug", task))
         loop.run()
     follower.close()
     if problems:

@@ -18,9 +18,9 @@ _FOLLOW_PAUSE_MS = 100
 def status(name: str, as_json: bool, watch: bool) -> None:
     """Show what each task uses, and what it waits for."""
     from tfcluster.cli.tables import live, show, status_view
-    from tfcluster.client.control import Control, NotRunning
+    from tfcluster.client.control import ControlClient, NotRunning
 
-    with Control(name) as control, contextlib.ExitStack() as stack:
+    with ControlClient(name) as control, contextlib.ExitStack() as stack:
         found = control.ask("status")
         if not watch:
             click.echo(json.dumps(found, indent=2)) if as_json else show(status_view(found))
@@ -43,12 +43,12 @@ def status(name: str, as_json: bool, watch: bool) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Go on until the cluster ends.")
 def logs(name: str, task: str, follow: bool) -> None:
     """Print the output of a task, a job or all. After a run, that of its last one here."""
-    from tfcluster.client.control import Control, NotRunning
+    from tfcluster.client.control import ControlClient, NotRunning
     from tfcluster.client.following import Follower, paths_of_last_run, paths_once_started
 
     with contextlib.ExitStack() as stack:
         try:
-            control = stack.enter_context(Control(name))
+            control = stack.enter_context(ControlClient(name))
             paths = paths_once_started(control, task)
         except NotRunning:
             paths, follow = paths_of_last_run(name, task), False
@@ -66,9 +66,9 @@ def logs(name: str, task: str, follow: bool) -> None:
 @click.argument("task", default="", shell_complete=completion.tasks)
 def stacks(name: str, task: str) -> None:
     """Print the Python stacks of a task, a job or all, with identical ones folded."""
-    from tfcluster.client.control import Control
+    from tfcluster.client.control import ControlClient
 
-    with Control(name) as control:
+    with ControlClient(name) as control:
         click.echo(control.ask("stacks", task)["stacks"])
 
 

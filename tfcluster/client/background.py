@@ -11,7 +11,7 @@ from tfcluster.launcher.hosts.fleet import Answers, Question
 from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
 
-_ANSWER_PATIENCE = 10.0
+_ANSWER_TIMEOUT = 10.0
 
 
 class Background:
@@ -65,7 +65,7 @@ class Background:
                 "A cluster works only in the process that launched it, not in a fork."
             )
         if not self.run.loop.post(action):
-            self._over.wait(_ANSWER_PATIENCE)
+            self._over.wait(_ANSWER_TIMEOUT)
             raise self.why_ended()
 
     def wait_until(
@@ -107,9 +107,9 @@ class Background:
             self._review_waits()
 
         self.post(partial(self.run.ask, question, take))
-        if not self.wait_until(lambda: bool(answers), _ANSWER_PATIENCE):
+        if not self.wait_until(lambda: bool(answers), _ANSWER_TIMEOUT):
             raise ClusterTimeout(
-                f"The agent did not answer in {_ANSWER_PATIENCE:g} s. Check this host's load."
+                f"The agent did not answer in {_ANSWER_TIMEOUT:g} s. Check this host's load."
             )
         return answers[0] if answers else {}
 

@@ -21,10 +21,10 @@ from tfcluster.protocol.messages import DumpStacks
 from tfcluster.protocol.payloads.pickling import name_of, pack_call
 from tfcluster.system.wake_up import WakeUp
 
-_CAUSE_PATIENCE = 0.5  # for the real cause to show, when the first failure only noticed it
-_INTERRUPT_PATIENCE = 5.0
+_CAUSE_TIMEOUT = 0.5  # for the real cause to show, when the first failure only noticed it
+_INTERRUPT_TIMEOUT = 5.0
 
-Job = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class Caller:
@@ -32,12 +32,12 @@ class Caller:
         self._background, self._calls = background, calls
         self._abandoned: dict[PendingCall, float] = {}
 
-    def submit(self, tasks: list[str], job: Job) -> list[futures.Future[Any]]:
+    def submit(self, tasks: list[str], job: Invocation) -> list[futures.Future[Any]]:
         calls = self._prepare(tasks, job, None)
         self._background.post(partial(self._calls.add, calls))
         return [call.future for call in calls]
 
-    def run(self, tasks: list[str], job: Job, timeout: float | None) -> list[Any]:
+    def run(self, tasks: list[str], job: Invocation, timeout: float | None) -> list[Any]:
         __tracebackhide__ = True
         if self._calls.in_callback:
             raise RuntimeError("A future's callback holds up all results, so use submit in it.")
@@ -73,7 +73,9 @@ class Caller:
             stacks = self._background.ask(DumpStacks(tasks))
         return ClusterTimeout(f"{headline}\n{format_stacks(stacks)}".rstrip())
 
-    def _prepare(self, tasks: list[str], job: Job, timeout: float | None) -> list[PendingCall]:
+    def _prepare(
+        self, tasks: list[str], job: Invocation, timeout: float | None
+    ) -> list[PendingCall]:
         if not callable(job[0]):
             raise TypeError(f"The first argument must be a function, not {job[0]!r}.")
         pieces, name = pack_call(*job), name_of(job[0])
@@ -99,10 +101,10 @@ class Caller:
     def _await_abandoned(self, tasks: list[str], timeout: float | None) -> None:
         """On every task, since a call of before could meet a new one at a barrier."""
         now = time.monotonic()
-        patience = _INTERRUPT_PATIENCE if timeout is None else min(timeout, _INTERRUPT_PATIENCE)
+        grace = _INTERRUPT_TIMEOUT if timeout is None else min(timeout, _INTERRUPT_TIMEOUT)
         stuck = []
         for call, since in self._abandoned.copy().items():
-            deadline = (now if call.task in tasks else since) + patience
+            deadline = (now if call.task in tasks else since) + grace
             if futures.wait([call.future], max(0, deadline - time.monotonic())).done:
                 self._abandoned.pop(call, None)
             elif call.task in tasks:
@@ -136,6 +138,6 @@ def _await_all(
         if error and not (isinstance(error, TaskFailed) and is_consequence_traceback(str(error))):
             raise error
         if error and not noticed:
-            noticed, deadline = error, clock() + _CAUSE_PATIENCE
+            noticed, deadline = error, clock() + _CAUSE_TIMEOUT
     if noticed:
         raise noticed

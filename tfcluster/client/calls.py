@@ -111,13 +111,13 @@ class Calls:
 
     def _send(self, call: PendingCall) -> None:
         for piece in call.pieces[:-1]:
-            self._run.send(m.Part(call.task, piece))
+            self._run.send(m.PayloadPart(call.task, piece))
         self._run.send(m.Call(call.task, call.number, call.path, call.pieces[-1]))
         call.sent, call.pieces = True, []
 
-    def _on_result(self, result: m.Part | m.Result) -> None:
+    def _on_result(self, result: m.PayloadPart | m.CallResult) -> None:
         self._parts[result.task].append(result.data)
-        if isinstance(result, m.Part):
+        if isinstance(result, m.PayloadPart):
             return
         parts, calls = self._parts.pop(result.task), self._pending[result.task]
         if not calls or calls[0].number != result.call:

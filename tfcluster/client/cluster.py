@@ -14,7 +14,7 @@ from tfcluster.client.calls import Calls
 from tfcluster.client.coordinator import guard_own_server, make_resolver
 from tfcluster.client.task_handle import TaskHandle
 from tfcluster.errors import SpecError, TaskFailed
-from tfcluster.launcher.inspection.control import Control
+from tfcluster.launcher.inspection.control import ControlServer
 from tfcluster.launcher.inspection.prompts import Prompts
 from tfcluster.launcher.output.report import describe_failure, describe_outcome
 from tfcluster.launcher.policy import events as e
@@ -24,8 +24,8 @@ from tfcluster.protocol.messages import ListStrays
 from tfcluster.system.addresses import all_on_loopback
 
 T = TypeVar("T")
-Group = str | Iterable[str]
-_CALLBACK_PATIENCE = 10.0
+Targets = str | Iterable[str]
+_CALLBACK_TIMEOUT = 10.0
 
 
 class Cluster:
@@ -36,7 +36,7 @@ class Cluster:
     """
 
     def __init__(self, run: Run) -> None:
-        Control(run, Prompts(run), "launch")
+        ControlServer(run, Prompts(run), "launch")
         self.spec = run.spec
         self.name = run.name
         """For `tfcluster.connect` and the command line."""
@@ -100,7 +100,7 @@ class Cluster:
         function: Callable[..., T],
         /,
         *args: Any,
-        on: Group = "worker",
+        on: Targets = "worker",
         timeout: float | None = None,
         **kwargs: Any,
     ) -> list[T]:
@@ -113,7 +113,7 @@ class Cluster:
         return self._caller.run(self._residents(on), (function, args, kwargs), _checked(timeout))
 
     def submit(
-        self, function: Callable[..., T], /, *args: Any, on: Group = "worker", **kwargs: Any
+        self, function: Callable[..., T], /, *args: Any, on: Targets = "worker", **kwargs: Any
     ) -> list[Future[T]]:
         """Like `run`, but returns a future per task at once. A task runs its calls in order."""
         return self._caller.submit(self._residents(on), (function, args, kwargs))
@@ -155,7 +155,7 @@ class Cluster:
     def close(self) -> None:
         """Stops every task, and returns when nothing is left. It may be called again."""
         self._background.close()
-        self._calls.join(_CALLBACK_PATIENCE)
+        self._calls.join(_CALLBACK_TIMEOUT)
 
     def _start(self) -> None:
         try:
@@ -167,7 +167,7 @@ class Cluster:
                 raise self._background.why_ended()
         except BaseException:
             self._background.close(at_once=True)
-            self._calls.join(_CALLBACK_PATIENCE)
+            self._calls.join(_CALLBACK_TIMEOUT)
             raise
 
     def _raise_unheard_failure(self) -> None:
@@ -177,7 +177,7 @@ class Cluster:
         if unheard and outcome and outcome.status in ("failed", "timed_out"):
             raise self._background.why_ended()
 
-    def _residents(self, on: Group) -> list[str]:
+    def _residents(self, on: Targets) -> list[str]:
         tasks = select_tasks(self._run.layout.addresses, on)
         for task in tasks:
             if not self._roster[task].resident:

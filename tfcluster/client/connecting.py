@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from tfcluster.client.control import Control, running_clusters
+from tfcluster.client.control import ControlClient, running_clusters
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import VISITOR
 from tfcluster.protocol import directory
-from tfcluster.task.agent_link import Link
+from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.handle import Task, disconnect
 from tfcluster.task.identity import Identity, read_tf_config
 
@@ -70,8 +70,10 @@ def connect(cluster: str | Mapping[str, Sequence[str]]) -> Connection:
         same = (each["name"] for each in running_clusters() if each.get("cluster") == addresses)
         if not (cluster := next(same, "")):
             return Connection(Task(Identity(job, 0, addresses), 0, None))
-    with Control(cluster) as control:
-        link = Link(directory.address_of(cluster), f"{job}:0")  # waits until there are addresses
+    with ControlClient(cluster) as control:
+        link = AgentLink(
+            directory.address_of(cluster), f"{job}:0"
+        )  # waits until there are addresses
         found = control.ask("describe")
     if not found["reachable"]:
         link.close()

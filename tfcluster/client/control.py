@@ -10,60 +10,60 @@ from typing import Any
 from tfcluster.errors import ClusterTimeout, LaunchError, SpecError
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.wire.blocking_channel import Connection
+from tfcluster.protocol.wire.blocking_channel import BlockingChannel
 
-_PATIENCE = 15.0
+_TIMEOUT = 15.0
 
 
 class NotRunning(LaunchError):
     """No cluster has that name now."""
 
 
-class Control:
+class ControlClient:
     def __init__(self, name: str) -> None:
         self.name = name
         if not (sock := directory.dial(name)):
             raise NotRunning(_explain_absence(name))
-        self.connection = Connection(sock)
+        self.connection = BlockingChannel(sock)
 
-    def __enter__(self) -> "Control":
+    def __enter__(self) -> "ControlClient":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.connection.close()
 
-    def ask(self, verb: str, task: str = "", patience: float = _PATIENCE) -> dict[str, Any]:
+    def ask(self, verb: str, task: str = "", timeout: float = _TIMEOUT) -> dict[str, Any]:
         try:
-            self.connection.send(m.Request(verb, task))
+            self.connection.send(m.ControlRequest(verb, task))
         except OSError:
             raise NotRunning(f"{self.name} has just ended.") from None
-        answer = self.receive(patience)
+        answer = self.receive(timeout)
         if isinstance(answer, m.Refused):
             raise (SpecError if answer.bad_spec else LaunchError)(answer.reason)
-        if not isinstance(answer, m.Response):
+        if not isinstance(answer, m.ControlResponse):
             raise NotRunning(f"{self.name} has just ended.")
         return answer.values
 
-    def receive(self, patience: float) -> m.Message:
-        """The end of the connection is an `Ended` too."""
-        self.connection.socket.settimeout(patience)
+    def receive(self, timeout: float) -> m.Message:
+        """The end of the connection is an `RunEnded` too."""
+        self.connection.socket.settimeout(timeout)
         try:
             return self.connection.receive()
         except TimeoutError:
             raise ClusterTimeout(
-                f"The launcher of {self.name} did not answer in {patience:g} s. If it is suspended "
+                f"The launcher of {self.name} did not answer in {timeout:g} s. If it is suspended "
                 "(Ctrl-Z), bring it back with `fg`. Otherwise check this machine's load."
             ) from None
         except (EOFError, OSError):
-            return m.Ended("killed")
+            return m.RunEnded("killed")
 
 
-def running_clusters(patience: float = 3.0) -> Iterator[dict[str, Any]]:
+def running_clusters(timeout: float = 3.0) -> Iterator[dict[str, Any]]:
     """The description of each. One that does not answer has only `name` and `state`."""
     for name in directory.names():
         try:
-            with Control(name) as control:
-                yield control.ask("describe", patience=patience)
+            with ControlClient(name) as control:
+                yield control.ask("describe", timeout=timeout)
         except NotRunning:
             continue
         except ClusterTimeout:

@@ -5,7 +5,7 @@ import os
 import sys
 from typing import IO
 
-from tfcluster.client.control import Control, last_run
+from tfcluster.client.control import ControlClient, last_run
 from tfcluster.errors import SpecError
 from tfcluster.launcher.output.lines import LineBuffer, clean
 
@@ -54,7 +54,7 @@ def write_out(data: bytes) -> None:
         os._exit(0)
 
 
-def paths_once_started(control: Control, task: str) -> dict[str, str]:
+def paths_once_started(control: ControlClient, task: str) -> dict[str, str]:
     while not (about := control.ask("describe", task))["cluster"]:
         control.connection.wait(_START_PAUSE_MS)  # the launcher's own deadline ends this
     return dict(about["logs"])

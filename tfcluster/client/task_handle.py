@@ -8,7 +8,7 @@ from tfcluster.launcher.policy.events import Kill
 from tfcluster.names import index_of, job_of
 from tfcluster.protocol.messages import Signal
 
-_KILL_PATIENCE = 30.0
+_KILL_TIMEOUT = 30.0
 
 
 class TaskHandle:
@@ -54,7 +54,7 @@ class TaskHandle:
 
     def kill(self) -> None:
         """Ends it with SIGKILL. Its port stays held, and `restarts` is not used up."""
-        self._act(Kill(self.name), lambda: self._record.now.cleared, _KILL_PATIENCE)
+        self._act(Kill(self.name), lambda: self._record.now.cleared, _KILL_TIMEOUT)
 
     def restart(self) -> None:
         """Kills it if it runs, and starts it again on the same address, with none of its state."""
@@ -62,7 +62,7 @@ class TaskHandle:
         self._act(
             Kill(self.name, restart=True),
             lambda: (now := self._record.now) is not before and (now.ready or now.cleared),
-            _KILL_PATIENCE + self._background.run.spec.timeouts.start,
+            _KILL_TIMEOUT + self._background.run.spec.timeouts.start,
         )
 
     def _signal(self, name: str) -> None:
@@ -70,10 +70,10 @@ class TaskHandle:
         if self._background.ended:
             raise self._background.why_ended()
 
-    def _act(self, event: Kill, done: Callable[[], bool], patience: float) -> None:
-        if not self._background.wait_until(done, patience, after=event):
+    def _act(self, event: Kill, done: Callable[[], bool], timeout: float) -> None:
+        if not self._background.wait_until(done, timeout, after=event):
             raise ClusterTimeout(
-                f"{self.name} did not end or come back in {patience:g} s. Check this host's load."
+                f"{self.name} did not end or come back in {timeout:g} s. Check this host's load."
             )
         if self._background.ended and not done():
             raise self._background.why_ended()

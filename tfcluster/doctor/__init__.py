@@ -10,10 +10,10 @@ from tfcluster.doctor.trial import Trial
 from tfcluster.doctor.versions import check_versions
 
 
-def examine(patience: float) -> Iterator[tuple[str, Finding]]:
-    """Yields each check's name and finding as it is made. `patience` is for each cluster step."""
+def examine(timeout: float) -> Iterator[tuple[str, Finding]]:
+    """Yields each check's name and finding as it is made. `timeout` is for each cluster step."""
     yield "versions", _attempt(check_versions)
-    trial = Trial(patience)
+    trial = Trial(timeout)
     try:
         yield "cluster", _attempt(trial.check_cluster)
         yield "shared memory", _attempt(trial.check_shared_memory)
@@ -24,7 +24,7 @@ def examine(patience: float) -> Iterator[tuple[str, Finding]]:
     yield "open files", _attempt(check_open_files)
     yield "threads", _attempt(lambda: check_threads(trial.threads_per_task))
     yield "memory", _attempt(check_memory)
-    yield "GPUs", _attempt(lambda: check_gpus(patience if trial.works else None))
+    yield "GPUs", _attempt(lambda: check_gpus(timeout if trial.works else None))
 
 
 def _attempt(check: Callable[[], Finding]) -> Finding:

@@ -17,8 +17,8 @@ _CUDA_ADVICE = (
 )
 
 
-def check_gpus(patience: float | None) -> Finding:
-    """Without `patience`, only the driver is asked."""
+def check_gpus(timeout: float | None) -> Finding:
+    """Without `timeout`, only the driver is asked."""
     try:
         gpus, notes = visible_gpus(read_inventory(os.environ), os.environ)
     except NoDriver:
@@ -31,12 +31,12 @@ def check_gpus(patience: float | None) -> Finding:
         text = " ".join(["There is an NVIDIA driver, but no GPU to give to a task.", *notes])
         return Finding("warning", text, "Compare CUDA_VISIBLE_DEVICES with `nvidia-smi -L`.")
     listing = "\n".join([*map(_describe, gpus), *notes])
-    if patience is None:
+    if timeout is None:
         return Finding("skipped", f"Trying a GPU needs a cluster that works.\n{listing}")
     try:
         # As a fraction, so that it takes little memory from whoever else is there.
-        with launch_quietly(patience, worker={"gpus": 0.1, "server": False}) as cluster:
-            (used,) = cluster.run(_multiply, timeout=patience)
+        with launch_quietly(timeout, worker={"gpus": 0.1, "server": False}) as cluster:
+            (used,) = cluster.run(_multiply, timeout=timeout)
     except TFClusterError as error:
         return Finding("problem", f"{gist(error)}\n{listing}", _CUDA_ADVICE)
     if used is None:

@@ -9,7 +9,7 @@ from tfcluster.system.addresses import port_of
 from tfcluster.system.loopback import confine, is_exposed
 from tfcluster.system.proxy import grpc_proxy
 
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 _LISTENER = """
 import socket, sys
 listener = socket.create_server(("127.0.0.1", 0))
@@ -42,8 +42,8 @@ def _can_guard_a_child() -> bool:
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         try:
             assert child.stdout
-            if not select.select([child.stdout], [], [], _PATIENCE)[0]:
-                raise RuntimeError(f"Python did not start in {_PATIENCE:g} s")
+            if not select.select([child.stdout], [], [], _TIMEOUT)[0]:
+                raise RuntimeError(f"Python did not start in {_TIMEOUT:g} s")
             port = int(child.stdout.readline())
             return is_exposed(port) and confine(child.pid, port) and not is_exposed(port)
         finally:

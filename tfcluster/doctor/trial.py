@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _LINES_OF_A_FAILURE = 6
 
 
-def launch_quietly(patience: float, **jobs: Any) -> "Cluster":
-    timeouts = {"start": patience, "sync": patience, "stop": 1}
+def launch_quietly(timeout: float, **jobs: Any) -> "Cluster":
+    timeouts = {"start": timeout, "sync": timeout, "stop": 1}
     return tfcluster.launch(echo=False, timeouts=timeouts, **jobs)
 
 
@@ -35,20 +35,20 @@ def gist(error: TFClusterError) -> str:
 
 
 class Trial:
-    def __init__(self, patience: float) -> None:
+    def __init__(self, timeout: float) -> None:
         self.works = False
         self.addresses: dict[str, str] = {}
         self.threads_per_task = 100  # about, for when no server can be measured
-        self._patience = patience
+        self._timeout = timeout
         self._cluster: Cluster | None = None
 
     def check_cluster(self) -> Finding:
         begun = time.monotonic()
         try:
             # Without GPUs, or these would take the memory of whoever is using them.
-            self._cluster = launch_quietly(self._patience, ps=1, worker={"replicas": 2, "gpus": 0})
+            self._cluster = launch_quietly(self._timeout, ps=1, worker={"replicas": 2, "gpus": 0})
             ready = time.monotonic() - begun
-            totals = self._cluster.run(_count, timeout=self._patience)
+            totals = self._cluster.run(_count, timeout=self._timeout)
         except TFClusterError as error:
             return Finding("problem", gist(error), _advice(error))
         if totals != [2, 2]:
@@ -67,16 +67,16 @@ class Trial:
     def check_shared_memory(self) -> Finding:
         if not (self.works and self._cluster):
             return Finding("skipped", "It needs a cluster that works.")
-        return check_windows(self._cluster, self._patience)
+        return check_segments(self._cluster, self._timeout)
 
     def close(self) -> None:
         if self._cluster:
             self._cluster.close()
 
 
-def check_windows(cluster: "Cluster", patience: float) -> Finding:
+def check_segments(cluster: "Cluster", timeout: float) -> Finding:
     try:
-        (shared,) = cluster.run(_move_array, on="worker:0", timeout=patience)
+        (shared,) = cluster.run(_move_array, on="worker:0", timeout=timeout)
     except TFClusterError as error:
         return Finding("problem", gist(error), "Try `transport: grpc` in your specs.")
     refusal = re.search(r"\S+ cannot share memory .*", cluster["worker:0"].logs())

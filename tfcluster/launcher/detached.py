@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 from tfcluster.backends.local import AgentPool
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
 from tfcluster.launcher.foreground import narrate_and_execute
-from tfcluster.launcher.inspection.control import Control
+from tfcluster.launcher.inspection.control import ControlServer
 from tfcluster.launcher.inspection.prompts import Prompts
-from tfcluster.launcher.output.background_writer import Outlet
+from tfcluster.launcher.output.background_writer import BackgroundWriter
 from tfcluster.launcher.output.console import Console
 from tfcluster.launcher.output.folder import RunFolder
 from tfcluster.launcher.policy import events as e
@@ -23,7 +23,7 @@ from tfcluster.launcher.run import Run
 from tfcluster.names import list_tasks, task_name
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.wire.blocking_channel import Connection
+from tfcluster.protocol.wire.blocking_channel import BlockingChannel
 from tfcluster.spec import Spec
 from tfcluster.system.addresses import host_of, port_of
 from tfcluster.system.signals import WARNINGS, handle
@@ -48,7 +48,7 @@ def start_detached(spec: Spec, run_dir: Path | None) -> tuple[int, str, m.Addres
     # It is our child, so the pid stays its own.
     handle((signal.SIGINT, signal.SIGTERM, *WARNINGS), lambda number, _: os.kill(launcher, number))
     with contextlib.suppress(EOFError, ConnectionError), ours:
-        connection = Connection(ours)
+        connection = BlockingChannel(ours)
         up = _await_servers(spec, connection)
         connection.send(m.Release())
         return 0, up["name"], up["cluster"]
@@ -56,7 +56,7 @@ def start_detached(spec: Spec, run_dir: Path | None) -> tuple[int, str, m.Addres
     return (128 - code if code < 0 else code), "", {}
 
 
-def _await_servers(spec: Spec, launcher: Connection) -> dict[str, Any]:
+def _await_servers(spec: Spec, launcher: BlockingChannel) -> dict[str, Any]:
     """Prints what the launcher says until the cluster is up. Raises EOFError if it ends first."""
     up, since = None, 0.0
     commands = [name for name, job in spec.jobs.items() if job.command]
@@ -65,9 +65,9 @@ def _await_servers(spec: Spec, launcher: Connection) -> dict[str, Any]:
             match message := launcher.receive():
                 case m.Notice():
                     print(message.text, end="", file=sys.stderr, flush=True)
-                case m.Response():
+                case m.ControlResponse():
                     up, since = message.values, time.monotonic()
-                case m.Ended():
+                case m.RunEnded():
                     up = None
             continue
         waited = time.monotonic() - since
@@ -102,7 +102,7 @@ def _refuse_taken(name: str) -> None:
 
 class _Detached:
     def __init__(self, starter: socket.socket) -> None:
-        self._starter: Connection | None = Connection(starter)
+        self._starter: BlockingChannel | None = BlockingChannel(starter)
         self._fd = starter.fileno()
         self._announced = False
 
@@ -129,9 +129,9 @@ class _Detached:
         os.closerange(self._fd + 1, min(os.sysconf("SC_OPEN_MAX"), 1 << 16))
 
     def _launch(self, spec: Spec, folder: RunFolder) -> int:
-        console = Console(spec.tasks, err=Outlet(self._write))
+        console = Console(spec.tasks, err=BackgroundWriter(self._write))
         self._run = run = Run(spec, console, folder, AgentPool(), has_visitors=True)
-        Control(run, Prompts(run, spec.timeouts.sync), "up")
+        ControlServer(run, Prompts(run, spec.timeouts.sync), "up")
         if run.name != spec.name:
             _refuse_taken(spec.name)  # by another `up` in the same instant
         run.observers.append(self._on_event)
@@ -144,10 +144,10 @@ class _Detached:
             with contextlib.suppress(OSError), open(run.folder.launcher_log, "wb") as log:
                 os.dup2(log.fileno(), 2)
         elif isinstance(event, e.Conclude):
-            self._tell(m.Ended(event.outcome.status))
+            self._tell(m.RunEnded(event.outcome.status))
         elif not self._announced and not run.supervisor.outcome and run.supervisor.all_ready:
             self._announced = True
-            self._tell(m.Response({"name": run.name, "cluster": run.layout.addresses}))
+            self._tell(m.ControlResponse({"name": run.name, "cluster": run.layout.addresses}))
 
     def _on_starters_word(self) -> None:
         """It lets the cluster go, or has ended without."""

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from tfcluster.backends.allocation import wait_out_grace_time
 from tfcluster.backends.local import AgentPool
-from tfcluster.launcher.inspection.control import Control
+from tfcluster.launcher.inspection.control import ControlServer
 from tfcluster.launcher.inspection.prompts import Prompts
 from tfcluster.launcher.inspection.timelines import Tracer
-from tfcluster.launcher.inspection.tmux import Windows, check_tmux
+from tfcluster.launcher.inspection.tmux import TmuxWindows, check_tmux
 from tfcluster.launcher.output.console import Console
 from tfcluster.launcher.output.folder import RunFolder
 from tfcluster.launcher.output.report import describe_ending, describe_outcome
@@ -45,11 +45,11 @@ def run_in_foreground(
     with tstp_deferred() as tstp:
         run = Run(spec, Console.for_command_line(spec.tasks), folder, AgentPool())
         prompts = Prompts(run, any_input=pdb)
-        Control(run, prompts, "run")
+        ControlServer(run, prompts, "run")
         if tracer:
             tracer.follow(run)
         if tmux:
-            Windows(run, prompts)
+            TmuxWindows(run, prompts)
         if tstp is not None:
             _suspend_on(tstp, run)
         code = narrate_and_execute(run, folder)

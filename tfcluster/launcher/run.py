@@ -13,14 +13,14 @@ from tfcluster.backends.local import AgentPool
 from tfcluster.clock import Clock
 from tfcluster.errors import ClusterTimeout, LaunchError, SpecError, TaskFailed, TFClusterError
 from tfcluster.launcher.hosts import orders
-from tfcluster.launcher.hosts.barriers import Barriers
+from tfcluster.launcher.hosts.barriers import CrossHostBarriers
 from tfcluster.launcher.hosts.fleet import Answers, Fleet, Question
 from tfcluster.launcher.hosts.inspector import inspect
-from tfcluster.launcher.hosts.setup import Opening
-from tfcluster.launcher.hosts.teardown import Closing
+from tfcluster.launcher.hosts.setup import HostSetup
+from tfcluster.launcher.hosts.teardown import HostTeardown
 from tfcluster.launcher.output.console import Console
 from tfcluster.launcher.output.folder import RunFolder
-from tfcluster.launcher.output.lines import PATIENCE
+from tfcluster.launcher.output.lines import TIMEOUT
 from tfcluster.launcher.output.logs import Logs
 from tfcluster.launcher.output.report import describe_outcome
 from tfcluster.launcher.policy import events as e
@@ -30,7 +30,7 @@ from tfcluster.peers import PeerState
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec
 from tfcluster.system.addresses import all_on_loopback
-from tfcluster.system.event_loop import Loop, Timer
+from tfcluster.system.event_loop import EventLoop, Timer
 from tfcluster.system.limits import allow_open_files
 
 _OPEN_PORTS = (
@@ -59,23 +59,23 @@ class Run:
         self.cleanup = ExitStack()
         """Closed last, once the summary is written."""
         self._agents = agents_for(spec, agents)
-        self.loop = Loop()
+        self.loop = EventLoop()
         placement = orders.with_own_tasks(spec, self._agents.placement)
         remote = self._agents.is_remote
         ears = self._on_message, self._on_lost
         self.fleet = Fleet(self.loop, placement, self._agents.silence, remote, *ears)
         self.logs = Logs(self.warn)
-        self.layout = m.Layout({}, {}, 0)
+        self.layout = m.ClusterLayout({}, {}, 0)
         self.observers: list[Callable[[e.Event | e.Conclude], None]] = []
         """Called with each event once the supervisor has had it."""
-        self.news_readers: list[Callable[[m.News | m.Hold], None]] = []
-        self.on_result: Callable[[m.Part | m.Result], None] = lambda _: None
+        self.news_readers: list[Callable[[m.PeerUpdate | m.HoldTimeouts], None]] = []
+        self.on_result: Callable[[m.PayloadPart | m.CallResult], None] = lambda _: None
         self.supervisor = Supervisor(spec, self.logs.path, self.logs.tail, until_closed)
         if remote:
             self.supervisor.roster.place(placement)
         self.has_visitors = has_visitors or until_closed or not spec.wait_for
-        self.barriers = Barriers(self.loop, self.fleet.send_to, "")
-        self._closing: Closing | None = None
+        self.barriers = CrossHostBarriers(self.loop, self.fleet.send_to, "")
+        self._closing: HostTeardown | None = None
         self._in_copies = spec.backend == "ssh" and spec.ssh.copy and not spec.ssh.workdir
         self._warned: set[str] = set()
         self._holders: set[str] = set()
@@ -174,22 +174,22 @@ class Run:
         if held != self.clock.held:
             self.clock.hold(held)
             self.barriers.rounds.hold(held)
-            self.send(m.Hold(held))
+            self.send(m.HoldTimeouts(held))
             self._set_alarm()
 
     def send(self, message: m.Message) -> None:
         if not self._finished:
             self.fleet.send(message)
-            if isinstance(message, m.News):
+            if isinstance(message, m.PeerUpdate):
                 self.barriers.rounds.on_news(message)
-            if isinstance(message, (m.News, m.Hold)):
+            if isinstance(message, (m.PeerUpdate, m.HoldTimeouts)):
                 for reader in self.news_readers:
                     reader(message)
 
     def announce_end(self, process: str) -> None:
         """Of one that is no task, so that its lock or half-made update does not hold up others."""
         gone = PeerState(alive=False, gone=True, departures=1, reason="disconnected")
-        self.send(m.News(process, asdict(gone)))
+        self.send(m.PeerUpdate(process, asdict(gone)))
 
     def ask(self, question: Question, then: Callable[[Answers], None]) -> None:
         if not self._finished:
@@ -217,7 +217,7 @@ class Run:
         # For the logs and the hosts. If that is too many, an agent or the back end will say so.
         allow_open_files(256 + len(self.spec.tasks) + 2 * len({*self.fleet.placement.values()}))
         ends = self._begin, self._refuse
-        self._opening = Opening(
+        self._opening = HostSetup(
             self.spec, self.loop, self._agents, self.fleet, *ends, self.has_visitors
         )
         try:
@@ -236,9 +236,9 @@ class Run:
 
     def _on_message(self, host: str, message: m.Message) -> None:
         match message:
-            case m.Result() | m.Part():
+            case m.CallResult() | m.PayloadPart():
                 self.on_result(message)
-            case m.Enter() | m.Group() | m.Leave():
+            case m.EnterBarrier() | m.BarrierMembers() | m.LeaveBarrier():
                 self.barriers.on_message(host, message)
             case m.Output():
                 self.logs.append(message.task, message.data)
@@ -248,7 +248,7 @@ class Run:
                 self.dispatch(m.Interrupted(message.number, host))
             case m.ChildEnded():
                 self.announce_end(message.child)
-            case m.Hold():
+            case m.HoldTimeouts():
                 self._on_suspension(host, message.held)
             case m.Notice():
                 self.warn(message.text)
@@ -256,7 +256,7 @@ class Run:
                 self._opening.on_message(host, message)
             case m.Released() | m.File() | m.Copied() if self._closing:
                 self._closing.on_message(host, message)
-            case m.Exited() | m.Cleared() | m.Raised() | m.Stopped() | m.Said():
+            case m.Exited() | m.Cleared() | m.Raised() | m.DebuggerStopped() | m.DebuggerOutput():
                 self.console.show_unfinished(message.task)
                 self.dispatch(message)
             case _:
@@ -271,7 +271,7 @@ class Run:
                 return
             self.logs.folder = self.folder.logs
         self.layout = orders.layout(self.spec, addresses, str(self.logs.folder or ""))
-        self.barriers = Barriers(self.loop, self.fleet.send_to, self.layout.logs)
+        self.barriers = CrossHostBarriers(self.loop, self.fleet.send_to, self.layout.logs)
         if not all_on_loopback(self.layout.addresses):
             self.warn(_OPEN_PORTS)
         if self._in_copies and not self.folder:
@@ -306,7 +306,7 @@ class Run:
     def _finish(self) -> None:
         self._finished = self._opening.over = True
         files = self.folder.files if self._in_copies and self.folder and self.logs.folder else None
-        self._closing = Closing(self.loop, self.fleet, files, self.console.say)
+        self._closing = HostTeardown(self.loop, self.fleet, files, self.console.say)
 
     def _on_suspension(self, host: str, suspended: bool) -> None:
         self.fleet.set_suspended(host, suspended)
@@ -333,7 +333,7 @@ class Run:
             self._watch_lines()
 
         if self.console.holds_lines and not self._line_timer:
-            self._line_timer = self.loop.later(PATIENCE / 4, look)
+            self._line_timer = self.loop.later(TIMEOUT / 4, look)
 
 
 def _is_from_user(event: e.Event) -> bool:

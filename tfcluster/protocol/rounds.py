@@ -6,20 +6,27 @@ from dataclasses import asdict, dataclass, field
 from typing import Generic, TypeVar
 
 from tfcluster.names import list_tasks
-from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
-from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Enter, News, Passed
+from tfcluster.peers import RETURN_TIMEOUT, Peers, PeerState
+from tfcluster.protocol.messages import (
+    Arrive,
+    EnterBarrier,
+    PeerUpdate,
+    RoundBroken,
+    RoundPassed,
+    RoundPending,
+)
 from tfcluster.protocol.wire.framing import encode
-from tfcluster.system.event_loop import Loop, Timer
+from tfcluster.system.event_loop import EventLoop, Timer
 
-Seat = TypeVar("Seat", bound=Hashable)
+WaiterId = TypeVar("WaiterId", bound=Hashable)
 """The way back to one waiter."""
 
-_PASSED = encode(Passed([], b""))
+_PASSED = encode(RoundPassed([], b""))
 
 
 @dataclass(slots=True)
-class _Waiter(Generic[Seat]):
-    seat: Seat
+class _Waiter(Generic[WaiterId]):
+    id: WaiterId
     value: bytes
     since: float
     deadline: float
@@ -27,54 +34,58 @@ class _Waiter(Generic[Seat]):
 
 
 @dataclass(slots=True)
-class _Round(Generic[Seat]):
+class _Round(Generic[WaiterId]):
     name: str
     members: list[str]
     began: float
     short: bool
     """Whether a member may be gone."""
-    waiters: dict[str, _Waiter[Seat]] = field(default_factory=dict)
+    waiters: dict[str, _Waiter[WaiterId]] = field(default_factory=dict)
 
     @property
     def missing(self) -> list[str]:
         return [member for member in self.members if member not in self.waiters]
 
 
-class Rounds(Generic[Seat]):
+class BarrierRounds(Generic[WaiterId]):
     """A round exists only while somebody waits in it, so a broken one leaves nothing to reset."""
 
     def __init__(
-        self, loop: Loop, answer: Callable[[list[Seat], list[bytes]], None], logs: str
+        self, loop: EventLoop, answer: Callable[[list[WaiterId], list[bytes]], None], logs: str
     ) -> None:
         """`answer` sends an encoded message to waiters. With no message it hangs up on them."""
         self._loop, self._answer = loop, answer
         self._timer: Timer | None = None
         self._wake_at = math.inf
-        self._rounds: dict[Hashable, _Round[Seat]] = {}
+        self._rounds: dict[Hashable, _Round[WaiterId]] = {}
         self._peers = Peers(logs)
         self._clock = self._peers.clock
         self._gone: set[str] = set()
 
     def arrive(
-        self, key: Hashable, members: list[str], seat: Seat, arrival: Arrive | Enter
+        self, key: Hashable, members: list[str], waiter_id: WaiterId, arrival: Arrive | EnterBarrier
     ) -> None:
         """`key` stands for the barrier's name and its members."""
         now = self._clock()
         round_ = self._rounds.get(key)
         if round_ and (earlier := round_.waiters.get(arrival.task)):
             # The task's last wait was interrupted, and its hang-up has not been seen yet.
-            self.withdraw(arrival.task, earlier.seat)
-            self._answer([earlier.seat], [])
+            self.withdraw(arrival.task, earlier.id)
+            self._answer([earlier.id], [])
             round_ = self._rounds.get(key)
         if round_ is None:
             short = bool(self._gone) and not self._gone.isdisjoint(members)
             round_ = self._rounds[key] = _Round(arrival.barrier, members, now, short)
-        waiter = _Waiter(seat, arrival.data, now, now + arrival.timeout, now + arrival.remind_after)
+        waiter = _Waiter(
+            waiter_id, arrival.data, now, now + arrival.timeout, now + arrival.remind_after
+        )
         round_.waiters[arrival.task] = waiter
         if len(round_.waiters) == len(round_.members):
             values = [round_.waiters[member].value for member in round_.members]
             passed = (
-                encode(Passed([*map(len, values)], b"".join(values))) if any(values) else _PASSED
+                encode(RoundPassed([*map(len, values)], b"".join(values)))
+                if any(values)
+                else _PASSED
             )
             self._end(key, passed)
         elif round_.short:
@@ -82,14 +93,14 @@ class Rounds(Generic[Seat]):
         elif waiter.deadline < self._wake_at or waiter.reminder < self._wake_at:
             self._wake_by(min(waiter.deadline, waiter.reminder))
 
-    def withdraw(self, task: str, seat: Seat) -> None:
+    def withdraw(self, task: str, waiter_id: WaiterId) -> None:
         """A waiter that is interrupted or killed takes its arrival back."""
         for key, round_ in list(self._rounds.items()):
-            if task in round_.waiters and round_.waiters[task].seat == seat:
+            if task in round_.waiters and round_.waiters[task].id == waiter_id:
                 del round_.waiters[task]
                 self._review(key)
 
-    def on_news(self, news: News) -> None:
+    def on_news(self, news: PeerUpdate) -> None:
         state = PeerState(**news.state)
         left = state.departures > self._peers[news.task].departures
         self._peers.update(news.task, state)
@@ -120,7 +131,7 @@ class Rounds(Generic[Seat]):
         now, round_ = self._clock(), self._rounds[key]
         missing = round_.missing
         gone = [member for member in missing if member in self._gone]
-        given_up = round_.began + RETURN_PATIENCE
+        given_up = round_.began + RETURN_TIMEOUT
         late = [task for task, waiter in round_.waiters.items() if waiter.deadline <= now]
         if not round_.waiters:
             del self._rounds[key]
@@ -134,15 +145,15 @@ class Rounds(Generic[Seat]):
             for waiter in round_.waiters.values():
                 if waiter.reminder <= now:
                     waiter.reminder = math.inf
-                    self._answer([waiter.seat], encode(Awaiting(missing)))
+                    self._answer([waiter.id], encode(RoundPending(missing)))
                 self._wake_by(min(waiter.deadline, waiter.reminder))
 
     def _break(self, key: Hashable, missing: list[str], quitter: str | None = None) -> None:
         states = {task: asdict(self._peers[task]) for task in missing}
-        self._end(key, encode(Broken(missing, quitter, states)))
+        self._end(key, encode(RoundBroken(missing, quitter, states)))
 
     def _end(self, key: Hashable, buffers: list[bytes]) -> None:
-        self._answer([waiter.seat for waiter in self._rounds.pop(key).waiters.values()], buffers)
+        self._answer([waiter.id for waiter in self._rounds.pop(key).waiters.values()], buffers)
 
     def _wake_by(self, when: float) -> None:
         # One timer for all: a timer per wait would cost as much as the round itself.

@@ -10,7 +10,7 @@ from pathlib import Path
 from tfcluster.errors import SpecError
 from tfcluster.names import index_of, job_of, list_tasks, task_name
 from tfcluster.spec import limits
-from tfcluster.spec.model import Hosts, Spec
+from tfcluster.spec.model import HostChoice, Spec
 from tfcluster.spec.tree import legible
 
 LOCAL_HOST = "localhost"
@@ -37,7 +37,7 @@ def checked_host(item: str) -> str:
     return item
 
 
-def port_notices(lists: Iterable[Hosts]) -> Iterator[str]:
+def port_notices(lists: Iterable[HostChoice]) -> Iterator[str]:
     """Addresses are written as host:port nearly everywhere else, so say so if one looks like it."""
     for item in (item for hosts in lists if isinstance(hosts, tuple) for item in hosts):
         slots = int(found[2]) if (found := _WITH_SLOTS.fullmatch(item)) else 0

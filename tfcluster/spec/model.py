@@ -8,10 +8,10 @@ from tfcluster.names import job_of, task_name
 
 FORMAT = 1
 
-Hosts = tuple[str, ...] | str | None
+HostChoice = tuple[str, ...] | str | None
 """Hosts as a hostfile's lines give them, such as "a" or "a:2", or the absolute path of one."""
 
-Address = str | dict[str, str]
+AddressChoice = str | dict[str, str]
 """What peers call a host: "auto", an interface or a subnet, or one of these or an address each."""
 
 RestartOn = Literal["failure", "signal", "exit"]
@@ -55,7 +55,7 @@ class Job:
     gpus: float | None
     ports: Literal["auto"] | tuple[int, ...]
     server: bool
-    hosts: Hosts
+    hosts: HostChoice
     restart_on: RestartOn = "failure"
     placeholders: bool = True
     kubernetes: Pod | None = None
@@ -85,7 +85,7 @@ class Checkpoint:
 @dataclass(frozen=True)
 class Ssh:
     python: str | None
-    address: Address
+    address: AddressChoice
     args: tuple[str, ...]
     workdir: str | None
     copy: bool
@@ -94,7 +94,7 @@ class Ssh:
 @dataclass(frozen=True)
 class Slurm:
     python: str | None
-    address: Address
+    address: AddressChoice
     srun: tuple[str, ...]
     sbatch: tuple[str, ...]
 
@@ -115,7 +115,7 @@ class Spec:
     malloc: Literal["auto", "system", "tcmalloc"]
     transport: Literal["auto", "grpc"]
     backend: Literal["local", "ssh", "slurm"]
-    hosts: Hosts
+    hosts: HostChoice
     ssh: Ssh
     slurm: Slurm
     max_restarts: int | None

@@ -9,7 +9,7 @@ from tfcluster.names import task_name
 from tfcluster.spec import limits
 from tfcluster.spec.commands import Verbatim, parse_python_command
 from tfcluster.spec.hosts import port_notices
-from tfcluster.spec.model import Checkpoint, Hosts, Job, Slurm, Spec, Ssh, Timeouts
+from tfcluster.spec.model import Checkpoint, HostChoice, Job, Slurm, Spec, Ssh, Timeouts
 from tfcluster.spec.roles import find_job
 from tfcluster.spec.settings import JobSettings, SpecSettings, read_settings
 from tfcluster.spec.tree import Entry, did_you_mean, legible, shown
@@ -122,7 +122,7 @@ def _job(root: Entry, name: str, job: JobSettings, base: Path, extra_args: tuple
     )
 
 
-def _hosts(base: Path, written: Hosts) -> Hosts:
+def _hosts(base: Path, written: HostChoice) -> HostChoice:
     is_file = isinstance(written, str)
     return os.path.abspath(base / os.path.expanduser(str(written))) if is_file else written
 

@@ -1,6 +1,6 @@
 """Barriers, locks and shared variables whose state lives on tf.train.Server."""
 
-from tfcluster.sync.barrier import Barrier, Carrier
+from tfcluster.sync.barrier import Barrier, BarrierBackend
 from tfcluster.sync.state import SharedState
 
-__all__ = ["Barrier", "Carrier", "SharedState"]
+__all__ = ["Barrier", "BarrierBackend", "SharedState"]

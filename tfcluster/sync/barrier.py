@@ -1,4 +1,4 @@
-"""What barriers have in common, whichever carrier takes their messages. Imports no TensorFlow.
+"""What barriers have in common, whichever back end takes their messages. Imports no TensorFlow.
 
 A barrier is identified by its name and its members. A round passes for all or fails for all. A
 break ends the round and not the barrier: the failed wait does not count, and the next one starts a
@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from tfcluster.errors import BarrierBroken, BarrierTimeout, TFClusterError
 from tfcluster.names import list_tasks
-from tfcluster.peers import RETURN_PATIENCE, Peers, PeerState
+from tfcluster.peers import RETURN_TIMEOUT, Peers, PeerState
 from tfcluster.sync.values import encoding
 from tfcluster.sync.values.arguments import checked_name, checked_timeout
 from tfcluster.tracing import spans
@@ -27,7 +27,7 @@ _log = logging.getLogger("tfcluster")
 _waiting: dict[object, int] = {}  # the thread that has a task's place at each barrier
 
 
-class Carrier(Protocol):
+class BarrierBackend(Protocol):
     def meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
     ) -> list[bytes]:
@@ -58,7 +58,7 @@ class Barrier:
 
     def __init__(
         self,
-        carrier: Carrier,
+        backend: BarrierBackend,
         name: str,
         members: Iterable[str],
         task: str,
@@ -71,8 +71,8 @@ class Barrier:
                 f'{task} cannot wait at barrier "{name}", whose members are '
                 f"{list_tasks(self.members) or 'nobody'}. Name it in `among`, on every member."
             )
-        self._carrier, self._task = carrier, task
-        self._place = carrier, self.name, self.members
+        self._backend, self._task = backend, task
+        self._place = backend, self.name, self.members
         self._timeout = checked_timeout(default_timeout, 0)
 
     def __repr__(self) -> str:
@@ -108,7 +108,7 @@ class Barrier:
                     )
                 if spans.listeners:
                     return self._meet_on_record(value, timeout)
-                return self._carrier.meet(self.name, self.members, value, timeout)
+                return self._backend.meet(self.name, self.members, value, timeout)
             finally:
                 self._vacate(thread)
         except BaseException:
@@ -122,7 +122,7 @@ class Barrier:
     def _meet_on_record(self, value: bytes, timeout: float) -> list[bytes]:
         start = time.time_ns()
         try:
-            met = self._carrier.meet(self.name, self.members, value, timeout)
+            met = self._backend.meet(self.name, self.members, value, timeout)
         except BaseException as error:
             missing = error.missing if isinstance(error, BarrierBroken) else ()
             spans.record("barrier", self.name, start, type(error).__name__, blamed=missing)
@@ -144,7 +144,7 @@ def has_left(before: PeerState, now: PeerState, waited: float) -> bool:
     """Whether a member that has not arrived breaks the round. `before` is from the wait's start."""
     if now.departures > before.departures:
         return True
-    return now.gone and not (now.alive and before.gone and waited < RETURN_PATIENCE)
+    return now.gone and not (now.alive and before.gone and waited < RETURN_TIMEOUT)
 
 
 def broken_error(name: str, waited: float, missing: Sequence[str], peers: Peers) -> BarrierBroken:

@@ -1,24 +1,24 @@
 """Puts together the parts that need TensorFlow."""
 
-from tfcluster.sync.barriers.server_backend import ServerCarrier
+from tfcluster.sync.barriers.server_backend import ServerBarrierBackend
 from tfcluster.sync.locks.claims import Locks
 from tfcluster.sync.operations.deadline import Deadline
-from tfcluster.sync.primitives.incarnations import roll_call
-from tfcluster.sync.primitives.wake_up import Bells
+from tfcluster.sync.primitives.incarnations import check_incarnations
+from tfcluster.sync.primitives.wake_up import WakeUpQueues
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport.relay import RelayTransport
-from tfcluster.sync.transport.shared_memory.leases import Windows
+from tfcluster.sync.transport.shared_memory.leases import SharedMemory
 from tfcluster.sync.variables.catalog import Catalog
 from tfcluster.sync.variables.stores import Stores
 
 
-class Client:
+class StateClient:
     def __init__(self, servers: Servers, shared_memory: bool) -> None:
         self.servers = servers
-        bells = Bells(self.servers)
-        self.carrier = ServerCarrier(self.servers, bells)
+        bells = WakeUpQueues(self.servers)
+        self.barrier_backend = ServerBarrierBackend(self.servers, bells)
         self.locks = Locks(self.servers, bells, self.verify)
-        windows = Windows(servers.links, shared_memory)
+        windows = SharedMemory(servers.links, shared_memory)
         self.mover = RelayTransport(servers.timeout)
         self.stores = Stores(servers, self.mover, windows)
         self.catalog = Catalog(self.stores, bells)
@@ -27,5 +27,5 @@ class Client:
     def verify(self, deadline: Deadline) -> None:
         """Comes before any use of state that a restart would have lost. Barriers keep none."""
         if not self._verified:
-            roll_call(self.servers, deadline)
+            check_incarnations(self.servers, deadline)
             self._verified = True

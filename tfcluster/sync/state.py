@@ -9,14 +9,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfcluster.peers import Owner, Peers
-from tfcluster.sync.barrier import Carrier
+from tfcluster.sync.barrier import BarrierBackend
 from tfcluster.sync.errors import Abandoned
 from tfcluster.sync.operations.forking import note_grpc_use, refuse_in_fork
 from tfcluster.sync.operations.operation import VARIABLES, Topic
 from tfcluster.sync.values.arguments import checked_name, checked_timeout
 
 if TYPE_CHECKING:
-    from tfcluster.sync.client import Client
+    from tfcluster.sync.client import StateClient
     from tfcluster.sync.operations.deadline import Deadline
     from tfcluster.sync.rpc.link import Array
     from tfcluster.sync.rpc.servers import Servers
@@ -54,14 +54,14 @@ class SharedState:
         self.timeout = checked_timeout(timeout, 600.0)
         self._shared_memory = shared_memory
         self._connections: Servers | None = None
-        self._client: Client | None = None
+        self._client: StateClient | None = None
         self._closed = False
         self._lock = threading.RLock()
 
     @property
-    def carrier(self) -> Carrier:
+    def barrier_backend(self) -> BarrierBackend:
         """Carries barriers through the first server."""
-        return self._open().carrier
+        return self._open().barrier_backend
 
     def variable(
         self,
@@ -132,12 +132,12 @@ class SharedState:
             atexit.unregister(self.close)
             self._connections.close()
 
-    def _verified(self) -> "Client":
+    def _verified(self) -> "StateClient":
         client = self._open()
         client.verify(client.servers.deadline())
         return client
 
-    def _open(self) -> "Client":
+    def _open(self) -> "StateClient":
         refuse_in_fork()
         if self._client is None and not self._closed:
             self._connect()
@@ -146,7 +146,7 @@ class SharedState:
         return self._client
 
     def _connect(self) -> None:
-        from tfcluster.sync.client import Client
+        from tfcluster.sync.client import StateClient
         from tfcluster.sync.rpc.servers import Servers
 
         with self._lock:
@@ -157,6 +157,6 @@ class SharedState:
                 self._connections = self._connections or Servers(
                     self.servers, self._owner, self.peers, self.timeout
                 )
-                self._client = Client(self._connections, self._shared_memory)
+                self._client = StateClient(self._connections, self._shared_memory)
         if self._closed:  # by another thread meanwhile
             self.close()

@@ -28,7 +28,7 @@ class Timer:
         self.callback = None
 
 
-class Loop:
+class EventLoop:
     """Its timers go by `running_time`. Only `post` may be called from another thread."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The last resort, for when an agent and its warden were both killed."""
+"""The last resort, for when an agent and its watchdog were both killed."""
 
 import time
 from functools import partial

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
-_KILL_PATIENCE = 20.0  # only a process that is stuck in the kernel outlasts SIGKILL for long
+_KILL_TIMEOUT = 20.0  # only a process that is stuck in the kernel outlasts SIGKILL for long
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -78,7 +78,7 @@ def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
 
 def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
     """Kills what `find` returns until it returns nothing, since a victim may still fork."""
-    deadline = time.monotonic() + _KILL_PATIENCE
+    deadline = time.monotonic() + _KILL_TIMEOUT
     while (found := find()) and time.monotonic() < deadline:
         send_signal(found, signal.SIGKILL)
         time.sleep(0.005)

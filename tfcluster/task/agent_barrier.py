@@ -5,13 +5,13 @@ import itertools
 
 from tfcluster.errors import BarrierBroken, ClusterTimeout, LaunchError
 from tfcluster.peers import Peers, PeerState
-from tfcluster.protocol.messages import Arrive, Awaiting, Broken, Passed
-from tfcluster.protocol.wire.blocking_channel import Connection
+from tfcluster.protocol.messages import Arrive, RoundBroken, RoundPassed, RoundPending
+from tfcluster.protocol.wire.blocking_channel import BlockingChannel
 from tfcluster.protocol.wire.framing import encode
 from tfcluster.sync import barrier
-from tfcluster.task.agent_link import Link
+from tfcluster.task.agent_link import AgentLink
 
-_AGENT_PATIENCE = 5.0  # the agent keeps the deadline; this is for when it is frozen itself
+_AGENT_TIMEOUT = 5.0  # the agent keeps the deadline; this is for when it is frozen itself
 # A signal that another thread caught does not end a receive, so Python gets a turn this often.
 _WAKE_UP_MS = 250
 
@@ -25,12 +25,12 @@ def _arrival(
 _plain_arrival = functools.lru_cache(_arrival)  # encoding costs as much as the rest of a wait
 
 
-class AgentCarrier:
+class AgentBarrierBackend:
     """Each wait has a connection to itself, so the answer wakes the waiting thread directly."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: AgentLink) -> None:
         self._link, self._clock = link, link.peers.clock
-        self._spare: list[Connection] = []
+        self._spare: list[BlockingChannel] = []
 
     def meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
@@ -59,37 +59,37 @@ class AgentCarrier:
             connection.close()  # which takes the arrival back
             raise
         self._spare.append(connection)
-        if isinstance(answer, Broken):
+        if isinstance(answer, RoundBroken):
             raise self._error(name, self._clock() - began, answer)
         if not answer.data:
             return [b""] * len(members)
         ends = itertools.pairwise(itertools.accumulate(answer.sizes, initial=0))
         return [answer.data[start:end] for start, end in ends]
 
-    def _connection(self) -> Connection:
+    def _connection(self) -> BlockingChannel:
         try:
             return self._spare.pop()
         except IndexError:
             return self._link.dial("visitor")
 
     def _await_answer(
-        self, connection: Connection, name: str, began: float, timeout: float
-    ) -> Passed | Broken:
+        self, connection: BlockingChannel, name: str, began: float, timeout: float
+    ) -> RoundPassed | RoundBroken:
         while True:
             if not connection.wait(_WAKE_UP_MS):
-                if self._clock() > began + timeout + _AGENT_PATIENCE:
+                if self._clock() > began + timeout + _AGENT_TIMEOUT:
                     raise ClusterTimeout(
                         f'Barrier "{name}" got no answer from the agent of {self._link.task}. '
                         "Check whether that process is stopped or its host is overloaded."
                     )
                 continue
             answer = connection.receive()
-            if isinstance(answer, (Passed, Broken)):
+            if isinstance(answer, (RoundPassed, RoundBroken)):
                 return answer
-            if isinstance(answer, Awaiting):
+            if isinstance(answer, RoundPending):
                 barrier.warn_slow(name, self._clock() - began, answer.missing, self._link.peers)
 
-    def _error(self, name: str, waited: float, broken: Broken) -> BarrierBroken:
+    def _error(self, name: str, waited: float, broken: RoundBroken) -> BarrierBroken:
         peers = Peers()
         for task, state in broken.states.items():
             peers.update(task, PeerState(**state))

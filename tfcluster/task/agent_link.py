@@ -10,16 +10,23 @@ from collections.abc import Callable
 from tfcluster.clock import TICK, stop_ticking, tick
 from tfcluster.errors import LaunchError
 from tfcluster.peers import Peers, PeerState
-from tfcluster.protocol.messages import Hello, Hold, Inquire, Layout, Message, News
-from tfcluster.protocol.wire.blocking_channel import Connection
+from tfcluster.protocol.messages import (
+    ClusterLayout,
+    Hello,
+    HoldTimeouts,
+    Message,
+    PeerUpdate,
+    StatusQuery,
+)
+from tfcluster.protocol.wire.blocking_channel import BlockingChannel
 from tfcluster.task.inquiries import Inquiries
 
-_GREETING_PATIENCE = 60.0
+_GREETING_TIMEOUT = 60.0
 
-_open: "weakref.WeakSet[Link]" = weakref.WeakSet()
+_open: "weakref.WeakSet[AgentLink]" = weakref.WeakSet()
 
 
-class Link:
+class AgentLink:
     def __init__(
         self, agent: str, task: str, on_order: Callable[[Message], None] | None = None
     ) -> None:
@@ -28,9 +35,9 @@ class Link:
         self._on_order, self._pid = on_order, os.getpid()
         try:
             self._connection = self.dial("resident" if on_order else "member")
-            self._connection.socket.settimeout(_GREETING_PATIENCE)
+            self._connection.socket.settimeout(_GREETING_TIMEOUT)
             early = []
-            while not isinstance(message := self._connection.receive(), Layout):
+            while not isinstance(message := self._connection.receive(), ClusterLayout):
                 early.append(message)
             self._connection.socket.settimeout(None)
         except (OSError, EOFError) as error:
@@ -48,12 +55,12 @@ class Link:
         self._listener.start()
         _open.add(self)
 
-    def for_this_process(self) -> "Link":
+    def for_this_process(self) -> "AgentLink":
         """A fork needs its own: it has no thread to bring it news, and its end must be seen."""
-        return self if self._pid == os.getpid() else Link(self.agent, self.task)
+        return self if self._pid == os.getpid() else AgentLink(self.agent, self.task)
 
-    def dial(self, role: str) -> Connection:
-        connection = Connection.to_agent(self.agent)
+    def dial(self, role: str) -> BlockingChannel:
+        connection = BlockingChannel.to_agent(self.agent)
         connection.send(Hello(self.task, os.getpid(), role))
         return connection
 
@@ -81,11 +88,11 @@ class Link:
             os._exit(1)  # with the agent gone, nobody could ever call or stop this task
 
     def _handle(self, message: Message) -> None:
-        if isinstance(message, News):
+        if isinstance(message, PeerUpdate):
             self.peers.update(message.task, PeerState(**message.state))
-        elif isinstance(message, Hold):
+        elif isinstance(message, HoldTimeouts):
             self.peers.clock.hold(message.held)
-        elif isinstance(message, Inquire):
+        elif isinstance(message, StatusQuery):
             self._inquiries.answer(message)
         elif self._on_order:
             self._on_order(message)

@@ -22,7 +22,7 @@ from tfcluster.protocol.messages import NeedState, Notice, Progress, Ready
 from tfcluster.sync import SharedState
 from tfcluster.sync.values.layout import Layout
 from tfcluster.system.signals import outlive_warnings
-from tfcluster.task.agent_link import Link
+from tfcluster.task.agent_link import AgentLink
 
 # What a stage of a save may take before it counts as stuck: far more than on any healthy system.
 _STAGE_SECONDS = 10.0
@@ -32,7 +32,7 @@ _BYTES_PER_SECOND = 10e6
 
 def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
     outlive_warnings()
-    link = Link(os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"])
+    link = AgentLink(os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"])
     link.send(NeedState())
     layout, attempt = link.layout, int(os.environ["TFCLUSTER_ATTEMPT"])
     state = SharedState(
@@ -84,7 +84,7 @@ def _asked_to(stop: "queue.SimpleQueue[bool]", until: float) -> bool:
         return False
 
 
-def _save(link: Link, state: SharedState, folder: Path, keep: int) -> Path | None:
+def _save(link: AgentLink, state: SharedState, folder: Path, keep: int) -> Path | None:
     def report(layouts: Sequence[Layout]) -> None:
         each = (_SECONDS_PER_VARIABLE + layout.nbytes / _BYTES_PER_SECOND for layout in layouts)
         link.send(Progress(link.task, _STAGE_SECONDS + sum(each)))

@@ -3,7 +3,7 @@
 import os
 import threading
 
-from tfcluster.task.agent_link import Link
+from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.handle import Task
 from tfcluster.task.identity import read_tf_config
 
@@ -17,10 +17,10 @@ def current_task() -> Task:
         if _task:
             return _task
         agent, name = os.environ.get("TFCLUSTER_AGENT"), os.environ.get("TFCLUSTER_TASK")
-        return become(Link(agent, name) if agent and name else None)
+        return become(AgentLink(agent, name) if agent and name else None)
 
 
-def become(link: Link | None) -> Task:
+def become(link: AgentLink | None) -> Task:
     global _task
     identity = read_tf_config(os.environ.get("TF_CONFIG"))
     attempt = os.environ.get("TFCLUSTER_ATTEMPT", "")

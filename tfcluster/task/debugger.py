@@ -20,7 +20,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _LIBRARIES = (_PACKAGE + os.sep, "<frozen", sysconfig.get_path("stdlib"))
 
 
-class _Line:
+class _PdbStream:
     """pdb's stdin and stdout."""
 
     encoding = "utf-8"
@@ -80,7 +80,7 @@ class _Line:
 
 class _Debugger(pdb.Pdb):
     def __init__(self, probe: Any, reason: str, can_step: bool = True) -> None:
-        self._line = _Line(probe)
+        self._line = _PdbStream(probe)
         stream: Any = self._line
         super().__init__(stdin=stream, stdout=stream, nosigint=True)
         self.prompt = f"{os.environ['TFCLUSTER_TASK']} (Pdb) "

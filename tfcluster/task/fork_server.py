@@ -18,7 +18,7 @@ import sys
 import threadpoolctl
 
 from tfcluster.protocol.messages import Exited, Fork, Ready, Started
-from tfcluster.protocol.wire.blocking_channel import Connection
+from tfcluster.protocol.wire.blocking_channel import BlockingChannel
 from tfcluster.system.linux import die_with
 from tfcluster.system.processes import peak_memory
 from tfcluster.system.signals import heed_warnings, outlive_warnings
@@ -29,7 +29,7 @@ def main() -> None:
     outlive_warnings()
     # A TERM for every process of a job must not take the tasks' grace with it.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    agent = Connection(socket.socket(fileno=int(sys.argv[1])))
+    agent = BlockingChannel(socket.socket(fileno=int(sys.argv[1])))
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # the folder that tfcluster was found in
     before = dict(os.environ)
@@ -69,7 +69,7 @@ def _raise_thread_limits(pools: threadpoolctl.ThreadpoolController, threads: int
             pool.set_num_threads(threads)
 
 
-def _serve(agent: Connection) -> Fork:
+def _serve(agent: BlockingChannel) -> Fork:
     """Returns only in a child, which can then end the way any Python program does."""
     children: dict[int, str] = {}
     woken, wake = os.pipe()
@@ -118,7 +118,7 @@ def _serve(agent: Connection) -> Fork:
         agent.send(Started(request.task, pid) if pid > 0 else Exited(request.task, 126))
 
 
-def _report_exits(agent: Connection, children: dict[int, str]) -> None:
+def _report_exits(agent: BlockingChannel, children: dict[int, str]) -> None:
     while children and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
         task = children.pop(ended.si_pid, None)
         code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from tfcluster.errors import CheckpointError
 from tfcluster.names import INTERNAL, RESUMED, index_of, job_of, select_tasks, task_name
 from tfcluster.protocol.messages import Notice
-from tfcluster.sync import Barrier, Carrier, SharedState
+from tfcluster.sync import Barrier, BarrierBackend, SharedState
 from tfcluster.sync.operations.forking import refuse_in_fork
-from tfcluster.sync.transport.shared_memory.service import serve_windows
-from tfcluster.task.agent_barrier import AgentCarrier
-from tfcluster.task.agent_link import Link
+from tfcluster.sync.transport.shared_memory.service import serve_segments
+from tfcluster.task.agent_barrier import AgentBarrierBackend
+from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.identity import Identity
 from tfcluster.task.server import start_server
 from tfcluster.task.state_servers import find_state_servers
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tfcluster.sync.variable import Variable
     from tfcluster.training.replica import Replica
 
-Group = str | Iterable[str] | None
+Among = str | Iterable[str] | None
 
 _DEFAULT_TIMEOUT = 600.0  # as in a spec that sets no `timeouts.sync`
 
@@ -35,7 +35,7 @@ _DEFAULT_TIMEOUT = 600.0  # as in a spec that sets no `timeouts.sync`
 class Task:
     """What functions are handed, and what `tfcluster.current_task()` returns."""
 
-    def __init__(self, identity: Identity, attempt: int, link: Link | None) -> None:
+    def __init__(self, identity: Identity, attempt: int, link: AgentLink | None) -> None:
         self.job, self.index = identity.job, identity.index
         self.name = task_name(self.job, self.index)
         self.attempt = attempt
@@ -56,7 +56,7 @@ class Task:
         self._server: Any = None
         self._shared: SharedState | None = None
         self._resuming = link is not None and link.layout.resumes
-        self._agent = AgentCarrier(link) if link else None
+        self._agent = AgentBarrierBackend(link) if link else None
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
@@ -89,7 +89,7 @@ class Task:
             if self._server is None:
                 self._server = start_server(self._identity, self._warn)
                 if self._shared_memory and self._may_hold_state():
-                    serve_windows(self.name, self._identity.cluster[self.job][self.index])
+                    serve_segments(self.name, self._identity.cluster[self.job][self.index])
             return self._server
 
     def session(
@@ -102,7 +102,7 @@ class Task:
         """
         import tensorflow as tf
 
-        from tfcluster.tracing.profiler import Session
+        from tfcluster.tracing.profiler import TracedSession
 
         merged = tf.compat.v1.ConfigProto()
         if config is not None:
@@ -112,10 +112,10 @@ class Task:
         if not merged.operation_timeout_in_ms:
             seconds = self._timeout if timeout is None else timeout
             merged.operation_timeout_in_ms = max(1, round(seconds * 1000))
-        return Session(self.server.target, graph=graph, config=merged)
+        return TracedSession(self.server.target, graph=graph, config=merged)
 
     def barrier(
-        self, name: str, among: Group = None, via: Literal["auto", "server"] = "auto"
+        self, name: str, among: Among = None, via: Literal["auto", "server"] = "auto"
     ) -> Barrier:
         """A reusable meeting point of the jobs or tasks in `among`: by default chief and workers.
 
@@ -124,15 +124,17 @@ class Task:
         if via not in ("auto", "server"):
             raise ValueError(f'via must be "auto" or "server", not {via!r}.')
         members = self._members(among)
-        carrier: Carrier = self._agent if self._agent and via == "auto" else self._state().carrier
-        return Barrier(carrier, name, members, self.name, self._timeout)
+        backend: BarrierBackend = (
+            self._agent if self._agent and via == "auto" else self._state().barrier_backend
+        )
+        return Barrier(backend, name, members, self.name, self._timeout)
 
     def gather(
         self,
         name: str,
         value: object,
         *,
-        among: Group = None,
+        among: Among = None,
         via: Literal["auto", "server"] = "auto",
         timeout: float | None = None,
     ) -> list[Any]:
@@ -171,7 +173,7 @@ class Task:
         mode: Literal["sync", "async"] = "sync",
         *,
         staleness: int | None = None,
-        among: Group = None,
+        among: Among = None,
         overwrite: bool = False,
     ) -> "Replica":
         """Ties a model's variables to weights on the ps, and sets them to those.
@@ -233,7 +235,7 @@ class Task:
             return self.name in self._link.layout.state_servers
         return self.job == "ps" or self.is_chief
 
-    def _members(self, among: Group) -> list[str]:
+    def _members(self, among: Among) -> list[str]:
         if among is None:
             return self._ranked
         cluster = self._link.layout.addresses if self._link else self._identity.cluster
@@ -264,7 +266,7 @@ class Task:
                 )
             return self._shared
 
-    def _own_link(self) -> Link | None:
+    def _own_link(self) -> AgentLink | None:
         if self._link:
             self._link = self._link.for_this_process()
         return self._link

@@ -5,20 +5,20 @@ import threading
 from collections.abc import Callable
 
 from tfcluster.errors import TFClusterError
-from tfcluster.protocol.messages import Doing, Inquire, Layout, Message
+from tfcluster.protocol.messages import ClusterLayout, Message, StatusQuery, StatusReply
 from tfcluster.sync import SharedState
 from tfcluster.sync.operations.activity import current_waits
 
-_COUNT_PATIENCE = 2.0
+_COUNT_TIMEOUT = 2.0
 
 
 class Inquiries:
-    def __init__(self, task: str, layout: Layout, send: Callable[[Message], None]) -> None:
+    def __init__(self, task: str, layout: ClusterLayout, send: Callable[[Message], None]) -> None:
         self._task, self._servers, self._send = task, layout.state_servers, send
         self._state: SharedState | None = None
         self._counting = threading.Lock()
 
-    def answer(self, inquiry: Inquire) -> None:
+    def answer(self, inquiry: StatusQuery) -> None:
         """It does not block, since the caller's thread also brings the news of deaths."""
         if not inquiry.holdings or self._task not in self._servers:
             self._tell(None)
@@ -30,7 +30,7 @@ class Inquiries:
         try:
             with contextlib.suppress(TFClusterError):
                 self._state = self._state or SharedState(
-                    self._servers, self._task, timeout=_COUNT_PATIENCE, shared_memory=False
+                    self._servers, self._task, timeout=_COUNT_TIMEOUT, shared_memory=False
                 )
                 held = self._state.held_bytes()[self._task]
             if held is None and self._state:  # a server is down, and may come back as a new one
@@ -42,4 +42,4 @@ class Inquiries:
 
     def _tell(self, held: int | None) -> None:
         with contextlib.suppress(OSError):
-            self._send(Doing(self._task, [*map(str, current_waits())], held))
+            self._send(StatusReply(self._task, [*map(str, current_waits())], held))

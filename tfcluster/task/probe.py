@@ -22,7 +22,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 _BREAK = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
-_BREAK_PATIENCE = 2.0
+_BREAK_TIMEOUT = 2.0
 _MOST_FRAMES = 200
 
 _connections: list[socket.socket] = []  # faulthandler keeps only the descriptor's number
@@ -152,7 +152,7 @@ def _break_into(main: int) -> None:
         _breaks.add(None)
         if signal.getsignal(_BREAK) is _on_break:
             signal.pthread_kill(main, _BREAK)
-            time.sleep(_BREAK_PATIENCE)
+            time.sleep(_BREAK_TIMEOUT)
         _breaks.pop()
         debugger.look_at(sys.modules[__name__], sys._current_frames()[main])
 

@@ -2,16 +2,19 @@
 
 import os
 
-from tfcluster.protocol.messages import Traced
-from tfcluster.protocol.wire.blocking_channel import Connection
+from tfcluster.protocol.messages import TraceChunk
+from tfcluster.protocol.wire.blocking_channel import BlockingChannel
 from tfcluster.tracing.recorder import Recorder
 
 _recorders: list[Recorder] = []
 
 
 def start() -> None:
-    task, agent = os.environ["TFCLUSTER_TASK"], Connection.to_agent(os.environ["TFCLUSTER_AGENT"])
-    _recorders.append(Recorder(lambda chunk: agent.send(Traced(task, chunk))))
+    task, agent = (
+        os.environ["TFCLUSTER_TASK"],
+        BlockingChannel.to_agent(os.environ["TFCLUSTER_AGENT"]),
+    )
+    _recorders.append(Recorder(lambda chunk: agent.send(TraceChunk(task, chunk))))
 
 
 def stop() -> None:

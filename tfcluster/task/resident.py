@@ -9,16 +9,16 @@ import threading
 import traceback
 from typing import NoReturn
 
-from tfcluster.protocol.messages import Call, Cancel, Message, Part, Quit, Ready, Result
+from tfcluster.protocol.messages import Call, CallResult, Cancel, Message, PayloadPart, Quit, Ready
 from tfcluster.protocol.payloads.pickling import pack_result
 from tfcluster.protocol.payloads.pieces import unpack
 from tfcluster.system.signals import outlive_warnings
 from tfcluster.task import assertions, probe, recording
-from tfcluster.task.agent_link import Link
+from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.current import become
 
 _INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
-_TIDY_PATIENCE = 2.0
+_TIDY_TIMEOUT = 2.0
 
 
 class CallInterrupted(BaseException):
@@ -50,7 +50,9 @@ class _Resident:
         self._cancelled: set[int] = set()
         self._running: int | None = None
         self._path: list[str] = []
-        self._link = Link(os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"], self._take)
+        self._link = AgentLink(
+            os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"], self._take
+        )
         self._task = become(self._link)
 
     def serve(self, server: bool) -> None:
@@ -67,7 +69,7 @@ class _Resident:
         # This closes the files that were kept there. A session's finalizer can hang, though.
         tidying = threading.Thread(target=self._task.state.clear, daemon=True)
         tidying.start()
-        tidying.join(_TIDY_PATIENCE)
+        tidying.join(_TIDY_TIMEOUT)
 
     def _answer(self, call: Call, pieces: list[bytes]) -> None:
         pid = os.getpid()
@@ -76,12 +78,12 @@ class _Resident:
         if os.getpid() != pid:  # the function forked, and the child returned as well
             os._exit(int(error is not None))
         for piece in pieces[:-1]:
-            self._link.send(Part(call.task, piece))
-        self._link.send(Result(call.task, call.call, error, pieces[-1]))
+            self._link.send(PayloadPart(call.task, piece))
+        self._link.send(CallResult(call.task, call.call, error, pieces[-1]))
 
     def _take(self, order: Message) -> None:
         match order:
-            case Part():
+            case PayloadPart():
                 self._parts.append(order.data)
             case Call():
                 self._calls.put((order, [*self._parts, order.data]))

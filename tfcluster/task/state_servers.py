@@ -12,14 +12,14 @@ from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import STATE_TASK, index_of, job_of, task_name
 from tfcluster.protocol.messages import NeedState
 from tfcluster.system.addresses import port_of
-from tfcluster.task.agent_link import Link
+from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.identity import Identity
 
 _LONGEST_STAY = 5.0
 
 
 def find_state_servers(
-    identity: Identity, link: Link | None, chief: str | None, start_own: Callable[[], object]
+    identity: Identity, link: AgentLink | None, chief: str | None, start_own: Callable[[], object]
 ) -> dict[str, str]:
     """The ps tasks. Without any: the launcher's spare server, or else the chief's own."""
     if link:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tfcluster.names import list_tasks
 from tfcluster.tracing.tally import Tally
 
-Wait = tuple[int, int]
+Interval = tuple[int, int]
 
 _RELEASE = 20_000_000
 """A round that goes on for this long after the last recorded arrival was waiting for someone."""
@@ -26,7 +26,7 @@ def blames(tally: Tally) -> Counter[tuple[str, str]]:
     return +found
 
 
-def _rounds(times: Mapping[str, Sequence[int]]) -> Iterator[dict[str, Wait]]:
+def _rounds(times: Mapping[str, Sequence[int]]) -> Iterator[dict[str, Interval]]:
     """The waits that belong together, which are those that share an instant.
 
     Counting rounds would not do: tasks begin to record at different ones, and are restarted.

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tfcluster.names import index_of, job_of
-from tfcluster.tracing.events import FUNCTION, OF_TENSORFLOW, Event
+from tfcluster.tracing.events import FUNCTION, OF_TENSORFLOW, TraceEvent
 
 LAST_LINE = '"otherData":'
 """How a file's last line starts. What follows it can thus be read without parsing the events."""
 
 
-def lines(events: list[Event], other_data: Mapping[str, Any]) -> Iterator[str]:
+def lines(events: list[TraceEvent], other_data: Mapping[str, Any]) -> Iterator[str]:
     """A process for each task, and a thread for each row of a lane. Time 0 is the first event."""
     yield '{"displayTimeUnit":"ms","traceEvents":['
     for number, record in enumerate(_records(events)):
@@ -20,9 +20,11 @@ def lines(events: list[Event], other_data: Mapping[str, Any]) -> Iterator[str]:
     yield f"\n],\n{LAST_LINE}{json.dumps(other_data)}}}\n"
 
 
-def _records(events: list[Event]) -> Iterator[dict[str, Any]]:
+def _records(events: list[TraceEvent]) -> Iterator[dict[str, Any]]:
     zero = min((event.start for event in events), default=0)
-    tasks: dict[str, dict[tuple[bool, str], list[Event]]] = defaultdict(lambda: defaultdict(list))
+    tasks: dict[str, dict[tuple[bool, str], list[TraceEvent]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for event in events:
         tasks[event.task][event.kind in OF_TENSORFLOW, event.lane].append(event)
     tid = len(tasks)  # viewers take a thread whose number is a process's for its main thread
@@ -47,7 +49,7 @@ def _label(what: str, name: str, place: int, where: dict[str, int]) -> Iterator[
     yield {"ph": "M", "name": f"{what}_sort_index", "args": {"sort_index": place}, **where}
 
 
-def _slice(event: Event, zero: int) -> dict[str, Any]:
+def _slice(event: TraceEvent, zero: int) -> dict[str, Any]:
     return {
         "ph": "X",
         "cat": event.kind,
@@ -58,12 +60,12 @@ def _slice(event: Event, zero: int) -> dict[str, Any]:
     }
 
 
-def _rows(events: Iterable[Event]) -> list[list[Event]]:
+def _rows(events: Iterable[TraceEvent]) -> list[list[TraceEvent]]:
     """Viewers discard events that overlap in part, and show those that overlap in full as calls.
 
     So what ran side by side gets rows of its own, and only a thread's own calls may nest.
     """
-    rows: list[tuple[list[Event], list[int]]] = []
+    rows: list[tuple[list[TraceEvent], list[int]]] = []
     for event in sorted(events, key=lambda event: (event.start, -event.duration)):
         end = event.start + event.duration
         nests = event.kind == FUNCTION or event.kind not in OF_TENSORFLOW

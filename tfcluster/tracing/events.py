@@ -11,7 +11,7 @@ OF_TENSORFLOW = (OP, TRANSFER, BLOCKED, FUNCTION)
 _ONE_DNN = re.compile("^_Mkl(Native)?")
 
 
-class Event(NamedTuple):
+class TraceEvent(NamedTuple):
     """Times are nanoseconds on the wall clock of the task that recorded it."""
 
     duration: int

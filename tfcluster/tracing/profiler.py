@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfcluster.tracing import spans
-from tfcluster.tracing.events import Event
+from tfcluster.tracing.events import TraceEvent
 from tfcluster.tracing.xplanes import events_in
 
 
@@ -39,7 +39,7 @@ class Profile:
             raise Unavailable(f"the profile was lost to {type(error).__name__}") from None
         return written
 
-    def read(self, written: bytes) -> list[Event]:
+    def read(self, written: bytes) -> list[TraceEvent]:
         try:
             # The format of the profiler's files is public, but where its parser lies is not.
             from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
@@ -72,7 +72,7 @@ def run_reporting(
     return result
 
 
-class Session(tf.compat.v1.Session):  # type: ignore[misc]
+class TracedSession(tf.compat.v1.Session):  # type: ignore[misc]
     """Its steps report to `task.trace`, unless the caller wants their metadata itself."""
 
     def run(

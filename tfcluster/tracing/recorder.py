@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tfcluster.tracing import spans
-from tfcluster.tracing.events import Event
+from tfcluster.tracing.events import TraceEvent
 from tfcluster.tracing.steps import Steps
 from tfcluster.tracing.tally import Tally
 
@@ -47,7 +47,7 @@ class Recorder:
     ) -> None:
         self._deliver, self._limit = deliver, limit
         self._steps = Steps(steps_of) if steps_of else None
-        self._unread: deque[Event] = deque()
+        self._unread: deque[TraceEvent] = deque()
         self._unheard = self._unasked = 0
         self.tally = Tally(limit)
         """What goes into the next chunk. The profiler's lock guards it."""
@@ -79,7 +79,7 @@ class Recorder:
                 _ops.collect(leaver=self)
                 self._pack()
 
-    def hear(self, event: Event) -> None:
+    def hear(self, event: TraceEvent) -> None:
         if len(self._unread) < _MOST_UNREAD:
             self._unread.append(event)
         else:

@@ -37,7 +37,7 @@ def trace_into(
     task: str,
     cluster: Mapping[str, Sequence[str]],
     clock_offset: float | None,
-    patience: float,
+    timeout: float,
 ) -> Iterator[None]:
     """`clock_offset` is None where nobody has measured it."""
     target = check_destination(path)
@@ -53,7 +53,7 @@ def trace_into(
         recorder.stop()
         part = base64.b64encode(own.dump()).decode()
         run = hashlib.blake2b(repr(addresses).encode(), digest_size=8).hexdigest()
-        with writing(path), _locked(target, task, patience) as file:
+        with writing(path), _locked(target, task, timeout) as file:
             parts, whole = _parts_in(file, run) | {task: part}, Timeline()
             for name, each in parts.items():
                 whole.add(name, base64.b64decode(each))
@@ -80,8 +80,8 @@ def trace_into(
 
 
 @contextmanager
-def _locked(target: Path, task: str, patience: float) -> Iterator[BinaryIO]:
-    deadline = time.monotonic() + patience
+def _locked(target: Path, task: str, timeout: float) -> Iterator[BinaryIO]:
+    deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with target.open("a+b") as file:
             try:
@@ -94,7 +94,7 @@ def _locked(target: Path, task: str, patience: float) -> Iterator[BinaryIO]:
                 yield file
                 return
     raise ClusterTimeout(
-        f"{task} waited {patience:g} s to add its trace to {target}, which another process has "
+        f"{task} waited {timeout:g} s to add its trace to {target}, which another process has "
         "locked. Check whether a task that writes it is frozen."
     )
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
-from tfcluster.tracing.events import Event
+from tfcluster.tracing.events import TraceEvent
 
 
 class Listener(Protocol):
-    def hear(self, event: Event) -> None:
+    def hear(self, event: TraceEvent) -> None:
         """Called on any thread. It must not block."""
 
     def wants_step(self) -> bool:
@@ -49,7 +49,9 @@ def record(
     """Reports what this thread has done from `start`, a `time.time_ns()`, until now."""
     if listeners:
         duration, own = max(time.time_ns() - start, 0), lane()
-        event = Event(duration, start, own, kind, name, detail, "", False, members, tuple(blamed))
+        event = TraceEvent(
+            duration, start, own, kind, name, detail, "", False, members, tuple(blamed)
+        )
         for listener in tuple(listeners):
             listener.hear(event)
 

@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfcluster.names import RELAY_JOB, task_name
-from tfcluster.tracing.events import BLOCKED, OP, TRANSFER, Event, is_transfer, lane_of, plain_op
+from tfcluster.tracing.events import (
+    BLOCKED,
+    OP,
+    TRANSFER,
+    TraceEvent,
+    is_transfer,
+    lane_of,
+    plain_op,
+)
 
 FREE_STEPS = 1000
 STEPS_A_SECOND = 20
@@ -30,7 +38,7 @@ class Steps:
         self._asked += allowed
         return allowed
 
-    def events(self, stats: Any, start: int, end: int) -> Iterator[Event]:
+    def events(self, stats: Any, start: int, end: int) -> Iterator[TraceEvent]:
         """From the StepStats of a call that lasted from `start` to `end`, on this host's clock."""
         for device in stats.dev_stats:
             if not (match := _DEVICE.match(device.device)):
@@ -44,7 +52,7 @@ class Steps:
                 for event in found:
                     yield event._replace(start=event.start - offset, task=task, hearsay=True)
 
-    def _offset(self, task: str, events: list[Event], start: int, end: int) -> int:
+    def _offset(self, task: str, events: list[TraceEvent], start: int, end: int) -> int:
         """The least difference of the clocks that puts every op within the call that ran it."""
         least = max(event.start + event.duration for event in events) - end
         most = min(event.start for event in events) - start
@@ -56,11 +64,11 @@ class Steps:
         return min(max(0, low), high)
 
 
-def _read(node: Any, device: str) -> Iterator[Event]:
+def _read(node: Any, device: str) -> Iterator[TraceEvent]:
     match = _TYPE.search(node.timeline_label)
     op, detail = (match[1], node.node_name) if match else (node.node_name, node.timeline_label)
     if op not in _IDLE:
         kind = TRANSFER if is_transfer(op) else BLOCKED if op.startswith(_BLOCKING) else OP
         start = node.all_start_nanos or node.all_start_micros * 1000
         duration = node.all_end_rel_nanos or node.all_end_rel_micros * 1000
-        yield Event(duration, start, lane_of(device, kind), kind, plain_op(op), detail)
+        yield TraceEvent(duration, start, lane_of(device, kind), kind, plain_op(op), detail)

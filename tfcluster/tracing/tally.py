@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from operator import itemgetter
 
-from tfcluster.tracing.events import Event
+from tfcluster.tracing.events import TraceEvent
 
 FORMAT = 1
 
@@ -40,18 +40,18 @@ class Tally:
         self.dropped = 0
         self.longest_dropped = 0
         self._limit = limit
-        self._events: list[Event] = []
+        self._events: list[TraceEvent] = []
         self._room = limit * _WAITS_AN_EVENT
 
     def __bool__(self) -> bool:
         return bool(self.totals or self.notes or self.profiled)
 
     @property
-    def events(self) -> list[Event]:
+    def events(self) -> list[TraceEvent]:
         self._thin_out(self._limit)
         return self._events
 
-    def add(self, event: Event) -> None:
+    def add(self, event: TraceEvent) -> None:
         duration, start, lane, kind, name, detail, task, hearsay, members, blamed = event
         name = name[:_LONGEST_TEXT]
         self._count((task, hearsay, kind, name), 1, duration)
@@ -60,7 +60,7 @@ class Tally:
         for culprit in blamed:
             self._blame(culprit, f"{kind} {name}", duration // len(blamed))
         detail = detail[:_LONGEST_TEXT]
-        self._events.append(Event(duration, start, lane, kind, name, detail, task, hearsay))
+        self._events.append(TraceEvent(duration, start, lane, kind, name, detail, task, hearsay))
         self._thin_out(self._limit * 5 // 4)
 
     def dump(self) -> bytes:
@@ -92,7 +92,7 @@ class Tally:
         for duration, start, *texts, task, hearsay in document["events"]:
             lane, kind, name, detail, task = (share(text, text) for text in (*texts, task or own))
             self._events.append(
-                Event(duration, start + shift, lane, kind, name, detail, task, hearsay)
+                TraceEvent(duration, start + shift, lane, kind, name, detail, task, hearsay)
             )
         self._thin_out(self._limit * 5 // 4)
         for task, hearsay, kind, name, count, time in document["totals"]:

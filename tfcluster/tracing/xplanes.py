@@ -10,7 +10,7 @@ from tfcluster.tracing.events import (
     FUNCTION,
     OP,
     TRANSFER,
-    Event,
+    TraceEvent,
     is_transfer,
     lane_of,
     plain_op,
@@ -24,7 +24,7 @@ _BEGUN, _DONE = "ExecutorState::ProcessAsync::Start", "ExecutorState::ProcessAsy
 _PYTHON_ENDS = ("_send_", "_recv_")  # feeds and fetches, which go nowhere
 
 
-def events_in(space: Any, began: int) -> Iterator[Event]:
+def events_in(space: Any, began: int) -> Iterator[TraceEvent]:
     """`began` is when the profile was started, in case that it does not say."""
     for plane in space.planes:
         began = _stats(plane, plane).get("profile_start_time", began)
@@ -35,7 +35,7 @@ def events_in(space: Any, began: int) -> Iterator[Event]:
             yield from _on_gpu(plane, began)
 
 
-def _on_host(plane: Any, began: int) -> Iterator[Event]:
+def _on_host(plane: Any, began: int) -> Iterator[TraceEvent]:
     names = {key: each.name for key, each in plane.event_metadata.items()}
     wanted = {
         key: name
@@ -46,8 +46,8 @@ def _on_host(plane: Any, began: int) -> Iterator[Event]:
     done: dict[int, int] = {}
     for line in plane.lines:
         zero = _zero(line, began)
-        eager: list[Event] = []
-        kernels: list[Event] = []
+        eager: list[TraceEvent] = []
+        kernels: list[TraceEvent] = []
         for raw in line.events:
             if (name := wanted.get(raw.metadata_id)) is None:
                 continue
@@ -65,7 +65,7 @@ def _on_host(plane: Any, began: int) -> Iterator[Event]:
                 node, op = name.split(":")
                 kernels += _kernel(duration, start, node, op, OP)
             elif function := _FUNCTION.fullmatch(op := name.removeprefix(_EAGER)):
-                yield Event(duration, start, "tf.function", FUNCTION, function[1])
+                yield TraceEvent(duration, start, "tf.function", FUNCTION, function[1])
             else:
                 eager += _kernel(duration, start, "eager", op, OP)
         yield from eager
@@ -75,15 +75,17 @@ def _on_host(plane: Any, began: int) -> Iterator[Event]:
             yield from _kernel(max(done[key] - start, 0), start, node, op, BLOCKED)
 
 
-def _kernel(duration: int, start: int, node: str, op: str, kind: str) -> Iterator[Event]:
+def _kernel(duration: int, start: int, node: str, op: str, kind: str) -> Iterator[TraceEvent]:
     if not node.startswith(_PYTHON_ENDS):
         kind = TRANSFER if is_transfer(op) else kind
         # A collective op is a barrier too, though it does not say among whom.
         members = () if op.startswith("Collective") and node != "eager" else None
-        yield Event(duration, start, lane_of(_CPU, kind), kind, plain_op(op), node, members=members)
+        yield TraceEvent(
+            duration, start, lane_of(_CPU, kind), kind, plain_op(op), node, members=members
+        )
 
 
-def _outside(kernels: list[Event], eager: list[Event]) -> Iterator[Event]:
+def _outside(kernels: list[TraceEvent], eager: list[TraceEvent]) -> Iterator[TraceEvent]:
     """An eager op that takes long is recorded twice: as a call, and within that as a kernel."""
     calls = sorted((call.start, call.start + call.duration, call.name) for call in eager)
     for kernel in kernels:
@@ -92,7 +94,7 @@ def _outside(kernels: list[Event], eager: list[Event]) -> Iterator[Event]:
             yield kernel
 
 
-def _on_gpu(plane: Any, began: int) -> Iterator[Event]:
+def _on_gpu(plane: Any, began: int) -> Iterator[TraceEvent]:
     device = plane.name.removeprefix("/device:")
     for line in plane.lines:
         for raw in line.events if line.name.startswith("Stream") else ():
@@ -100,7 +102,7 @@ def _on_gpu(plane: Any, began: int) -> Iterator[Event]:
             kind = TRANSFER if kernel.startswith("Memcpy") else OP
             op = str(_stats(plane, raw).get("tf_op", "")).rpartition(":")[2] if kind == OP else ""
             start, duration = _zero(line, began) + raw.offset_ps // 1000, raw.duration_ps // 1000
-            yield Event(duration, start, lane_of(device, kind), kind, op or kernel, kernel)
+            yield TraceEvent(duration, start, lane_of(device, kind), kind, op or kernel, kernel)
 
 
 def _zero(line: Any, began: int) -> int:

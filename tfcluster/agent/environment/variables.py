@@ -5,7 +5,7 @@ import math
 import os
 from pathlib import Path
 
-from tfcluster.protocol.messages import Plan
+from tfcluster.protocol.messages import TaskPlan
 from tfcluster.system import cgroups
 
 PACKAGE = Path(__file__).resolve().parents[2]
@@ -37,7 +37,13 @@ def usable_cores() -> int:
 
 
 def task_environment(
-    plan: Plan, inherited: dict[str, str], *, share: int, tf_config: str, attempt: int, agent: str
+    plan: TaskPlan,
+    inherited: dict[str, str],
+    *,
+    share: int,
+    tf_config: str,
+    attempt: int,
+    agent: str,
 ) -> dict[str, str]:
     """From weakest to strongest: our defaults, what is inherited, our settings, the spec's env."""
     threads = plan.threads or share

@@ -9,7 +9,7 @@ from tfcluster.errors import LaunchError, SpecError
 from tfcluster.protocol.messages import Open
 from tfcluster.protocol.payloads.files import Receiver, send_folder
 from tfcluster.protocol.wire.channel import Channel
-from tfcluster.system.event_loop import Callback, Loop
+from tfcluster.system.event_loop import Callback, EventLoop
 
 
 class Workdir:
@@ -48,7 +48,7 @@ class Workdir:
         inside = (path + os.sep).startswith(self._origin + os.sep)
         return self.path + path[len(self._origin) :] if inside else path
 
-    def send_changes(self, loop: Loop, launcher: Channel, then: Callback) -> None:
+    def send_changes(self, loop: EventLoop, launcher: Channel, then: Callback) -> None:
         def changed(path: Path) -> bool:
             return path.name != "__pycache__" and self._as_copied.get(path) != _state(path)
 

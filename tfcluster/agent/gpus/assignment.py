@@ -9,19 +9,19 @@ from tfcluster.agent.gpus.nvml import Gpu, read_inventory
 from tfcluster.agent.gpus.visible import Visible, visible_gpus
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import list_tasks
-from tfcluster.protocol.messages import Plan
+from tfcluster.protocol.messages import TaskPlan
 
 _POOL = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
-class _Claim(NamedTuple):
+class _Demand(NamedTuple):
     """GPUs for one task, or one GPU for the tasks that share it."""
 
     tasks: list[str]
     size: int
 
 
-def with_gpus(plans: dict[str, Plan], inherited: Mapping[str, str]) -> dict[str, Plan]:
+def with_gpus(plans: dict[str, TaskPlan], inherited: Mapping[str, str]) -> dict[str, TaskPlan]:
     """The plans that ask for GPUs, with the variables that give them.
 
     In a plan's `env`, as in the launcher's, CUDA_VISIBLE_DEVICES names the GPUs to choose from.
@@ -70,21 +70,21 @@ def assign_gpus(wanted: dict[str, float], environ: Mapping[str, str]) -> dict[st
     return {task: variables[task] for task in wanted}
 
 
-def _claims(wanted: dict[str, float]) -> list[_Claim]:
+def _claims(wanted: dict[str, float]) -> list[_Demand]:
     for task, count in wanted.items():
         if not (0 < count < 1 or (count >= 1 and count % 1 == 0)):
             raise SpecError(
                 f"{task} asks for {count:g} GPUs. Ask for a whole number, or for a fraction "
                 "below 1 to share one GPU."
             )
-    whole = [_Claim([task], int(count)) for task, count in wanted.items() if count >= 1]
+    whole = [_Demand([task], int(count)) for task, count in wanted.items() if count >= 1]
     # As fractions, since ten floats of 0.1 or three of 1 / 3 need not add up to 1.
     shares = {
         task: Fraction(max(count, 1e-6)).limit_denominator()
         for task, count in wanted.items()
         if count < 1
     }
-    return sorted(whole, key=lambda claim: -claim.size) + [_Claim(g, 1) for g in _pack(shares)]
+    return sorted(whole, key=lambda claim: -claim.size) + [_Demand(g, 1) for g in _pack(shares)]
 
 
 def _pack(shares: dict[str, Fraction]) -> list[list[str]]:
@@ -101,7 +101,7 @@ def _pack(shares: dict[str, Fraction]) -> list[list[str]]:
     return groups
 
 
-def _grant(claims: list[_Claim], visible: Visible, mps: bool) -> list[tuple[_Claim, list[Gpu]]]:
+def _grant(claims: list[_Demand], visible: Visible, mps: bool) -> list[tuple[_Demand, list[Gpu]]]:
     if sum(claim.size for claim in claims) > len(visible.gpus):
         raise LaunchError(_too_few(claims, visible))
     free = sorted(visible.gpus, key=lambda gpu: -(gpu.free or 0))
@@ -129,7 +129,7 @@ def _grant(claims: list[_Claim], visible: Visible, mps: bool) -> list[tuple[_Cla
     return granted
 
 
-def _too_few(claims: list[_Claim], visible: Visible) -> str:
+def _too_few(claims: list[_Demand], visible: Visible) -> str:
     tasks = list_tasks([task for claim in claims for task in claim.tasks])
     needed = sum(claim.size for claim in claims)
     have, cure = "none", "Make a GPU available, or set `gpus: 0`."

@@ -20,7 +20,7 @@ from tfcluster.system.linux import die_with
 
 # Without persistence mode, each GPU takes a second or so to wake. A longer wait would outlast the
 # heartbeat, and a remote host would be reported as lost.
-_PATIENCE = 15.0
+_TIMEOUT = 15.0
 
 
 class NoDriver(LaunchError):
@@ -53,7 +53,7 @@ class Inventory(NamedTuple):
     unreadable: list[str]  # a reason for each card that has no place in the order
 
 
-def read_inventory(environ: Mapping[str, str], patience: float = _PATIENCE) -> Inventory:
+def read_inventory(environ: Mapping[str, str], timeout: float = _TIMEOUT) -> Inventory:
     """Raises LaunchError, with the cure, if NVML cannot be asked."""
     process = subprocess.Popen(
         [sys.executable, "-m", __name__, str(os.getpid())],
@@ -65,10 +65,10 @@ def read_inventory(environ: Mapping[str, str], patience: float = _PATIENCE) -> I
         errors="replace",
     )
     try:
-        output = process.communicate(timeout=patience)[0]
+        output = process.communicate(timeout=timeout)[0]
     except subprocess.TimeoutExpired:
         raise LaunchError(
-            f"The NVIDIA driver did not answer in {patience:g} s. If nvidia-smi hangs too, "
+            f"The NVIDIA driver did not answer in {timeout:g} s. If nvidia-smi hangs too, "
             "the host needs a restart."
         ) from None
     finally:

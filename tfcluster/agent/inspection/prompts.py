@@ -1,26 +1,33 @@
 """Carries the debugger's prompts between tasks and the launcher."""
 
-from tfcluster.agent.task_socket import Line
-from tfcluster.protocol.messages import Resumed, Said, Stopped, Typed
+from tfcluster.agent.task_socket import TaskConnection
+from tfcluster.protocol.messages import (
+    DebuggerInput,
+    DebuggerOutput,
+    DebuggerResumed,
+    DebuggerStopped,
+)
 from tfcluster.protocol.wire.channel import Channel
 
 
-class Prompts:
+class PromptRelay:
     def __init__(self, launcher: Channel) -> None:
         self._launcher = launcher
-        self._lines: dict[str, Line] = {}
+        self._lines: dict[str, TaskConnection] = {}
 
-    def on_message(self, line: Line, message: Stopped | Said | Resumed) -> None:
-        if isinstance(message, Stopped):
+    def on_message(
+        self, line: TaskConnection, message: DebuggerStopped | DebuggerOutput | DebuggerResumed
+    ) -> None:
+        if isinstance(message, DebuggerStopped):
             line.task, self._lines[message.stop] = message.task, line
-        elif isinstance(message, Resumed):
+        elif isinstance(message, DebuggerResumed):
             self._lines.pop(message.stop, None)
         self._launcher.send(message)
 
-    def on_typed(self, typed: Typed) -> None:
+    def on_typed(self, typed: DebuggerInput) -> None:
         if line := self._lines.get(typed.stop):
             line.channel.send(typed)
 
-    def on_hangup(self, line: Line) -> None:
+    def on_hangup(self, line: TaskConnection) -> None:
         for stop in [stop for stop, own in self._lines.items() if own is line]:
-            self.on_message(line, Resumed(line.task, stop, "died"))
+            self.on_message(line, DebuggerResumed(line.task, stop, "died"))

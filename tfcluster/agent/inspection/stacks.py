@@ -12,17 +12,17 @@ from functools import partial
 import psutil
 
 from tfcluster.agent.processes.tasks import Tasks
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import cpu_seconds, describe, is_paused, send_signal
 
 _STEP = 0.1
-_GIL_PATIENCE = 1.5
-_PATIENCE = 2.5
+_GIL_TIMEOUT = 1.5
+_TIMEOUT = 2.5
 _LONGEST_DUMP = 1 << 20
 
 
 class Stacks:
-    def __init__(self, loop: Loop, tasks: Tasks) -> None:
+    def __init__(self, loop: EventLoop, tasks: Tasks) -> None:
         self._loop, self._tasks = loop, tasks
         self._probes: dict[int, socket.socket] = {}
         self._dumps: dict[int, bytes] = {}
@@ -97,11 +97,11 @@ class Stacks:
         def collect(previous: dict[int, bytes]) -> None:
             # The signal reads frames without the GIL, which can crash a thread that runs Python
             # code. So it is kept for a process in which none does: native code has the GIL.
-            if time.monotonic() > began + _GIL_PATIENCE:
+            if time.monotonic() > began + _GIL_TIMEOUT:
                 send_signal([p for p in asked if not self._dumps[p.pid]], signal.SIGURG)
                 asked.clear()
             complete = all(self._dumps.values()) and self._dumps == previous
-            if not complete and time.monotonic() < began + _PATIENCE:
+            if not complete and time.monotonic() < began + _TIMEOUT:
                 self._loop.later(_STEP / 2, partial(collect, dict(self._dumps)))
                 return
             self._busy = False

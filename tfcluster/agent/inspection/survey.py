@@ -9,24 +9,24 @@ from typing import Any
 import psutil
 
 from tfcluster.agent.processes.tasks import Tasks
-from tfcluster.agent.task_socket import Switchboard
-from tfcluster.protocol.messages import Doing, Inquire, Plan
-from tfcluster.system.event_loop import Loop
+from tfcluster.agent.task_socket import TaskSocket
+from tfcluster.protocol.messages import StatusQuery, StatusReply, TaskPlan
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import cpu_seconds, is_paused
 
 _SPAN = 0.4  # over which the use of the processor is measured, and in which tasks may answer
-_COUNT_PATIENCE = 2.5  # a ps has to open a session before it can count its variables
+_COUNT_TIMEOUT = 2.5  # a ps has to open a session before it can count its variables
 
 Findings = dict[str, dict[str, Any]]
 
 
 class Surveys:
-    def __init__(self, loop: Loop, tasks: Tasks, board: Switchboard) -> None:
+    def __init__(self, loop: EventLoop, tasks: Tasks, board: TaskSocket) -> None:
         self._loop, self._tasks, self._board = loop, tasks, board
-        self._answers: defaultdict[str, dict[int, Doing]] = defaultdict(dict)
+        self._answers: defaultdict[str, dict[int, StatusReply]] = defaultdict(dict)
         self._open = 0
 
-    def on_answer(self, line: int, doing: Doing) -> None:
+    def on_answer(self, line: int, doing: StatusReply) -> None:
         if self._open:
             self._answers[doing.task][line] = doing
 
@@ -35,12 +35,12 @@ class Surveys:
         found, began = self._tasks.processes(), time.monotonic()
         before = {task: cpu_seconds(found[task]) for task in tasks}
         self._open += 1
-        self._board.broadcast(Inquire(holdings=bool(holders)))
+        self._board.broadcast(StatusQuery(holdings=bool(holders)))
 
         def finish() -> None:
             span = time.monotonic() - began
             silent = [task for task in holders if not self._answers[task]]
-            if span < _COUNT_PATIENCE and not all(any(map(is_paused, found[t])) for t in silent):
+            if span < _COUNT_TIMEOUT and not all(any(map(is_paused, found[t])) for t in silent):
                 self._loop.later(_SPAN / 4, finish)
                 return
             findings = {task: self._describe(task, found[task]) for task in tasks}
@@ -73,7 +73,7 @@ class Surveys:
 def add_agents_view(
     findings: Findings,
     barrier_waits: dict[str, list[str]],
-    plans: dict[str, Plan],
+    plans: dict[str, TaskPlan],
     open_calls: dict[str, int],
 ) -> None:
     """Adds what neither the processes nor the tasks themselves can tell."""

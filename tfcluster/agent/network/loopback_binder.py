@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from tfcluster.agent.processes.tasks import Tasks
-from tfcluster.system.event_loop import Loop, Timer
+from tfcluster.system.event_loop import EventLoop, Timer
 from tfcluster.system.loopback import confine, is_exposed, refusal_warning
 
 # No event tells of another process's listen(), so the guard looks: often while a task is likely
@@ -15,8 +15,8 @@ _EAGER_FOR = 60.0
 _CPU_SHARE = 0.005
 
 
-class Guard:
-    def __init__(self, loop: Loop, tasks: Tasks, warn: Callable[[str], None]) -> None:
+class LoopbackBinder:
+    def __init__(self, loop: EventLoop, tasks: Tasks, warn: Callable[[str], None]) -> None:
         self._loop, self._tasks, self._warn = loop, tasks, warn
         self._ports: dict[str, int] = {}
         self._eager_until: dict[str, float] = {}

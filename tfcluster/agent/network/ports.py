@@ -28,7 +28,7 @@ _Reuse = Literal["after bind", "before bind"]
 """When a holder gets SO_REUSEADDR."""
 
 
-class Ports:
+class HeldPorts:
     def __init__(self) -> None:
         self.of: dict[str, int] = {}
         self._held = contextlib.ExitStack()

@@ -16,7 +16,7 @@ from functools import partial
 from tfcluster.errors import LaunchError
 from tfcluster.protocol.messages import Dial
 from tfcluster.system.addresses import host_of, port_of
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.loopback import wildcard_socket
 
 AT_ONCE = 64
@@ -24,7 +24,7 @@ _RESET = struct.pack("ii", 1, 0)  # a close with this leaves nothing in TIME_WAI
 
 
 class Listeners:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
         self._sockets: list[socket.socket] = []
 
@@ -56,12 +56,14 @@ class Listeners:
 class Dialer:
     """Calls `done` once, with the reason for each task whose port could not be reached."""
 
-    def __init__(self, loop: Loop, order: Dial, done: Callable[[dict[str, str]], None]) -> None:
+    def __init__(
+        self, loop: EventLoop, order: Dial, done: Callable[[dict[str, str]], None]
+    ) -> None:
         self._loop, self._done, self._password = loop, done, order.password
         self._queue = deque(order.targets.items())
         self._calls: dict[socket.socket, str] = {}
         self._failures: dict[str, str] = {}
-        self._timer = loop.later(order.patience, partial(self._give_up, order.patience))
+        self._timer = loop.later(order.timeout, partial(self._give_up, order.timeout))
         self._go_on()
 
     def _go_on(self) -> None:

@@ -10,7 +10,7 @@ from tfcluster.agent.environment.variables import PACKAGE, with_probe
 from tfcluster.agent.processes.spawn import spawn
 from tfcluster.protocol.messages import Exited, Fork, Message, Output, Ready, Started
 from tfcluster.protocol.wire.channel import Channel
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
 _LONGEST_BANNER = 1 << 16
 
@@ -19,7 +19,11 @@ class ForkServer:
     """Reports `Output`, `Started` and `Exited` for the tasks that are asked of it."""
 
     def __init__(
-        self, loop: Loop, options: list[str], env: dict[str, str], report: Callable[[Message], None]
+        self,
+        loop: EventLoop,
+        options: list[str],
+        env: dict[str, str],
+        report: Callable[[Message], None],
     ) -> None:
         self._loop, self._report = loop, report
         self._ready = False

@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from tfcluster.protocol.messages import OomEvidence
 from tfcluster.system import oom
-from tfcluster.system.event_loop import Loop, Timer
+from tfcluster.system.event_loop import EventLoop, Timer
 
 _PERIOD = 0.25
 
 
 class OomWatch:
-    def __init__(self, loop: Loop, suspects: Callable[[], set[int]]) -> None:
+    def __init__(self, loop: EventLoop, suspects: Callable[[], set[int]]) -> None:
         """`suspects` gives the processes to watch, without those that we have killed ourselves."""
         self._loop, self._suspects = loop, suspects
         self._counter = oom.nearest_counter()

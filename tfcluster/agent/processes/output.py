@@ -5,14 +5,14 @@ from functools import partial
 
 from tfcluster.protocol.messages import Output
 from tfcluster.protocol.wire.channel import Channel
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
 _CHUNK = 1 << 16  # what a pipe holds
 _LARGEST_BACKLOG = 1 << 19
 
 
 class OutputPipes:
-    def __init__(self, loop: Loop, launcher: Channel) -> None:
+    def __init__(self, loop: EventLoop, launcher: Channel) -> None:
         self._loop, self._launcher = loop, launcher
         self._pipes: dict[str, int] = {}
         self._held_back: set[str] = set()

@@ -23,11 +23,11 @@ from tfcluster.protocol.messages import (
     Message,
     OtherPython,
     Output,
-    Plan,
     Start,
     Started,
+    TaskPlan,
 )
-from tfcluster.system.event_loop import Loop, Timer
+from tfcluster.system.event_loop import EventLoop, Timer
 from tfcluster.system.leftovers import folder_for, remove_leftovers
 from tfcluster.system.processes import kill_all, peak_memory, send_signal
 
@@ -44,7 +44,7 @@ class Tasks:
     `Started` is left out for a task that never gets a process.
     """
 
-    def __init__(self, loop: Loop, report: Callable[[Message], None]) -> None:
+    def __init__(self, loop: EventLoop, report: Callable[[Message], None]) -> None:
         self.running: dict[str, int | None] = {}
         """The pid of each task that has not exited. None while it waits for a fork server."""
         self._loop, self._report = loop, report
@@ -58,7 +58,7 @@ class Tasks:
         self._token = ""
 
     def start(
-        self, plan: Plan, start: Start, env: dict[str, str], workdir: str, output: int
+        self, plan: TaskPlan, start: Start, env: dict[str, str], workdir: str, output: int
     ) -> None:
         """Takes over the descriptor `output`."""
         task = start.task

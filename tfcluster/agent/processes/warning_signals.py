@@ -5,23 +5,23 @@ from collections.abc import Callable
 from functools import partial
 
 from tfcluster.agent.processes.tasks import Tasks
-from tfcluster.names import KEEPER_TASK, list_tasks
-from tfcluster.protocol.messages import Plan
-from tfcluster.system.event_loop import Loop
+from tfcluster.names import CHECKPOINTER_TASK, list_tasks
+from tfcluster.protocol.messages import TaskPlan
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import send_signal
 from tfcluster.system.signals import has_handler
 
 _WINDOW = 1.0  # seconds within which the copies of one signal come, by whichever way
 
 
-class Warnings:
-    """A sender may signal the launcher, the warden, both, or every process of the job.
+class WarningSignals:
+    """A sender may signal the launcher, the watchdog, both, or every process of the job.
 
     Only in the last case does the agent itself get the signal, and then so have the commands.
     """
 
     def __init__(
-        self, loop: Loop, tasks: Tasks, plans: dict[str, Plan], warn: Callable[[str], None]
+        self, loop: EventLoop, tasks: Tasks, plans: dict[str, TaskPlan], warn: Callable[[str], None]
     ) -> None:
         self._loop, self._tasks, self._plans, self._warn = loop, tasks, plans, warn
         self._reached_all: dict[int, bool] = {}
@@ -37,7 +37,7 @@ class Warnings:
             return
         processes, missed = self._tasks.processes(), []
         for task, plan in self._plans.items():
-            if task in self._tasks.running and plan.program and task != KEEPER_TASK:
+            if task in self._tasks.running and plan.program and task != CHECKPOINTER_TASK:
                 # It would kill any other, such as the shell around the script that is to save.
                 catching = [each for each in processes[task] if has_handler(each.pid, number)]
                 send_signal(catching, number)

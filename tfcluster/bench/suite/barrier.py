@@ -1,4 +1,4 @@
-"""The cost of one barrier, through each of tfcluster's carriers and by polling a counter."""
+"""The cost of one barrier, through each of tfcluster's back ends and by polling a counter."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from tfcluster.bench import arguments, defaults, stock
 from tfcluster.bench.arguments import Values
 from tfcluster.bench.result import Case, Metric, Result
 from tfcluster.bench.testbed import Options, Testbed
-from tfcluster.bench.timing import Pace, Step, Timing, measure
+from tfcluster.bench.timing import Action, Durations, Timing, measure
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -56,10 +56,10 @@ class _Counter:
         task.barrier("initialized").wait()
 
 
-def _time_barrier(task: Task, pace: Pace, name: str) -> Timing:
+def _time_barrier(task: Task, pace: Durations, name: str) -> Timing:
     # On the ps's own server, a small step takes one round trip and no more.
     with stock.session_on(task, remote=True) as session:
-        wait: Step
+        wait: Action
         if name == "polling":
             wait = _polling(_Counter(task, session, "polled"), task.world_size)
         else:
@@ -69,7 +69,7 @@ def _time_barrier(task: Task, pace: Pace, name: str) -> Timing:
     return timing
 
 
-def _polling(counter: _Counter, members: int) -> Step:
+def _polling(counter: _Counter, members: int) -> Action:
     goal = 0
 
     def wait() -> None:
@@ -82,7 +82,7 @@ def _polling(counter: _Counter, members: int) -> Step:
     return wait
 
 
-def _early_pass(wait: Step, arrivals: _Counter, members: int) -> str | None:
+def _early_pass(wait: Action, arrivals: _Counter, members: int) -> str | None:
     """Apart from the timed rounds, since counting costs more than the fastest barrier."""
     fault = None
     for number in range(1, _CHECKED_ROUNDS + 1):

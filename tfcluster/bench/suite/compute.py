@@ -11,7 +11,7 @@ from tfcluster.bench.arguments import Values
 from tfcluster.bench.payload import EXACT_COUNT, difference
 from tfcluster.bench.result import Metric, Result
 from tfcluster.bench.testbed import Options, Testbed, sweep
-from tfcluster.bench.timing import Pace, Timing, measure
+from tfcluster.bench.timing import Durations, Timing, measure
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -48,7 +48,7 @@ def compute(*, side: Values = defaults.COMPUTE_SIDES, **options: Unpack[Options]
     return bed.result(side=sides)
 
 
-def _multiply(task: Task, pace: Pace, name: str, side: int, xla: bool) -> Timing:
+def _multiply(task: Task, pace: Durations, name: str, side: int, xla: bool) -> Timing:
     import tensorflow as tf
 
     # A permutation takes as long as any other matrix, and makes the product known exactly.

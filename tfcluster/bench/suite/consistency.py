@@ -14,7 +14,7 @@ from tfcluster.bench.arguments import Values
 from tfcluster.bench.payload import Array, difference
 from tfcluster.bench.result import Metric, Result
 from tfcluster.bench.testbed import Options, Testbed, sweep
-from tfcluster.bench.timing import Pace, Step, Timing, measure
+from tfcluster.bench.timing import Action, Durations, Timing, measure
 from tfcluster.bench.units import describe
 from tfcluster.errors import SpecError
 
@@ -86,8 +86,8 @@ def _run_case(bed: Testbed, cluster: Cluster, case: dict[str, Any], name: str) -
 class _Access:
     """To a vector of counters. `assign_add` adds one to each, `scatter_add` to `_hot_rows`."""
 
-    assign_add: Step
-    scatter_add: Step
+    assign_add: Action
+    scatter_add: Action
     read: Callable[[], list[Array]]
 
 
@@ -137,7 +137,7 @@ def _stock(task: Task, name: str, length: int) -> _Access:
 _OPEN = {"tfcluster": _shared, "stock": _stock}
 
 
-def _tear(task: Task, pace: Pace, name: str, length: int) -> Timing:
+def _tear(task: Task, pace: Durations, name: str, length: int) -> Timing:
     """The chief reads and the others add, so a whole read has only one value in it."""
     access = _OPEN[name](task, "dense", length)
     torn = [0]  # in each round
@@ -158,7 +158,7 @@ def _tear(task: Task, pace: Pace, name: str, length: int) -> Timing:
     return timing
 
 
-def _lose(task: Task, pace: Pace, name: str, length: int) -> Timing:
+def _lose(task: Task, pace: Durations, name: str, length: int) -> Timing:
     """All add to the same rows, and after each round the chief counts what arrived."""
     access = _OPEN[name](task, "sparse", length)
     totals = [0]

@@ -11,7 +11,7 @@ from tfcluster.bench import stock
 from tfcluster.bench.payload import difference
 from tfcluster.bench.result import Case, Metric, Result
 from tfcluster.bench.testbed import Options, Testbed
-from tfcluster.bench.timing import Pace, Timing, measure
+from tfcluster.bench.timing import Durations, Timing, measure
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -40,7 +40,7 @@ def latency(**options: Unpack[Options]) -> Result:
     return bed.result()
 
 
-def _in_session(task: Task, pace: Pace, name: str, remote: bool) -> Timing:
+def _in_session(task: Task, pace: Durations, name: str, remote: bool) -> Timing:
     import tensorflow as tf
 
     with stock.session_on(task, remote) as session:
@@ -58,7 +58,7 @@ def _in_session(task: Task, pace: Pace, name: str, remote: bool) -> Timing:
     return timing
 
 
-def _eagerly(task: Task, pace: Pace, name: str) -> Timing:
+def _eagerly(task: Task, pace: Durations, name: str) -> Timing:
     import tensorflow as tf
 
     with tf.device("/device:CPU:0"):

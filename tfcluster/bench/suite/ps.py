@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from tfcluster.bench import arguments, defaults, memory, stock
 from tfcluster.bench.arguments import Values
 from tfcluster.bench.payload import fault_in
-from tfcluster.bench.ps_clients import Client, NumpyClient, SharedClient, VariableClient
+from tfcluster.bench.ps_clients import NumpyClient, PsClient, SharedClient, VariableClient
 from tfcluster.bench.result import Metric, Result
 from tfcluster.bench.testbed import Options, Testbed, sweep
-from tfcluster.bench.timing import Pace, Timing, measure
+from tfcluster.bench.timing import Durations, Timing, measure
 from tfcluster.bench.units import describe
 from tfcluster.errors import SpecError
 
@@ -28,7 +28,7 @@ PEAK_MEMORY = Metric("ps_peak_memory", "B", "lower")
 
 @dataclass(frozen=True)
 class _Contender:
-    client: type[Client]
+    client: type[PsClient]
     in_flight: int
     """Copies of the variable that each worker can have on their way."""
     settings: dict[str, str] = field(default_factory=dict)
@@ -133,17 +133,17 @@ def _peak_memory(task: Task) -> int:
     return int(task.state["peak"].stop())
 
 
-def _connect(task: Task, kind: type[Client], length: int) -> None:
+def _connect(task: Task, kind: type[PsClient], length: int) -> None:
     task.state.update(client=kind(task, length), pushes=0)
 
 
 def _bytes_per_ps(task: Task) -> list[int]:
-    client: Client = task.state["client"]
+    client: PsClient = task.state["client"]
     return client.bytes_per_ps()
 
 
-def _time_op(task: Task, pace: Pace, op: str) -> Timing:
-    client: Client = task.state["client"]
+def _time_op(task: Task, pace: Durations, op: str) -> Timing:
+    client: PsClient = task.state["client"]
     client.push()  # or a pull that moved nothing would leave the right value from before
     timing = measure(task, getattr(client, op), pace)
     task.state["pushes"] += task.world_size

@@ -15,7 +15,7 @@ from tfcluster.bench import arguments, defaults, fresh_server, memory
 from tfcluster.bench.arguments import Values
 from tfcluster.bench.payload import difference
 from tfcluster.bench.result import Case, Metric, Result
-from tfcluster.bench.testbed import Progress, Testbed
+from tfcluster.bench.testbed import OnProgress, Testbed
 from tfcluster.client.cluster import Cluster
 from tfcluster.client.launching import SpecSource, launch
 from tfcluster.errors import ClusterTimeout, LaunchError, SpecError
@@ -28,7 +28,7 @@ MEMORY = Metric("memory", "B", "lower")
 
 _POLL_SECONDS = 0.02
 
-_Trial = tuple[float, int, list[int]]
+_Startup = tuple[float, int, list[int]]
 """Seconds, bytes, and each server's answer."""
 
 
@@ -37,7 +37,7 @@ def startup(
     servers: Values = defaults.STARTUP_SERVERS,
     repeats: int = defaults.STARTUP_REPEATS,
     spec: SpecSource = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> Result:
     """Seconds until all servers answer and their summed PSS, beside one `import tensorflow`."""
     bed = Testbed("startup", repeats=repeats, spec=spec, progress=progress)
@@ -53,7 +53,7 @@ def startup(
     bed.expect(repeats * (1 + len(counts) * len(ways)))
     _import_seconds()  # the warm-up: TensorFlow's files are in the page cache from here on
     imports = []
-    trials: dict[tuple[int, str], list[_Trial]] = {(n, name): [] for n in counts for name in ways}
+    trials: dict[tuple[int, str], list[_Startup]] = {(n, name): [] for n in counts for name in ways}
     # In turns, so that a change in the machine's load hits all contenders.
     for _ in range(repeats):
         bed.begin({}, "import")
@@ -83,13 +83,13 @@ def _import_seconds() -> float:
     return time.perf_counter() - start
 
 
-def _forked(layout: dict[str, Any]) -> _Trial:
+def _forked(layout: dict[str, Any]) -> _Startup:
     start = time.perf_counter()
     with launch(layout, echo=False) as cluster:
         seconds = time.perf_counter() - start
         line = psutil.Process(cluster["ps:0"].pid).parents()
-        warden = next(process for process in line if process.ppid() == os.getpid())
-        pss = _pss([warden, *warden.children(recursive=True)])
+        watchdog = next(process for process in line if process.ppid() == os.getpid())
+        pss = _pss([watchdog, *watchdog.children(recursive=True)])
         return seconds, pss, cluster.run(_square, on="ps")
 
 
@@ -97,7 +97,7 @@ def _square(task: "Task") -> int:
     return fresh_server.square_on(task.server, task.index)
 
 
-def _fresh(layout: dict[str, Any]) -> _Trial:
+def _fresh(layout: dict[str, Any]) -> _Startup:
     """Under the launcher too, which confines and ends them. Its memory does not count."""
     layout["jobs"]["ps"]["command"] = ["python", "-m", fresh_server.__name__]
     start = time.perf_counter()
@@ -114,15 +114,15 @@ def _fresh(layout: dict[str, Any]) -> _Trial:
 
 def _await_lines(cluster: Cluster, pattern: str) -> list[str]:
     """What matches in each task's log. The `start` timeout is for each server, not for all."""
-    patience = cluster.spec.timeouts.start * len(cluster.spec.tasks)
-    deadline, found = time.monotonic() + patience, []
+    timeout = cluster.spec.timeouts.start * len(cluster.spec.tasks)
+    deadline, found = time.monotonic() + timeout, []
     for task in cluster:
         while not (matches := re.findall(pattern, task.logs())):
             if cluster.closed:
                 cluster.wait()  # raises the cause
                 raise LaunchError(f"{task.name} ended early:\n{task.logs()[-2000:]}")
             if time.monotonic() > deadline:
-                raise ClusterTimeout(f"{task.name} did not answer in {patience:g} s.")
+                raise ClusterTimeout(f"{task.name} did not answer in {timeout:g} s.")
             time.sleep(_POLL_SECONDS)
         found.append(matches[0])
     return found

@@ -13,7 +13,7 @@ from tfcluster.bench.arguments import Values
 from tfcluster.bench.payload import Array, fault_in, vector
 from tfcluster.bench.result import Case, Metric, Result
 from tfcluster.bench.testbed import Options, Testbed
-from tfcluster.bench.timing import Pace, Timing, measure
+from tfcluster.bench.timing import Durations, Timing, measure
 from tfcluster.bench.units import parameter
 from tfcluster.system.addresses import host_of
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 RATE = Metric("rate", "B/s", "higher")
 
 _COPIES = 10  # four variables, and a remote fetch as a tensor, a message and bytes on each side
-_SOCKET_PATIENCE = 600.0
+_SOCKET_TIMEOUT = 600.0
 
 
 def transfer(*, size: Values = defaults.TRANSFER_SIZES, **options: Unpack[Options]) -> Result:
@@ -77,12 +77,12 @@ def _has_gpu(task: Task) -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
 
 
-def _add_here(task: Task, pace: Pace, length: int, device: str) -> Timing:
+def _add_here(task: Task, pace: Durations, length: int, device: str) -> Timing:
     with stock.session_on(task, remote=False) as session:
         return _add(task, pace, length, session, device)
 
 
-def _add_on_ps(task: Task, pace: Pace, length: int) -> Timing:
+def _add_on_ps(task: Task, pace: Durations, length: int) -> Timing:
     import tensorflow as tf
 
     with (
@@ -93,7 +93,7 @@ def _add_on_ps(task: Task, pace: Pace, length: int) -> Timing:
         return _add(task, pace, length, session, stock.ps_device(0))
 
 
-def _add(task: Task, pace: Pace, length: int, session: Any, device: str) -> Timing:
+def _add(task: Task, pace: Durations, length: int, session: Any, device: str) -> Timing:
     """From a variable on the current device to one on `device`."""
     import tensorflow as tf
 
@@ -107,7 +107,7 @@ def _add(task: Task, pace: Pace, length: int, session: Any, device: str) -> Timi
     return timing
 
 
-def _feed(task: Task, pace: Pace, length: int, remote: bool) -> Timing:
+def _feed(task: Task, pace: Durations, length: int, remote: bool) -> Timing:
     import tensorflow as tf
 
     with stock.session_on(task, remote) as session:
@@ -121,7 +121,7 @@ def _feed(task: Task, pace: Pace, length: int, remote: bool) -> Timing:
     return timing
 
 
-def _fetch(task: Task, pace: Pace, length: int, remote: bool) -> Timing:
+def _fetch(task: Task, pace: Durations, length: int, remote: bool) -> Timing:
     with stock.session_on(task, remote) as session:
         source = stock.holding(session, "fetched", vector(length))
         fetch = session.make_callable(source.read_value())
@@ -136,7 +136,7 @@ def _fetch(task: Task, pace: Pace, length: int, remote: bool) -> Timing:
     return timing
 
 
-def _copy(task: Task, pace: Pace, length: int) -> Timing:
+def _copy(task: Task, pace: Durations, length: int) -> Timing:
     target = np.zeros(length, np.float32)
     timing = measure(task, partial(np.copyto, target, vector(length)), pace)
     timing.fault = fault_in([target], length, 1)
@@ -148,7 +148,7 @@ def _listen(task: Task) -> tuple[str, int]:
     host = host_of(task.cluster_spec[task.job][task.index])
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = task.state["listener"] = socket.create_server((host, 0), family=family)
-    listener.settimeout(_SOCKET_PATIENCE)
+    listener.settimeout(_SOCKET_TIMEOUT)
     return host, listener.getsockname()[1]
 
 
@@ -166,9 +166,9 @@ def _receive(task: Task, length: int) -> str | None:
     return fault_in([target], length, 1)
 
 
-def _send(task: Task, pace: Pace, length: int, address: tuple[str, int]) -> Timing:
+def _send(task: Task, pace: Durations, length: int, address: tuple[str, int]) -> Timing:
     data = vector(length).data
-    with socket.create_connection(address, _SOCKET_PATIENCE) as connection:
+    with socket.create_connection(address, _SOCKET_TIMEOUT) as connection:
         connection.settimeout(None)  # with one, each call would poll first
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 

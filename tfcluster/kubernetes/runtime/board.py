@@ -27,10 +27,10 @@ class Board:
         import tensorflow as tf
 
         from tfcluster.sync.rpc import graph
-        from tfcluster.sync.rpc.session import Plan, Session
+        from tfcluster.sync.rpc.session import FeedsAndFetches, Session
 
-        def exchange() -> Plan:
-            table = graph.Table("pods", tf.string)
+        def exchange() -> FeedsAndFetches:
+            table = graph.HashTable("pods", tf.string)
             keys, texts, wanted = map(graph.feed, (tf.int64, tf.string, tf.int64))
             with graph.after(table.put(keys, texts)):
                 return [keys, texts, wanted], [table.get(wanted)]

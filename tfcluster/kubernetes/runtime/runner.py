@@ -15,7 +15,7 @@ from tfcluster.errors import SpecError
 from tfcluster.kubernetes.naming import Names
 from tfcluster.kubernetes.runtime.orders import Order, Report
 from tfcluster.names import STATE_TASK, job_of
-from tfcluster.protocol.messages import Plan
+from tfcluster.protocol.messages import TaskPlan
 from tfcluster.spec import Spec, fill_command, tf_config
 from tfcluster.system.linux import adopt_orphans
 from tfcluster.system.processes import descendants, send_signal
@@ -105,7 +105,7 @@ class Runner:
 
     def _environment(self, attempt: int) -> dict[str, str]:
         job, inherited = self._job, self._inherited
-        plan = Plan(
+        plan = TaskPlan(
             self._task,
             program=None,
             server=False,

@@ -3,36 +3,42 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from tfcluster.protocol.messages import Answer, Enter, Group, Leave, Message
-from tfcluster.protocol.rounds import Rounds
-from tfcluster.system.event_loop import Loop
+from tfcluster.protocol.messages import (
+    BarrierAnswer,
+    BarrierMembers,
+    EnterBarrier,
+    LeaveBarrier,
+    Message,
+)
+from tfcluster.protocol.rounds import BarrierRounds
+from tfcluster.system.event_loop import EventLoop
 
-Seat = tuple[str, int]  # a host, and its number for the waiter's connection
+RemoteWaiter = tuple[str, int]  # a host, and its number for the waiter's connection
 
 
-class Barriers:
-    def __init__(self, loop: Loop, send: Callable[[str, Message], None], logs: str) -> None:
-        self.rounds: Rounds[Seat] = Rounds(loop, self._answer, logs)
+class CrossHostBarriers:
+    def __init__(self, loop: EventLoop, send: Callable[[str, Message], None], logs: str) -> None:
+        self.rounds: BarrierRounds[RemoteWaiter] = BarrierRounds(loop, self._answer, logs)
         self._send = send
         self._distinct: dict[tuple[str, ...], tuple[int, list[str]]] = {}
         self._groups: dict[tuple[str, int], tuple[int, list[str]]] = {}  # by a host's own number
 
-    def on_message(self, host: str, message: Group | Enter | Leave) -> None:
+    def on_message(self, host: str, message: BarrierMembers | EnterBarrier | LeaveBarrier) -> None:
         match message:
-            case Enter():
+            case EnterBarrier():
                 number, members = self._groups[host, message.group]
-                key, seat = (message.barrier, number), (host, message.seat)
-                self.rounds.arrive(key, members, seat, message)
-            case Group():
+                key, waiter = (message.barrier, number), (host, message.waiter)
+                self.rounds.arrive(key, members, waiter, message)
+            case BarrierMembers():
                 fresh = len(self._distinct), message.members
                 known = self._distinct.setdefault(tuple(message.members), fresh)
                 self._groups[host, message.number] = known
-            case Leave():
-                self.rounds.withdraw(message.task, (host, message.seat))
+            case LeaveBarrier():
+                self.rounds.withdraw(message.task, (host, message.waiter))
 
-    def _answer(self, seats: list[Seat], buffers: list[bytes]) -> None:
+    def _answer(self, waiters: list[RemoteWaiter], buffers: list[bytes]) -> None:
         by_host, data = defaultdict(list), b"".join(buffers)
-        for host, number in seats:
+        for host, number in waiters:
             by_host[host].append(number)
         for host, numbers in by_host.items():
-            self._send(host, Answer(numbers, data))
+            self._send(host, BarrierAnswer(numbers, data))

@@ -10,21 +10,21 @@ from typing import Any
 
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.wire.channel import Channel
-from tfcluster.protocol.wire.failure_detector import LOOKS, Silence
+from tfcluster.protocol.wire.failure_detector import LOOKS, FailureDetector
 from tfcluster.protocol.wire.framing import encode
-from tfcluster.system.event_loop import Loop, Timer
+from tfcluster.system.event_loop import EventLoop, Timer
 
 Answers = dict[str, Any]
-Question = m.Signal | m.DumpStacks | m.ListStrays | m.Survey | m.Break
+Question = m.Signal | m.DumpStacks | m.ListStrays | m.Survey | m.AttachDebugger
 
-_ANSWER_PATIENCE = 4.0  # one silent host must not cost the answers of the others
+_ANSWER_TIMEOUT = 4.0  # one silent host must not cost the answers of the others
 _CLOCK_SAMPLES = 16
 _FIRST_SAMPLES = 4
 _LONGEST_SUSPENSION = 86400.0
 
 
 @dataclass
-class _Request:
+class _PendingRequest:
     then: Callable[[Answers], None]
     awaited: dict[str, list[str]]
     """The tasks that each host has yet to answer for."""
@@ -37,7 +37,7 @@ class Fleet:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         placement: dict[str, str],
         heartbeat: float,
         remote: bool,
@@ -49,10 +49,10 @@ class Fleet:
         self.channels: dict[str, Channel] = {}
         self._loop, self._heartbeat, self._remote = loop, heartbeat, remote
         self._on_message, self._on_lost = on_message, on_lost
-        self._requests: dict[int, _Request] = {}
+        self._requests: dict[int, _PendingRequest] = {}
         self._numbers = itertools.count(1)
         self._held_news: list[bytes] = []
-        self._silences: dict[str, Silence] = {}
+        self._silences: dict[str, FailureDetector] = {}
         self._clocks: dict[str, deque[tuple[float, float]]] = {}
         self._keep_beating(heartbeat / LOOKS)
 
@@ -63,7 +63,7 @@ class Fleet:
     def connect(self, host: str, read_fd: int, write_fd: int) -> None:
         hear, lose = partial(self._hear, host), partial(self._lose, host, False)
         channel = self.channels[host] = Channel(self._loop, read_fd, write_fd, hear, lose)
-        self._silences[host] = Silence(self._loop, channel, partial(self._lose, host, True))
+        self._silences[host] = FailureDetector(self._loop, channel, partial(self._lose, host, True))
         self.set_suspended(host, False)
         if self._remote:
             self._beat(host, self._heartbeat)
@@ -84,7 +84,7 @@ class Fleet:
     def send(self, message: m.Message) -> None:
         """Sends to the hosts that the message is about."""
         match message:
-            case m.News():
+            case m.PeerUpdate():
                 # Held to the end of this turn, so that a wave of exits is one write per host.
                 if not self._held_news:
                     self._loop.later(0, self._flush_news)
@@ -103,15 +103,15 @@ class Fleet:
         number = next(self._numbers)
         tasks = getattr(question, "tasks", None)
         awaited = self._split([""] if tasks is None else tasks)
-        request = self._requests[number] = _Request(then, awaited)
+        request = self._requests[number] = _PendingRequest(then, awaited)
         for host, own in awaited.items():
             part = replace(question, request=number)
             if not isinstance(part, m.ListStrays):
                 part.tasks = own
             self.send_to(host, part)
         if self._remote or not awaited or isinstance(question, (m.Survey, m.DumpStacks)):
-            patience = _ANSWER_PATIENCE * (1 if self._remote else 2) if awaited else 0
-            request.timer = self._loop.later(patience, partial(self._conclude, number))
+            timeout = _ANSWER_TIMEOUT * (1 if self._remote else 2) if awaited else 0
+            request.timer = self._loop.later(timeout, partial(self._conclude, number))
 
     def expect_silence(self) -> None:
         """Before the launcher stops itself. The next heartbeat undoes it."""
@@ -142,7 +142,7 @@ class Fleet:
     def _hear(self, host: str, message: m.Message) -> None:
         if isinstance(message, m.Reply):
             self._settle(message.request, host, message.answers)
-        elif not isinstance(message, m.Echo):
+        elif not isinstance(message, m.HeartbeatReply):
             self._on_message(host, message)
         elif self._remote:
             trip = time.time() - message.sent
@@ -177,8 +177,8 @@ class Fleet:
             self._beat(host, period * LOOKS)
         self._loop.later(period, partial(self._keep_beating, period))
 
-    def _beat(self, host: str, patience: float) -> None:
-        self.channels[host].send(m.Beat(time.time(), self.clock_offset(host), patience))
+    def _beat(self, host: str, timeout: float) -> None:
+        self.channels[host].send(m.Heartbeat(time.time(), self.clock_offset(host), timeout))
 
 
 def _no_answer(host: str, tasks: list[str]) -> Answers:

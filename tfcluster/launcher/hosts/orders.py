@@ -3,25 +3,25 @@
 import os
 from dataclasses import asdict
 
-from tfcluster.names import KEEPER_TASK, STATE_TASK, index_of, job_of, task_name
-from tfcluster.protocol.messages import Addresses, Layout, Open, Plan, Start
+from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, index_of, job_of, task_name
+from tfcluster.protocol.messages import Addresses, ClusterLayout, Open, Start, TaskPlan
 from tfcluster.spec import Spec, fill_command, parse_python_command, tf_config
 
 
 def with_own_tasks(spec: Spec, placement: dict[str, str]) -> dict[str, str]:
     """Adds the tasks that the launcher supplies, beside the state that they serve."""
     home = placement.get("ps:0") or placement.get("chief:0") or next(iter(placement.values()))
-    own = [KEEPER_TASK] * bool(spec.checkpoint) + [STATE_TASK] * ("ps" not in spec.jobs)
+    own = [CHECKPOINTER_TASK] * bool(spec.checkpoint) + [STATE_TASK] * ("ps" not in spec.jobs)
     return {**placement, **dict.fromkeys(own, home)}
 
 
-def plan(spec: Spec, task: str) -> Plan:
-    if task in (KEEPER_TASK, STATE_TASK):
+def plan(spec: Spec, task: str) -> TaskPlan:
+    if task in (CHECKPOINTER_TASK, STATE_TASK):
         env = {name: value for name, value in spec.env.items() if name != "TF_CONFIG"}
-        program = "python" if task == KEEPER_TASK else None
-        return Plan(task, program, True, None, None, hide_gpus=True, env=env)
+        program = "python" if task == CHECKPOINTER_TASK else None
+        return TaskPlan(task, program, True, None, None, hide_gpus=True, env=env)
     job = spec.jobs[job_of(task)]
-    return Plan(
+    return TaskPlan(
         task,
         program=job.command[0] if job.command else None,
         server=job.server,
@@ -51,7 +51,7 @@ def address(spec: Spec, host: str) -> str:
     return choice.replace("{host}", name)
 
 
-def layout(spec: Spec, address_of: dict[str, str], logs: str) -> Layout:
+def layout(spec: Spec, address_of: dict[str, str], logs: str) -> ClusterLayout:
     addresses = {
         name: [address_of[task_name(name, index)] for index in range(job.replicas)]
         for name, job in spec.jobs.items()
@@ -59,21 +59,21 @@ def layout(spec: Spec, address_of: dict[str, str], logs: str) -> Layout:
     servers = [task for task in spec.tasks if job_of(task) == "ps"] or [STATE_TASK]
     state_servers = {task: address_of[task] for task in servers}
     shared_memory, resumes = spec.transport != "grpc", spec.checkpoint is not None
-    return Layout(addresses, state_servers, spec.timeouts.sync, shared_memory, resumes, logs)
+    return ClusterLayout(addresses, state_servers, spec.timeouts.sync, shared_memory, resumes, logs)
 
 
-def start(spec: Spec, cluster: Layout, task: str, attempt: int) -> Start:
+def start(spec: Spec, cluster: ClusterLayout, task: str, attempt: int) -> Start:
     if task == STATE_TASK:
         alone: Addresses = {job_of(task): [cluster.state_servers[task]]}
         return Start(task, attempt, tf_config(task, alone), None, None)
-    if task == KEEPER_TASK and (saves := spec.checkpoint):
-        keeper = [
+    if task == CHECKPOINTER_TASK and (saves := spec.checkpoint):
+        checkpointer = [
             "python",
             "-m",
             "tfcluster.task.checkpointer",
             *map(str, (saves.dir, saves.every, saves.keep)),
         ]
-        return Start(task, attempt, "", keeper, asdict(parse_python_command(keeper)))
+        return Start(task, attempt, "", checkpointer, asdict(parse_python_command(checkpointer)))
     job = spec.jobs[job_of(task)]
     argv = fill_command(job.command, task, cluster.addresses) if job.command else None
     preload = asdict(parse_python_command(argv)) if argv and job.preload else None

@@ -15,24 +15,24 @@ from tfcluster.protocol import messages as m
 from tfcluster.protocol.payloads.files import send_folder
 from tfcluster.spec import Spec, by_host
 from tfcluster.system.addresses import join_address
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.linux import network_identity
 
-_SHORTEST_LOCAL_PATIENCE = 20.0  # a tiny `start` timeout should name tasks, and not the agent
-_DIAL_PATIENCE = 10.0
+_SHORTEST_LOCAL_TIMEOUT = 20.0  # a tiny `start` timeout should name tasks, and not the agent
+_DIAL_TIMEOUT = 10.0
 _ALL_PORTS_UP_TO = 1024  # connections. Beyond that, hosts share out each other's ports.
-_OTHER_FAILURES_PATIENCE = 5.0
+_OTHER_FAILURES_TIMEOUT = 5.0
 _MOST_PROBLEMS = 4
 _NOT_COPIED = {".git", ".tfcluster", "__pycache__"}
 
 
-class Opening:
+class HostSetup:
     """Ends in one call of `on_open`, with each task's address, or of `on_refusal`."""
 
     def __init__(
         self,
         spec: Spec,
-        loop: Loop,
+        loop: EventLoop,
         agents: Agents,
         fleet: Fleet,
         on_open: Callable[[dict[str, str]], None],
@@ -51,9 +51,9 @@ class Opening:
         self._addresses: dict[str, str] = {}
         self._problems: dict[str, list[str]] = {}
         self._bad_spec = True
-        self._patience = max(spec.timeouts.start, 0 if self._remote else _SHORTEST_LOCAL_PATIENCE)
-        self._deadline = running_time() + self._patience
-        loop.later(self._patience, self._expire)
+        self._timeout = max(spec.timeouts.start, 0 if self._remote else _SHORTEST_LOCAL_TIMEOUT)
+        self._deadline = running_time() + self._timeout
+        loop.later(self._timeout, self._expire)
 
     def on_up(self, host: str, read_fd: int, write_fd: int) -> None:
         if self.over:
@@ -69,7 +69,7 @@ class Opening:
     def on_failure(self, host: str, problem: str, bad_spec: bool = False) -> None:
         """Waits a moment for the other hosts, so that one error lists all that need a cure."""
         if not self._problems:
-            self._loop.later(_OTHER_FAILURES_PATIENCE, self._refuse)
+            self._loop.later(_OTHER_FAILURES_TIMEOUT, self._refuse)
         self._problems.setdefault(problem, []).append(host)
         self._bad_spec &= bad_spec
         self._advance(host)
@@ -118,7 +118,7 @@ class Opening:
         The launcher's own tasks are left out: a spec cannot fix their ports, and may not need them.
         """
         self._awaited = set(self._tasks)
-        patience = min(_DIAL_PATIENCE, 0.8 * (self._deadline - running_time()))
+        timeout = min(_DIAL_TIMEOUT, 0.8 * (self._deadline - running_time()))
         count = len(self._tasks)
         everything = count == 1 or count * len(self._addresses) <= _ALL_PORTS_UP_TO
         listed = by_host(self._agents.placement).values()
@@ -128,7 +128,7 @@ class Opening:
                 turn = (here - there - 1) % count % len(tasks)
                 targets += tasks if everything else tasks[turn :: count - 1]
             addresses = {task: self._addresses[task] for task in targets}
-            self._fleet.send_to(host, m.Dial(addresses, self._password, patience))
+            self._fleet.send_to(host, m.Dial(addresses, self._password, timeout))
 
     def _explain(self, failures: dict[str, str]) -> str:
         first = next(task for task in self._fleet.placement if task in failures)
@@ -148,7 +148,7 @@ class Opening:
                 advice = f"Check {'the size of the workdir' if copying else 'its load'}."
             else:
                 advice = self._agents.explain_delay(host)
-            late = f"The agent was not ready within timeouts.start ({self._patience:g} s). {advice}"
+            late = f"The agent was not ready within timeouts.start ({self._timeout:g} s). {advice}"
             self.on_failure(host, late)
 
     def _refuse(self) -> None:

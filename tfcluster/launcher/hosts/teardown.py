@@ -6,16 +6,16 @@ from pathlib import Path
 from tfcluster.launcher.hosts.fleet import Fleet
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.payloads.files import Receiver
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
-class Closing:
+class HostTeardown:
     """Stops the loop once every agent has answered, or has had its time."""
 
     def __init__(
-        self, loop: Loop, fleet: Fleet, files: Path | None, say: Callable[[str], None]
+        self, loop: EventLoop, fleet: Fleet, files: Path | None, say: Callable[[str], None]
     ) -> None:
         """`files` is the folder for what comes back, if anything is to."""
         self._loop, self._say = loop, say
@@ -74,4 +74,4 @@ class Closing:
 
     def _watch(self) -> None:
         # While files come, the heartbeat is the deadline.
-        self._loop.later(_PATIENCE, self._watch if self._receivers else self._loop.stop)
+        self._loop.later(_TIMEOUT, self._watch if self._receivers else self._loop.stop)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tfcluster.errors import SpecError
-from tfcluster.launcher.inspection.prompts import Prompts, Seat
+from tfcluster.launcher.inspection.prompts import Prompts, Viewer
 from tfcluster.launcher.inspection.status import state_of_run, status_of_tasks
 from tfcluster.launcher.output.stacks import format_stacks
 from tfcluster.launcher.policy import events as e
@@ -17,7 +17,7 @@ from tfcluster.launcher.run import Run
 from tfcluster.names import REMEMBERED_VISITORS, VISITOR, select_tasks
 from tfcluster.protocol import directory
 from tfcluster.protocol import messages as m
-from tfcluster.protocol.wire.acceptor import Doorway
+from tfcluster.protocol.wire.acceptor import Acceptor
 from tfcluster.protocol.wire.channel import Channel
 from tfcluster.protocol.wire.framing import encode
 from tfcluster.system.addresses import all_on_loopback
@@ -25,29 +25,29 @@ from tfcluster.system.addresses import all_on_loopback
 STATUS_FORMAT = 1
 
 
-class _Visit:
+class _ClientConnection:
     def __init__(self, sock: socket.socket, channel: Channel) -> None:
         self.socket, self.channel = sock, channel
         self.name = ""
         """What a process that uses the shared state calls itself."""
-        self.seat: Seat | None = None
+        self.seat: Viewer | None = None
 
 
-class Control:
+class ControlServer:
     """A run that cannot have a socket goes on without one."""
 
     def __init__(self, run: Run, prompts: Prompts, kind: str) -> None:
         """`kind` says what launched it: "run", "up" or "launch"."""
         self._run, self._prompts, self._kind = run, prompts, kind
-        self._visits: set[_Visit] = set()
-        self._departed: deque[m.News] = deque(maxlen=REMEMBERED_VISITORS)
+        self._visits: set[_ClientConnection] = set()
+        self._departed: deque[m.PeerUpdate] = deque(maxlen=REMEMBERED_VISITORS)
         self._began, self._launched_at = time.monotonic(), time.time()
         try:
             run.name, self._listener = directory.listen(run.spec.name)
         except OSError as error:
             run.warn(f"`tfcluster status` and the like cannot reach this run: {error.strerror}.")
             return
-        Doorway(run.loop, self._listener, self._admit)
+        Acceptor(run.loop, self._listener, self._admit)
         run.news_readers.append(self._pass_on)
         run.observers.append(self._on_event)
         run.cleanup.callback(self._close)
@@ -55,17 +55,19 @@ class Control:
     def _admit(self, sock: socket.socket) -> None:
         fd = sock.fileno()
         hear, part = lambda message: self._hear(visit, message), lambda: self._part(visit)
-        visit: _Visit = _Visit(sock, Channel(self._run.loop, fd, fd, hear, part))
+        visit: _ClientConnection = _ClientConnection(
+            sock, Channel(self._run.loop, fd, fd, hear, part)
+        )
         self._visits.add(visit)
 
-    def _hear(self, visit: _Visit, message: m.Message) -> None:
+    def _hear(self, visit: _ClientConnection, message: m.Message) -> None:
         match message:
-            case m.Request(verb=str(), task=str()):
+            case m.ControlRequest(verb=str(), task=str()):
                 try:
                     self._serve(visit, message)
                 except SpecError as error:
                     visit.channel.send(m.Refused(str(error), bad_spec=True))
-            case m.Typed(stop=str()) if visit.seat:
+            case m.DebuggerInput(stop=str()) if visit.seat:
                 self._prompts.on_typed(visit.seat, message)
             case m.Hello(task=str()) if message.task not in self._run.supervisor.roster:
                 visit.name = message.task
@@ -77,11 +79,11 @@ class Control:
             case _:
                 visit.channel.close()
 
-    def _serve(self, visit: _Visit, request: m.Request) -> None:
+    def _serve(self, visit: _ClientConnection, request: m.ControlRequest) -> None:
         run = self._run
 
         def answer(**more: Any) -> None:
-            visit.channel.send(m.Response({**self._describe(), **more}))
+            visit.channel.send(m.ControlResponse({**self._describe(), **more}))
 
         running = [task.name for task in run.supervisor.roster if task.now.running]
         jobs = {name: range(job.replicas) for name, job in run.spec.jobs.items()}
@@ -105,7 +107,7 @@ class Control:
             case "debug" | "window" if len(chosen) > 1:
                 raise SpecError(f"Name one task to debug, such as {chosen[0]}.")
             case "debug" | "window" if not visit.seat:
-                visit.seat = Seat(visit.channel.send, chosen[0])
+                visit.seat = Viewer(visit.channel.send, chosen[0])
                 answer(logs={chosen[0]: run.logs.readable_path(chosen[0])})
                 self._prompts.add_seat(visit.seat, break_in=request.verb == "debug")
             case _:
@@ -130,11 +132,11 @@ class Control:
             "timeouts": asdict(run.spec.timeouts),
         }
 
-    def _introduce(self, visit: _Visit) -> None:
+    def _introduce(self, visit: _ClientConnection) -> None:
         if self._run.layout.addresses:
             for task in self._run.supervisor.roster:
-                visit.channel.send(m.News(task.name, asdict(task.peer)))
-            for message in (*self._departed, m.Hold(self._run.clock.held)):
+                visit.channel.send(m.PeerUpdate(task.name, asdict(task.peer)))
+            for message in (*self._departed, m.HoldTimeouts(self._run.clock.held)):
                 visit.channel.send(message)
             visit.channel.send(self._run.layout)
 
@@ -143,14 +145,14 @@ class Control:
             for visit in filter(lambda visit: visit.name, self._visits):
                 self._introduce(visit)
 
-    def _pass_on(self, news: m.News | m.Hold) -> None:
-        if isinstance(news, m.News) and news.task.startswith(VISITOR):
+    def _pass_on(self, news: m.PeerUpdate | m.HoldTimeouts) -> None:
+        if isinstance(news, m.PeerUpdate) and news.task.startswith(VISITOR):
             self._departed.append(news)
         for visit in self._visits:
             if visit.name:
                 visit.channel.send(news)
 
-    def _part(self, visit: _Visit) -> None:
+    def _part(self, visit: _ClientConnection) -> None:
         self._visits.discard(visit)
         visit.socket.close()
         if visit.seat:
@@ -161,7 +163,7 @@ class Control:
     def _close(self) -> None:
         directory.stop_listening(self._run.name, self._listener)
         outcome = self._run.supervisor.outcome
-        last = m.Ended(outcome.status if outcome else "failed")
+        last = m.RunEnded(outcome.status if outcome else "failed")
         for visit in self._visits:
             with contextlib.suppress(OSError), visit.socket:
                 if not visit.channel.backlog:

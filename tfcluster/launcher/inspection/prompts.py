@@ -14,13 +14,13 @@ from tfcluster.protocol import messages as m
 from tfcluster.system.event_loop import Timer
 
 # A step that takes longer may be waiting for a task that is next in line for the terminal.
-_STEP_PATIENCE = 2.0
-_WINDOW_PATIENCE = 20.0
-_VISIT_PATIENCE = 30.0  # a forgotten breakpoint() must not hang a run that nobody watches
+_STEP_TIMEOUT = 2.0
+_WINDOW_TIMEOUT = 20.0
+_VISIT_TIMEOUT = 30.0  # a forgotten breakpoint() must not hang a run that nobody watches
 
 
 @dataclass(eq=False)
-class Seat:
+class Viewer:
     """A terminal that takes the prompts of one task, or of any."""
 
     show: Callable[[m.Message], None]
@@ -38,22 +38,20 @@ class _Stop:
     reason: str
     said: list[m.Message] = field(default_factory=list)
     """Until it gets a seat."""
-    seat: Seat | None = None
+    seat: Viewer | None = None
     timer: Timer | None = None
 
 
 class Prompts:
-    def __init__(
-        self, run: Run, patience: float = _VISIT_PATIENCE, any_input: bool = False
-    ) -> None:
-        """Without a terminal, a task waits for `tfcluster debug` for `patience` seconds.
+    def __init__(self, run: Run, timeout: float = _VISIT_TIMEOUT, any_input: bool = False) -> None:
+        """Without a terminal, a task waits for `tfcluster debug` for `timeout` seconds.
 
         With `any_input`, commands are read from stdin even if that is a pipe or a file.
         """
-        self._run, self._patience, self._any_input = run, patience, any_input
+        self._run, self._timeout, self._any_input = run, timeout, any_input
         self._stops: dict[str, _Stop] = {}
-        self._visitors: list[Seat] = []
-        self._own = Seat(Terminal(run.loop, run.console.write, self._on_own_typing).show)
+        self._visitors: list[Viewer] = []
+        self._own = Viewer(Terminal(run.loop, run.console.write, self._on_own_typing).show)
         self._given_up = False
         self._expected: set[str | None] = set()
         run.observers.append(self._on_event)
@@ -70,9 +68,9 @@ class Prompts:
             self._arrange()
 
         self._expected.update(tasks)
-        self._run.loop.later(_WINDOW_PATIENCE, give_up)
+        self._run.loop.later(_WINDOW_TIMEOUT, give_up)
 
-    def add_seat(self, seat: Seat, break_in: bool) -> None:
+    def add_seat(self, seat: Viewer, break_in: bool) -> None:
         def check(problems: dict[str, str]) -> None:
             for task, problem in problems.items():
                 seat.show(m.Refused(f"{task} cannot be debugged {problem}.", bad_spec=False))
@@ -87,33 +85,33 @@ class Prompts:
         self._expected.discard(task)
         self._arrange()
         if break_in and not stops:
-            self._run.ask(m.Break([task]), check)
+            self._run.ask(m.AttachDebugger([task]), check)
 
-    def remove_seat(self, seat: Seat) -> None:
+    def remove_seat(self, seat: Viewer) -> None:
         if seat in self._visitors:
             self._visitors.remove(seat)
         if seat.stop:
             self._dismiss(seat.stop)
         self._arrange()
 
-    def on_typed(self, seat: Seat, typed: m.Typed) -> None:
+    def on_typed(self, seat: Viewer, typed: m.DebuggerInput) -> None:
         if typed.stop == seat.stop:
-            self._run.send(m.Typed(self._stops[typed.stop].task, typed.stop, typed.data))
+            self._run.send(m.DebuggerInput(self._stops[typed.stop].task, typed.stop, typed.data))
 
-    def _on_own_typing(self, typed: m.Typed) -> None:
+    def _on_own_typing(self, typed: m.DebuggerInput) -> None:
         self.on_typed(self._own, typed)
 
     def _on_event(self, event: e.Event | e.Conclude) -> None:
         match event:
-            case m.Stopped():
+            case m.DebuggerStopped():
                 self._stops[event.stop] = _Stop(event.task, event.reason, [event])
-            case m.Said() if stop := self._stops.get(event.stop):
+            case m.DebuggerOutput() if stop := self._stops.get(event.stop):
                 if stop.seat:
                     stop.seat.show(event)
                 else:
                     stop.said.append(event)
                 return
-            case m.Resumed() if event.stop in self._stops:
+            case m.DebuggerResumed() if event.stop in self._stops:
                 self._forget(event)
             case m.Exited():
                 for seat in [seat for seat in self._visitors if seat.task == event.task]:
@@ -152,7 +150,7 @@ class Prompts:
     def _has_terminal(self) -> bool:
         return self._run.console.is_visible and (self._any_input or owns_keyboard())
 
-    def _seat(self, name: str, stop: _Stop, seat: Seat) -> None:
+    def _seat(self, name: str, stop: _Stop, seat: Viewer) -> None:
         for timer in filter(None, (stop.timer, seat.timer)):
             timer.cancel()
         stop.seat, seat.stop, seat.kept_for = seat, name, None
@@ -170,17 +168,17 @@ class Prompts:
 
         self._run.console.say(
             f"{stop.task} has stopped in the debugger, and there is no terminal here. Within "
-            f"{self._patience:g} s, run: tfcluster debug {self._run.name} {stop.task}"
+            f"{self._timeout:g} s, run: tfcluster debug {self._run.name} {stop.task}"
         )
-        stop.timer = self._run.loop.later(self._patience, give_up)
+        stop.timer = self._run.loop.later(self._timeout, give_up)
 
     def _dismiss(self, name: str) -> None:
         """The end of its input lets a task go on."""
         task = self._stops[name].task
-        self._run.send(m.Typed(task, name, b""))
-        self._forget(m.Resumed(task, name, "free"))
+        self._run.send(m.DebuggerInput(task, name, b""))
+        self._forget(m.DebuggerResumed(task, name, "free"))
 
-    def _forget(self, resumed: m.Resumed) -> None:
+    def _forget(self, resumed: m.DebuggerResumed) -> None:
         stop = self._stops.pop(resumed.stop)
         if stop.timer:
             stop.timer.cancel()
@@ -191,8 +189,8 @@ class Prompts:
                 self._visitors.remove(seat)
             if resumed.how == "step" or stop.reason == "exception":  # its failure is on the way
                 seat.kept_for = stop.task
-                seat.timer = self._run.loop.later(_STEP_PATIENCE, partial(self._free, seat))
+                seat.timer = self._run.loop.later(_STEP_TIMEOUT, partial(self._free, seat))
 
-    def _free(self, seat: Seat) -> None:
+    def _free(self, seat: Viewer) -> None:
         seat.kept_for = None
         self._arrange()

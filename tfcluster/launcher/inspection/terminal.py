@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from tfcluster.protocol import messages as m
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 
 _BANNERS = {
     "breakpoint": "is at a breakpoint",
@@ -25,24 +25,24 @@ class Terminal:
     """It reads stdin only while a prompt asks, and keeps lines that were typed ahead."""
 
     def __init__(
-        self, loop: Loop, write: Callable[[str], None], send: Callable[[m.Typed], None]
+        self, loop: EventLoop, write: Callable[[str], None], send: Callable[[m.DebuggerInput], None]
     ) -> None:
         self._loop, self._write, self._send = loop, write, send
         self._typed = b""
-        self._asker: m.Said | None = None
+        self._asker: m.DebuggerOutput | None = None
         self._stepping: str | None = None
 
     def show(self, message: m.Message) -> None:
         match message:
-            case m.Stopped() if message.task != self._stepping:
+            case m.DebuggerStopped() if message.task != self._stepping:
                 banner = _BANNERS[message.reason]
                 self._write(f"tfcluster: {message.task} {banner}. Timeouts are held.\n")
-            case m.Said():
+            case m.DebuggerOutput():
                 self._write(message.data.decode(errors="replace"))
                 if message.asks:
                     self._asker = message
                     self._listen()
-            case m.Resumed():
+            case m.DebuggerResumed():
                 if self._asker:
                     self._write("\n")
                 self._stop_listening()
@@ -77,7 +77,9 @@ class Terminal:
         asker = self._asker
         self._stop_listening()
         if asker:
-            self._send(m.Typed(asker.task, asker.stop, line + b"\n" if line or newline else b""))
+            self._send(
+                m.DebuggerInput(asker.task, asker.stop, line + b"\n" if line or newline else b"")
+            )
 
     def _stop_listening(self) -> None:
         self._asker = None

@@ -6,7 +6,7 @@ from pathlib import Path
 from tfcluster.errors import SpecError
 from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
-from tfcluster.protocol.messages import Exited, Traced
+from tfcluster.protocol.messages import Exited, TraceChunk
 from tfcluster.tracing.timeline import Timeline, check_destination
 
 
@@ -15,7 +15,7 @@ def collect(run: Run, timeline: Timeline) -> None:
 
     def observe(event: e.Event | e.Conclude) -> None:
         match event:
-            case Traced():
+            case TraceChunk():
                 offset = run.fleet.clock_offset(run.fleet.placement[event.task])
                 timeline.add(event.task, event.data, offset)
             case Exited() if event.code < 0:

@@ -17,10 +17,10 @@ from tfcluster.launcher.inspection.prompts import Prompts
 from tfcluster.launcher.inspection.terminal import owns_keyboard
 from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.run import Run
-from tfcluster.protocol.messages import Resumed, Stopped
+from tfcluster.protocol.messages import DebuggerResumed, DebuggerStopped
 from tfcluster.system.signals import tstp_allowed
 
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 _LOOK_INTERVAL = 0.2
 _MOST_WINDOWS = 128
 # This very tfcluster, whatever the window's folder holds.
@@ -37,7 +37,7 @@ def check_tmux(tasks: int) -> None:
         )
 
 
-class Windows:
+class TmuxWindows:
     """Inside tmux they join the current session. Elsewhere a new one takes over the terminal."""
 
     def __init__(self, run: Run, prompts: Prompts) -> None:
@@ -55,7 +55,9 @@ class Windows:
             except (OSError, subprocess.SubprocessError) as error:
                 reason = str(getattr(error, "stderr", None) or error).strip()
                 self._run.warn(f"tmux failed ({reason}), so the run goes on without it.")
-        elif isinstance(event, Stopped) or (isinstance(event, Resumed) and event.how != "step"):
+        elif isinstance(event, DebuggerStopped) or (
+            isinstance(event, DebuggerResumed) and event.how != "step"
+        ):
             self._show_a_prompt()
 
     def _show_a_prompt(self) -> None:
@@ -115,5 +117,5 @@ def _tmux(*args: str) -> str:
         capture_output=True,
         errors="replace",
         check=True,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
     ).stdout

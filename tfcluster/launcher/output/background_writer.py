@@ -12,7 +12,7 @@ _WAIT_FOR_ROOM = 0.5
 _PIECE = 4096
 
 
-class Outlet:
+class BackgroundWriter:
     """Task output waits briefly for room, and is then skipped: the logs have all of it."""
 
     def __init__(self, write: Callable[[str], object]) -> None:
@@ -36,22 +36,22 @@ class Outlet:
             elif self._open:
                 self._enqueue(text)
 
-    def flush(self, patience: float) -> bool:
-        """Waits for as long as the reader takes something every `patience` seconds."""
+    def flush(self, timeout: float) -> bool:
+        """Waits for as long as the reader takes something every `timeout` seconds."""
         with self._changed:
             while self._size:
                 before = self._progress
-                if not self._changed.wait(patience) and self._progress == before:
+                if not self._changed.wait(timeout) and self._progress == before:
                     return False
         return True
 
-    def close(self, patience: float) -> bool:
+    def close(self, timeout: float) -> bool:
         """Returns whether the reader took everything."""
-        flushed = self.flush(patience)
+        flushed = self.flush(timeout)
         with self._changed:
             self._shut()
         if flushed:
-            self._thread.join(patience)
+            self._thread.join(timeout)
         return flushed
 
     def _enqueue(self, text: str) -> None:

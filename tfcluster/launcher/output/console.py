@@ -5,13 +5,17 @@ import os
 import time
 from collections.abc import Iterable
 
-from tfcluster.launcher.output.background_writer import Outlet, descriptor_writer, write_to_stdout
-from tfcluster.launcher.output.lines import PATIENCE, LineBuffer, clean
+from tfcluster.launcher.output.background_writer import (
+    BackgroundWriter,
+    descriptor_writer,
+    write_to_stdout,
+)
+from tfcluster.launcher.output.lines import TIMEOUT, LineBuffer, clean
 from tfcluster.names import OWN_TASK_LABELS
 
 _TASK_COLOURS = ("36", "32", "33", "35", "34", "96", "92", "93", "95", "94")
-_READER_PATIENCE = 5.0
-_REPORT_PATIENCE = 60.0
+_READER_TIMEOUT = 5.0
+_REPORT_TIMEOUT = 60.0
 _LONGEST_HOLD = 3.0
 _MOST_PUT_ASIDE = 1 << 19
 
@@ -22,8 +26,8 @@ class Console:
     def __init__(
         self,
         tasks: Iterable[str],
-        out: Outlet | None = None,
-        err: Outlet | None = None,
+        out: BackgroundWriter | None = None,
+        err: BackgroundWriter | None = None,
         colours: tuple[bool, bool] = (False, False),
     ) -> None:
         self._out, self._err = out, err
@@ -41,18 +45,18 @@ class Console:
     @classmethod
     def for_command_line(cls, tasks: Iterable[str]) -> "Console":
         """The tasks' lines go to stdout, and ours to stderr."""
-        out = Outlet(descriptor_writer(1))
+        out = BackgroundWriter(descriptor_writer(1))
         try:
             same = os.path.sameopenfile(1, 2)
         except OSError:
             same = False
         # One outlet for one screen keeps the order, with the report last.
-        err = out if same else Outlet(descriptor_writer(2))
+        err = out if same else BackgroundWriter(descriptor_writer(2))
         return cls(tasks, out, err, (_has_colour(1), _has_colour(2)))
 
     @classmethod
     def for_library(cls, tasks: Iterable[str]) -> "Console":
-        out = Outlet(write_to_stdout)
+        out = BackgroundWriter(write_to_stdout)
         return cls(tasks, out, out)
 
     @property
@@ -98,10 +102,10 @@ class Console:
             self._due.pop(task, None)
         elif task not in self._due or b"\n" in data:
             self._held_since[task] = time.monotonic()
-            self._due[task] = time.monotonic() + PATIENCE
+            self._due[task] = time.monotonic() + TIMEOUT
         elif not buffer.is_progress_bar:  # a line that is still growing gets longer to finish
             latest = self._held_since[task] + _LONGEST_HOLD
-            self._due[task] = min(time.monotonic() + PATIENCE, latest)
+            self._due[task] = min(time.monotonic() + TIMEOUT, latest)
 
     def show_overdue(self) -> None:
         for task in [task for task, due in self._due.items() if due <= time.monotonic()]:
@@ -117,19 +121,19 @@ class Console:
             first = f"\x1b[{'1;31' if alarming else '1'}m{first}\x1b[0m"
         self.write(f"{first}{newline}{rest}\n")
 
-    def flush(self, patience: float) -> None:
+    def flush(self, timeout: float) -> None:
         if self._out:
-            self._out.flush(patience)
+            self._out.flush(timeout)
 
     def close(self, last_word: str = "", alarming: bool = False) -> None:
         """A pager that has both streams gets long to take the report, which is nowhere else."""
         self.focus(None)
-        if self._out and self._out is not self._err and not self._out.close(_READER_PATIENCE):
+        if self._out and self._out is not self._err and not self._out.close(_READER_TIMEOUT):
             self.say("Nobody reads stdout, so the end of the output is only in the logs.")
         if last_word:
             self.say(last_word, alarming)
         if self._err:
-            self._err.close(_REPORT_PATIENCE if last_word else _READER_PATIENCE)
+            self._err.close(_REPORT_TIMEOUT if last_word else _READER_TIMEOUT)
 
     def _print(self, task: str, lines: str) -> None:
         if self._out and self._unsaid is None and (lines := clean(lines, self._out_colour)):

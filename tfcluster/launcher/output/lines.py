@@ -3,7 +3,7 @@
 import re
 
 LONGEST_LINE = 1 << 16
-PATIENCE = 1.0
+TIMEOUT = 1.0
 """How long an unfinished line is held back, and how often a progress bar is shown."""
 
 _HARMLESS = re.compile(

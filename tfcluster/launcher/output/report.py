@@ -11,7 +11,7 @@ from tfcluster.launcher.policy.blame import describe_fault
 from tfcluster.launcher.policy.records import Outcome, TaskRecord
 from tfcluster.launcher.policy.roster import Roster
 from tfcluster.launcher.policy.stalls import Stall
-from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of, list_tasks
+from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, job_of, list_tasks
 
 _LOG_LINES = 15
 _TRACEBACK_LINES = 70
@@ -106,7 +106,7 @@ def _describe_memory(roster: Roster) -> Iterator[str]:
     """The largest peak in each job. The summary file has every task's."""
     peaks: dict[str, TaskRecord] = {}
     for task in sorted(roster, key=lambda task: task.peak_memory):
-        if task.peak_memory and task.name not in (KEEPER_TASK, STATE_TASK):
+        if task.peak_memory and task.name not in (CHECKPOINTER_TASK, STATE_TASK):
             peaks[job_of(task.name)] = task
     tasks = [f"{task.name} {task.peak_memory / 1e6:,.0f} MB" for _, task in sorted(peaks.items())]
     if tasks:

@@ -9,9 +9,9 @@ from typing import Any
 from tfcluster.launcher.policy.events import Decision, Say, StartTask
 from tfcluster.launcher.policy.missing_scripts import script_is_missing
 from tfcluster.launcher.policy.records import Attempt, TaskRecord
-from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of
+from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, job_of
 from tfcluster.peers import PeerState
-from tfcluster.protocol.messages import News
+from tfcluster.protocol.messages import PeerUpdate
 from tfcluster.spec import Spec
 from tfcluster.spec.model import ENDLESS_RESTARTS
 
@@ -35,7 +35,7 @@ class Roster:
                 name, job.command is None, spec.waits_for(name), job.restarts, job.restart_on
             )
         if spec.checkpoint:
-            self._tasks[KEEPER_TASK] = TaskRecord(KEEPER_TASK, True, False, 0)
+            self._tasks[CHECKPOINTER_TASK] = TaskRecord(CHECKPOINTER_TASK, True, False, 0)
         if "ps" not in spec.jobs:
             self._tasks[STATE_TASK] = TaskRecord(STATE_TASK, True, False, 0)
         self._ring = deque(self._tasks.values())
@@ -136,4 +136,4 @@ class Roster:
 
     def _tell(self, task: TaskRecord, **changes: Any) -> None:
         task.peer = replace(task.peer, **changes)
-        self._decide(News(task.name, asdict(task.peer)))
+        self._decide(PeerUpdate(task.name, asdict(task.peer)))

@@ -6,10 +6,10 @@ from tfcluster.launcher.policy.alarms import Alarms
 from tfcluster.launcher.policy.events import Decision, Say
 from tfcluster.launcher.policy.records import TaskRecord
 from tfcluster.launcher.policy.roster import Roster
-from tfcluster.names import KEEPER_TASK, STATE_TASK, job_of, list_tasks
+from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, job_of, list_tasks
 from tfcluster.protocol.messages import Signal
 
-_KILL_PATIENCE = 10.0
+_KILL_TIMEOUT = 10.0
 _SAVE_START = 3.0  # for the last save to report that it has begun, however short the grace
 _PROGRESS_CHECK = 1.0
 _UNCLAIMED = ""  # the agent's name for processes that it can tie to no task
@@ -26,10 +26,10 @@ class Shutdown:
     ) -> None:
         self._alarms, self._grace, self._decide, self._done = alarms, grace, decide, done
         last = [task for task in roster if job_of(task.name) == "ps" or task.name == STATE_TASK]
-        keeper = [task for task in roster if task.name == KEEPER_TASK]
-        first = [task for task in roster if task not in keeper + last]
+        checkpointer = [task for task in roster if task.name == CHECKPOINTER_TASK]
+        first = [task for task in roster if task not in checkpointer + last]
         # A task that saves on TERM still needs the ps, and the last checkpoint needs both done.
-        self._waves = [first, keeper, last]
+        self._waves = [first, checkpointer, last]
         self._wave: list[TaskRecord] = []
         self._extended = self._over = False
 
@@ -41,7 +41,7 @@ class Shutdown:
                 return
             self._wave, self._extended = self._waves.pop(0), False
             self._signal("SIGTERM", [_UNCLAIMED] if len(self._waves) == 2 else [])
-            saves = any(task.name == KEEPER_TASK and task.now.ready for task in self._wave)
+            saves = any(task.name == CHECKPOINTER_TASK and task.now.ready for task in self._wave)
             self._alarms.set("stop", max(self._grace, _SAVE_START * saves), self._out_of_grace)
 
     def kill_all(self) -> None:
@@ -72,7 +72,7 @@ class Shutdown:
         for task in self._wave:
             task.now.forced = task.now.running
         self._signal("SIGKILL", [])
-        self._alarms.set("stop", _KILL_PATIENCE, self._give_up)
+        self._alarms.set("stop", _KILL_TIMEOUT, self._give_up)
 
     def _give_up(self) -> None:
         names = list_tasks([task.name for task in self._wave if not task.now.cleared])

@@ -14,14 +14,14 @@ from tfcluster.launcher.policy.linger import Linger
 from tfcluster.launcher.policy.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.policy.roster import Roster
 from tfcluster.launcher.policy.shutdown import Shutdown
-from tfcluster.names import KEEPER_TASK, STATE_TASK, list_tasks
+from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec
 from tfcluster.spec.model import ENDLESS_RESTARTS
 
-_CAUSE_PATIENCE = 1.0  # for the real cause to show, when the first failure only noticed it
+_CAUSE_TIMEOUT = 1.0  # for the real cause to show, when the first failure only noticed it
 _NEWS_TIME = 0.5  # for the other tasks to hear of a failure before they get TERM
-_EXIT_PATIENCE = 3.0  # for a task that has raised to get through its exit handlers
+_EXIT_TIMEOUT = 3.0  # for a task that has raised to get through its exit handlers
 _LONGEST_BACK_OFF = 30.0
 
 
@@ -220,7 +220,7 @@ class Supervisor:
         elif not self._only_noticed(task):
             self._fail(task)
         elif sum(t.now.failed_at is not None and not t.now.restart_due for t in self.roster) == 1:
-            self._alarms.set("blame", _CAUSE_PATIENCE, partial(self._blame_the_absent, task))
+            self._alarms.set("blame", _CAUSE_TIMEOUT, partial(self._blame_the_absent, task))
 
     def _restart(self, task: TaskRecord) -> None:
         left = self.roster.spend_restart(task)
@@ -229,7 +229,7 @@ class Supervisor:
         whom = task.name if stall else "it"
         self._decide(e.Say(f"{describe_fault(task, stall)}. Restarting {whom}{count}."))
         kill = partial(self._kill_if_stuck, task, task.starts)
-        self._alarms.set(f"exit {task.name}", _EXIT_PATIENCE, kill)
+        self._alarms.set(f"exit {task.name}", _EXIT_TIMEOUT, kill)
 
     def _kill_if_stuck(self, task: TaskRecord, starts: int) -> None:
         if task.starts == starts and task.now.running:
@@ -277,7 +277,7 @@ class Supervisor:
         else:
             cause, code = stall.cause if stall else failed.name, failed.now.exit_code or 1
             self._conclude(Outcome("failed", code, cause, stacks=found.stacks, stall=stall))
-        self._stop_after(failed, self._alarms.now + _EXIT_PATIENCE)
+        self._stop_after(failed, self._alarms.now + _EXIT_TIMEOUT)
         self._check_success()
 
     def _stop_after(self, cause: TaskRecord, latest: float) -> None:
@@ -373,11 +373,15 @@ class Supervisor:
         return self._shutdown
 
     def _stopped(self) -> None:
-        keeper = task.now if (task := self.roster.get(KEEPER_TASK)) else None
-        unsaved = keeper and keeper.ready and (keeper.code or keeper.lost_with)
+        checkpointer = task.now if (task := self.roster.get(CHECKPOINTER_TASK)) else None
+        unsaved = (
+            checkpointer and checkpointer.ready and (checkpointer.code or checkpointer.lost_with)
+        )
         if unsaved and self.outcome and not self.outcome.exit_code:
-            stall = self._find_stall(KEEPER_TASK, {})  # the result of the work is not saved
-            self.outcome = Outcome("failed", 1, stall.cause if stall else KEEPER_TASK, stall=stall)
+            stall = self._find_stall(CHECKPOINTER_TASK, {})  # the result of the work is not saved
+            self.outcome = Outcome(
+                "failed", 1, stall.cause if stall else CHECKPOINTER_TASK, stall=stall
+            )
         if self.outcome:
             self._decide(e.Finish())
         else:

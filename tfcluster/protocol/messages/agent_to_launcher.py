@@ -23,25 +23,25 @@ class Dialed(Message):
 
 
 @dataclass
-class Echo(Message):
+class HeartbeatReply(Message):
     sent: float
     heard: float
 
 
 @dataclass
-class Group(Message):
-    """Numbers the members of a barrier that spans hosts, for later `Enter`s from this host."""
+class BarrierMembers(Message):
+    """Numbers the members of a barrier that spans hosts, for later `EnterBarrier`s from this host."""
 
     number: int
     members: list[str]
 
 
 @dataclass
-class Enter(Message):
-    """An `Arrive` at such a barrier. `seat` numbers the waiter's connection."""
+class EnterBarrier(Message):
+    """An `Arrive` at such a barrier. `waiter` numbers the waiter's connection."""
 
     task: str
-    seat: int
+    waiter: int
     barrier: str
     group: int
     timeout: float
@@ -50,9 +50,9 @@ class Enter(Message):
 
 
 @dataclass
-class Leave(Message):
+class LeaveBarrier(Message):
     task: str
-    seat: int
+    waiter: int
 
 
 @dataclass
@@ -95,7 +95,7 @@ class OtherPython(Message):
 
 @dataclass
 class ChildEnded(Message):
-    """A further process of a task, which had used shared state, is gone. See `Layout.child`."""
+    """A further process of a task, which had used shared state, is gone. See `ClusterLayout.child`."""
 
     child: str
 

@@ -10,18 +10,18 @@ from tfcluster.protocol.messages.message import Message
 
 
 @dataclass
-class Request(Message):
-    """Answered by `Response` or `Refused`."""
+class ControlRequest(Message):
+    """Answered by `ControlResponse` or `Refused`."""
 
     verb: str
     task: str
 
 
 @dataclass
-class Response(Message):
+class ControlResponse(Message):
     values: dict[str, Any]
 
 
 @dataclass
-class Ended(Message):
+class RunEnded(Message):
     status: str

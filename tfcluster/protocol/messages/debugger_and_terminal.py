@@ -6,7 +6,7 @@ from tfcluster.protocol.messages.message import Message
 
 
 @dataclass
-class Stopped(Message):
+class DebuggerStopped(Message):
     """`stop` names this one stop. `reason` is "breakpoint", "exception" or "attached"."""
 
     task: str
@@ -15,7 +15,7 @@ class Stopped(Message):
 
 
 @dataclass
-class Said(Message):
+class DebuggerOutput(Message):
     task: str
     stop: str
     asks: bool
@@ -23,7 +23,7 @@ class Said(Message):
 
 
 @dataclass
-class Typed(Message):
+class DebuggerInput(Message):
     """A line, or nothing for the end of the input."""
 
     task: str
@@ -32,7 +32,7 @@ class Typed(Message):
 
 
 @dataclass
-class Resumed(Message):
+class DebuggerResumed(Message):
     """`how` is "step", "armed" if it has breakpoints ahead, "free" or "died"."""
 
     task: str

@@ -9,7 +9,7 @@ Addresses = dict[str, list[str]]
 
 
 @dataclass
-class Plan(Message):
+class TaskPlan(Message):
     """Describes one task of the cluster that the next `Open` brings up."""
 
     task: str
@@ -39,7 +39,7 @@ class Open(Message):
     address: str = "127.0.0.1"
     """How to choose the address that peers use."""
     password: str = ""
-    """If there is one, the ports answer `Dial` with it until the `Layout` comes."""
+    """If there is one, the ports answer `Dial` with it until the `ClusterLayout` comes."""
 
 
 @dataclass
@@ -48,20 +48,20 @@ class Dial(Message):
 
     targets: dict[str, str]
     password: str
-    patience: float
+    timeout: float
 
 
 @dataclass
-class Beat(Message):
-    """Answered by `Echo`. An agent that then hears nothing for `patience` seconds ends it all."""
+class Heartbeat(Message):
+    """Answered by `HeartbeatReply`. An agent that then hears nothing for `timeout` seconds ends it all."""
 
     sent: float
     clock_offset: float
-    patience: float
+    timeout: float
 
 
 @dataclass
-class Layout(Message):
+class ClusterLayout(Message):
     """The whole cluster. Passed on to each task that connects."""
 
     addresses: Addresses
@@ -83,7 +83,7 @@ class Start(Message):
     task: str
     attempt: int
     tf_config: str | None
-    """None for the usual one. The agent makes that from the `Layout`, since it lists every task."""
+    """None for the usual one. The agent makes that from the `ClusterLayout`, since it lists every task."""
     argv: list[str] | None
     preload: dict[str, Any] | None
     """The parts of a `python ...` command, if it is to be forked."""
@@ -115,7 +115,7 @@ class Survey(Message):
 
 
 @dataclass
-class Break(Message):
+class AttachDebugger(Message):
     """Stops the tasks in the debugger. The `Reply` has a reason for each that cannot be."""
 
     tasks: list[str]
@@ -123,7 +123,7 @@ class Break(Message):
 
 
 @dataclass
-class Hold(Message):
+class HoldTimeouts(Message):
     """Stops or restarts the clock of every deadline. Passed on to every task."""
 
     held: bool
@@ -137,7 +137,7 @@ class ListStrays(Message):
 
 
 @dataclass
-class News(Message):
+class PeerUpdate(Message):
     """A task's new `PeerState`. Passed on to every task."""
 
     task: str
@@ -152,10 +152,10 @@ class Release(Message):
 
 
 @dataclass
-class Answer(Message):
-    """An encoded message for those who came by `Enter`. Without one, they are hung up on."""
+class BarrierAnswer(Message):
+    """An encoded message for those who came by `EnterBarrier`. Without one, they are hung up on."""
 
-    seats: list[int]
+    waiters: list[int]
     data: bytes
 
 

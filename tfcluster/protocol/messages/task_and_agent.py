@@ -43,8 +43,8 @@ class Progress(Message):
 
 
 @dataclass
-class Part(Message):
-    """A leading piece of the next `Call` or `Result`, so that a large one blocks nothing else."""
+class PayloadPart(Message):
+    """A leading piece of the next `Call` or `CallResult`, so that a large one blocks nothing else."""
 
     task: str
     data: bytes
@@ -60,7 +60,7 @@ class Call(Message):
 
 
 @dataclass
-class Result(Message):
+class CallResult(Message):
     task: str
     call: int
     error: str | None
@@ -81,7 +81,7 @@ class Quit(Message):
 
 @dataclass
 class Arrive(Message):
-    """A task is at a barrier. Answered by any number of `Awaiting`, then `Passed` or `Broken`."""
+    """A task is at a barrier. Answered by any number of `RoundPending`, then `RoundPassed` or `RoundBroken`."""
 
     task: str
     barrier: str
@@ -92,18 +92,18 @@ class Arrive(Message):
 
 
 @dataclass
-class Awaiting(Message):
+class RoundPending(Message):
     missing: list[str]
 
 
 @dataclass
-class Passed(Message):
+class RoundPassed(Message):
     sizes: list[int]
     data: bytes
 
 
 @dataclass
-class Broken(Message):
+class RoundBroken(Message):
     missing: list[str]
     quitter: str | None
     """The waiter whose timeout broke the round. None if the missing tasks have left."""
@@ -112,21 +112,21 @@ class Broken(Message):
 
 
 @dataclass
-class Inquire(Message):
-    """Answered by `Doing`, from each process that uses tfcluster."""
+class StatusQuery(Message):
+    """Answered by `StatusReply`, from each process that uses tfcluster."""
 
     holdings: bool
 
 
 @dataclass
-class Doing(Message):
+class StatusReply(Message):
     task: str
     waits: list[str]
     held_bytes: int | None
 
 
 @dataclass
-class Traced(Message):
+class TraceChunk(Message):
     """A chunk of a task's timeline."""
 
     task: str

@@ -9,7 +9,7 @@ from typing import IO
 
 from tfcluster.protocol.messages import Copied, File
 from tfcluster.protocol.wire.channel import Channel
-from tfcluster.system.event_loop import Callback, Loop
+from tfcluster.system.event_loop import Callback, EventLoop
 
 _PIECE = 1 << 19
 _PIECES_AT_ONCE = 8
@@ -19,7 +19,7 @@ Wanted = Callable[[Path], bool]
 
 
 def send_folder(
-    loop: Loop, channel: Channel, folder: Path, wanted: Wanted, then: Callback = lambda: None
+    loop: EventLoop, channel: Channel, folder: Path, wanted: Wanted, then: Callback = lambda: None
 ) -> None:
     """Sends `File`s and then `Copied`. A folder that is not `wanted` is left out whole."""
     pieces = _pieces(folder, folder, wanted)

@@ -3,13 +3,13 @@
 import socket
 from collections.abc import Callable
 
-from tfcluster.system.event_loop import Loop
+from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.linux import is_own_user
 
 
-class Doorway:
+class Acceptor:
     def __init__(
-        self, loop: Loop, listener: socket.socket, admit: Callable[[socket.socket], None]
+        self, loop: EventLoop, listener: socket.socket, admit: Callable[[socket.socket], None]
     ) -> None:
         self._loop, self._listener, self._admit = loop, listener, admit
         listener.setblocking(False)

@@ -14,7 +14,7 @@ def socket_address(name: str) -> str:
     return "\0" + name[1:] if name.startswith("@") else name
 
 
-class Connection:
+class BlockingChannel:
     """Any thread may send, and one at a time may receive."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -26,7 +26,7 @@ class Connection:
         self._send_lock = threading.Lock()
 
     @classmethod
-    def to_agent(cls, name: str) -> "Connection":
+    def to_agent(cls, name: str) -> "BlockingChannel":
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.settimeout(None)  # whatever default the user's code has set

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tfcluster.protocol.messages import Message
 from tfcluster.protocol.wire.framing import Decoder, ProtocolError, encode
-from tfcluster.system.event_loop import Callback, Loop, Timer
+from tfcluster.system.event_loop import Callback, EventLoop, Timer
 
 _READ_SIZE = 120_000  # under the size from which malloc maps fresh pages for every read
 
@@ -16,7 +16,7 @@ class Channel:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         read_fd: int,
         write_fd: int,
         on_message: Callable[[Message], object],

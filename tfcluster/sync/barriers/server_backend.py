@@ -9,18 +9,18 @@ from tfcluster.errors import BarrierBroken
 from tfcluster.peers import Peers
 from tfcluster.sync import barrier
 from tfcluster.sync.barriers import steps
-from tfcluster.sync.barriers.steps import Outcome, framed
+from tfcluster.sync.barriers.steps import RoundOutcome, framed
 from tfcluster.sync.operations.activity import Waiting
-from tfcluster.sync.operations.call_threads import Job, Line, key_of
+from tfcluster.sync.operations.call_threads import CallThread, WorkItem, key_of
 from tfcluster.sync.operations.deadline import GLANCE, Deadline
 from tfcluster.sync.operations.operation import undoing
-from tfcluster.sync.primitives.wake_up import RECHECK, Bell, Bells
+from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueue, WakeUpQueues
 from tfcluster.sync.rpc.link import ints, string, strings
 from tfcluster.sync.rpc.servers import Servers
 
 
-class ServerCarrier:
-    def __init__(self, servers: Servers, bells: Bells) -> None:
+class ServerBarrierBackend:
+    def __init__(self, servers: Servers, bells: WakeUpQueues) -> None:
         self._servers = servers
         self._bells = bells
 
@@ -31,7 +31,7 @@ class ServerCarrier:
             self._servers.home.check()
             bell = self._bells.take(deadline)
             with undoing(lambda _: self._bells.give_back(bell)):
-                wait = _Wait(self._servers, name, members, value, bell, deadline)
+                wait = _Arrival(self._servers, name, members, value, bell, deadline)
                 outcome = wait.run()
             self._bells.give_back(bell)
             return wait.values(outcome)
@@ -40,7 +40,7 @@ class ServerCarrier:
         return self._servers.perform(topic, work, self._servers.deadline(timeout))
 
 
-class _Wait:
+class _Arrival:
     """One member's part in one round. A second helper blocks on the server meanwhile."""
 
     def __init__(
@@ -49,7 +49,7 @@ class _Wait:
         name: str,
         members: tuple[str, ...],
         value: bytes,
-        bell: Bell,
+        bell: WakeUpQueue,
         deadline: Deadline,
     ) -> None:
         self._servers, self._home, self._peers = servers, servers.home, servers.peers
@@ -62,7 +62,7 @@ class _Wait:
         self._arrival = framed(self._stamp + value)
         self._before = [self._peers[member] for member in members]
 
-    def run(self) -> Outcome:
+    def run(self) -> RoundOutcome:
         with undoing(self._withdraw):
             job = self._servers.lines.start(self._block)
             self._bell.listener = job
@@ -72,7 +72,7 @@ class _Wait:
                 waiting.on([])
                 return self._watch(job, waiting)
 
-    def values(self, outcome: Outcome) -> list[bytes]:
+    def values(self, outcome: RoundOutcome) -> list[bytes]:
         values = [value for value in outcome.values if value is not None]
         if len(values) < len(self._members):
             raise self._error(outcome)
@@ -82,7 +82,7 @@ class _Wait:
         with suppress(BarrierBroken):
             self._give_up("timeout" if self._deadline.left <= 0 else "interrupt", [], deadline)
 
-    def _block(self, line: Line) -> Outcome:
+    def _block(self, line: CallThread) -> RoundOutcome:
         outcome = self._arrive(line, b"")
         while outcome is None:
             feeds = ints(self._bell.key), string(self._bell.handle)
@@ -90,7 +90,7 @@ class _Wait:
             outcome = self._parse(text[0])
         return outcome
 
-    def _watch(self, job: Job[Outcome], waiting: Waiting) -> Outcome:
+    def _watch(self, job: WorkItem[RoundOutcome], waiting: Waiting) -> RoundOutcome:
         deadline = self._deadline
         # In real time, since a ring can also be lost while the deadline is held.
         next_look, warned = time.monotonic() + RECHECK - deadline.waited, False
@@ -124,7 +124,7 @@ class _Wait:
             job.wait(deadline.nap(GLANCE))
         return job.take_result()
 
-    def _arrive(self, line: Line, verdict: bytes) -> Outcome | None:
+    def _arrive(self, line: CallThread, verdict: bytes) -> RoundOutcome | None:
         count, bell = len(self._members), self._bell
         (text,) = self._home.run(
             line,
@@ -135,13 +135,13 @@ class _Wait:
         )
         return self._parse(text)
 
-    def _look(self, line: Line) -> tuple[list[str], Outcome | None]:
+    def _look(self, line: CallThread) -> tuple[list[str], RoundOutcome | None]:
         seats = ints(*range(self._first_seat, self._first_seat + len(self._members)))
         waiters, text = self._home.run(line, (steps.look,), ints(self._bell.key), seats)
         absent = [member for member, bell in zip(self._members, waiters, strict=True) if not bell]
         return absent, self._parse(text[0])
 
-    def _give_up(self, how: str, left: list[str], deadline: Deadline) -> Outcome:
+    def _give_up(self, how: str, left: list[str], deadline: Deadline) -> RoundOutcome:
         """Breaks the round, unless it has ended or this member's arrival completes it."""
         # The reasons travel along, since the other waiters may not have had the news yet.
         reasons = {member: self._peers[member].reason for member in left}
@@ -155,10 +155,10 @@ class _Wait:
             )
         return outcome
 
-    def _parse(self, text: bytes) -> Outcome | None:
+    def _parse(self, text: bytes) -> RoundOutcome | None:
         return steps.parse_outcome(text, self._index, self._stamp)
 
-    def _error(self, outcome: Outcome) -> BarrierBroken:
+    def _error(self, outcome: RoundOutcome) -> BarrierBroken:
         how, quitter, reasons = json.loads(outcome.verdict)
         name, waited = self._name, self._deadline.waited
         if how == "left":

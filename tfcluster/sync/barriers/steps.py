@@ -14,7 +14,7 @@ import tensorflow as tf
 from tfcluster.sync.primitives import wake_up
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.session import FeedsAndFetches
 
 _LENGTH = struct.Struct("<I")
 _STAMP = struct.Struct("<qq")
@@ -30,13 +30,13 @@ def stamp(bell: int, ticket: int) -> bytes:
 
 
 @dataclass
-class Outcome:
+class RoundOutcome:
     verdict: bytes
     """Why a waiter gave up. It does not count if everyone arrived."""
     values: list[bytes | None]
 
 
-def parse_outcome(text: bytes, index: int, own_stamp: bytes) -> Outcome | None:
+def parse_outcome(text: bytes, index: int, own_stamp: bytes) -> RoundOutcome | None:
     """None if the text is from another round than the one that the stamp is of."""
     frames, at = [], 0
     while at < len(text):
@@ -45,25 +45,27 @@ def parse_outcome(text: bytes, index: int, own_stamp: bytes) -> Outcome | None:
         frames.append(text[at - length : at])
     if len(frames) <= index + 1 or not frames[index + 1].startswith(own_stamp):
         return None
-    return Outcome(frames[0], [frame[_STAMP.size :] if frame else None for frame in frames[1:]])
+    return RoundOutcome(
+        frames[0], [frame[_STAMP.size :] if frame else None for frame in frames[1:]]
+    )
 
 
-def _seated() -> graph.Table:
+def _seated() -> graph.HashTable:
     """The key of the bell of whoever is in each seat."""
-    return graph.Table("barrier seats", tf.int64)
+    return graph.HashTable("barrier seats", tf.int64)
 
 
-def _outcomes() -> graph.Table:
-    return graph.Table("barrier outcomes")
+def _outcomes() -> graph.HashTable:
+    return graph.HashTable("barrier outcomes")
 
 
-def arrive(count: int, give_up: bool) -> Plan:
+def arrive(count: int, give_up: bool) -> FeedsAndFetches:
     """Takes a seat, then either waits for the bell or breaks the round. Fetches the outcome."""
     receipt, keys, words = feed(tf.int64), feed(tf.int64), feed(tf.string)
     bell, ticket = graph.unpack(receipt, 2)
     first_seat, seat = graph.unpack(keys, 2)
     arrival, handle, verdict = graph.unpack(words, 3)
-    arrivals, handles = graph.Table("barrier arrivals"), graph.Table("barrier bell handles")
+    arrivals, handles = graph.HashTable("barrier arrivals"), graph.HashTable("barrier bell handles")
     seated, outcomes = _seated(), _outcomes()
     flags = {}
 
@@ -104,13 +106,13 @@ def arrive(count: int, give_up: bool) -> Plan:
         return [receipt, keys, words], [outcomes.get(bell)]
 
 
-def keep_waiting() -> Plan:
+def keep_waiting() -> FeedsAndFetches:
     bell, handle = feed(tf.int64), feed(tf.string)
     with after(wake_up.listen(handle)):
         return [bell, handle], [_outcomes().get(bell)]
 
 
-def look() -> Plan:
+def look() -> FeedsAndFetches:
     """Fetches who is seated and then the outcome, which is written before seats are cleared."""
     bell, seats = feed(tf.int64), feed(tf.int64)
     waiters = _seated().get(seats)

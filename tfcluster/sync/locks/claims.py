@@ -18,12 +18,12 @@ from types import TracebackType
 from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
 from tfcluster.sync import barrier
 from tfcluster.sync.errors import Abandoned, StepFailed
-from tfcluster.sync.locks.wait_queue import NOBODY, Edit, Entry, Queue, edit_queue
+from tfcluster.sync.locks.wait_queue import NOBODY, Contender, Edit, WaitQueue, edit_queue
 from tfcluster.sync.operations.activity import Waiting
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import VARIABLES, Operation, settle, undo_at_exit
 from tfcluster.sync.operations.scopes import Scope, ScopedContext
-from tfcluster.sync.primitives.wake_up import RECHECK, Bell, Bells
+from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueue, WakeUpQueues
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.tracing import spans
 
@@ -37,7 +37,9 @@ _log = logging.getLogger("tfcluster")
 class Locks:
     """The locks of one client, and which of its threads holds which."""
 
-    def __init__(self, servers: Servers, bells: Bells, verify: Callable[[Deadline], None]) -> None:
+    def __init__(
+        self, servers: Servers, bells: WakeUpQueues, verify: Callable[[Deadline], None]
+    ) -> None:
         self.servers = servers
         self.verify = verify
         self.bells = bells
@@ -97,8 +99,8 @@ class _Claim:
     def __init__(self, locks: Locks, name: str, scope: Scope, deadline: Deadline) -> None:
         self._servers, self._bells, self._name = locks.servers, locks.bells, name
         self._verify = locks.verify
-        self._me = Entry(secrets.token_hex(8), *self._servers.owner, "")
-        self._overdue: Entry | None = None
+        self._me = Contender(secrets.token_hex(8), *self._servers.owner, "")
+        self._overdue: Contender | None = None
         self._caller = threading.get_ident()
         self.granted = self.displaced = False
         self.operation = Operation(self._servers, ("lock", name), self._acquire, deadline)
@@ -136,9 +138,9 @@ class _Claim:
         if not queue.holder and (front := next(queue.waiters(), None)):
             self._bells.ring([front.bell])
 
-    def _contend(self, bell: Bell, deadline: Deadline, waiting: Waiting) -> None:
+    def _contend(self, bell: WakeUpQueue, deadline: Deadline, waiting: Waiting) -> None:
         warned = False
-        free: Entry | None = None
+        free: Contender | None = None
         free_since, rung = 0.0, False
         guess = Edit(tail=self._me.line)  # where nobody wants the lock, that is the holder's line
         while True:
@@ -172,7 +174,7 @@ class _Claim:
                 )
             self._bells.wait(bell, deadline.nap(RECHECK), partial(self._is_dead, holder))
 
-    def _advance(self, queue: Queue) -> Edit | None:
+    def _advance(self, queue: WaitQueue) -> Edit | None:
         """Clears the front of those who have no more claim, and takes the lock if it is next."""
         me, holder = self._me, queue.holder
         if holder == me:
@@ -185,14 +187,14 @@ class _Claim:
         edit = Edit(queue.through(front), me.line if front == me else NOBODY + front.line)
         return None if edit.old == edit.new else edit
 
-    def _leave(self, queue: Queue) -> Edit | None:
+    def _leave(self, queue: WaitQueue) -> Edit | None:
         if mine := queue.through(self._me):
             return Edit(mine, mine.removesuffix(self._me.line) or NOBODY)
         if not queue.holder and (dead := [*takewhile(self._is_dead, queue.waiters())]):
             return Edit(queue.through(dead[-1]), NOBODY)
         return None
 
-    def _is_dead(self, entry: Entry) -> bool:
+    def _is_dead(self, entry: Contender) -> bool:
         return entry != self._me and self._servers.has_died(entry.owner)
 
     def _timeout_error(self, task: str, waited: float) -> ClusterTimeout:

@@ -13,18 +13,18 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfcluster.peers import Owner
-from tfcluster.sync.operations.call_threads import Line, key_of
+from tfcluster.sync.operations.call_threads import CallThread, key_of
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
 from tfcluster.sync.rpc.link import ints, strings
 from tfcluster.sync.rpc.servers import Servers
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.session import FeedsAndFetches
 
 NOBODY = b"\n"
 
 
-class Entry(NamedTuple):
+class Contender(NamedTuple):
     id: str
     task: str
     attempt: int
@@ -48,20 +48,20 @@ class Edit(NamedTuple):
     tail: bytes = b""
 
 
-class Queue:
+class WaitQueue:
     """The text at one moment. It is parsed only as far as it is asked about."""
 
     def __init__(self, text: bytes) -> None:
         self.text = text
         first = BytesIO(text).readline().strip()
-        self.holder = Entry(*json.loads(first)) if first else None
+        self.holder = Contender(*json.loads(first)) if first else None
 
-    def waiters(self) -> Iterator[Entry]:
+    def waiters(self) -> Iterator[Contender]:
         lines = BytesIO(self.text)
         lines.readline()
-        return (Entry(*json.loads(line)) for line in lines)
+        return (Contender(*json.loads(line)) for line in lines)
 
-    def through(self, entry: Entry) -> bytes:
+    def through(self, entry: Contender) -> bytes:
         """The front of the text, up to the end of this entry. Empty if it is not there."""
         before, found, _ = self.text.partition(entry.line)
         return before + found if found else b""
@@ -71,17 +71,19 @@ def edit_queue(
     servers: Servers,
     name: str,
     first: Edit,
-    then: Callable[[Queue], Edit | None],
+    then: Callable[[WaitQueue], Edit | None],
     deadline: Deadline,
-) -> Queue:
+) -> WaitQueue:
     """Tries `first`, and then each edit that `then` asks for. Returns the queue as it left it."""
     key = key_of("lock", name)
 
-    def work(line: Line) -> Queue:
+    def work(line: CallThread) -> WaitQueue:
         edit = first
         while True:
             feeds = ints(key, len(edit.old)), strings(edit)
-            queue = Queue(servers.run_once(servers.home, graph.BRIEF, line, (_edit,), *feeds)[0])
+            queue = WaitQueue(
+                servers.run_once(servers.home, graph.BRIEF, line, (_edit,), *feeds)[0]
+            )
             if (following := then(queue)) is None:
                 return queue
             edit = following
@@ -89,11 +91,11 @@ def edit_queue(
     return servers.call(servers.home, work, deadline)
 
 
-def _edit() -> Plan:
+def _edit() -> FeedsAndFetches:
     receipt, numbers, words = feed(tf.int64), feed(tf.int64), feed(tf.string)
     key, length = graph.unpack(numbers, 2)
     old, new, tail = graph.unpack(words, 3)
-    texts, outcome = graph.Table("locks"), []
+    texts, outcome = graph.HashTable("locks"), []
 
     def write(text: Tensor) -> list[Tensor]:
         rest = raw.Substr(input=text, pos=length, len=tf.constant(-1, tf.int64))

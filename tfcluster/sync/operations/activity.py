@@ -13,9 +13,9 @@ from tfcluster.names import list_tasks
 from tfcluster.sync.operations.scopes import Scope, ScopedContext
 from tfcluster.tracing import spans
 
-Kind = Literal["barrier", "lock", "variable", "staleness", "finish", "server"]
+WaitKind = Literal["barrier", "lock", "variable", "staleness", "finish", "server"]
 
-_ROLES: dict[Kind, str] = {
+_ROLES: dict[WaitKind, str] = {
     "barrier": "missing",
     "lock": "held by",
     "variable": "being created by",
@@ -26,7 +26,7 @@ _ROLES: dict[Kind, str] = {
 
 
 class Wait(NamedTuple):
-    kind: Kind
+    kind: WaitKind
     name: str
     """Of the barrier, lock, variable or model. Empty for a call on a server."""
     seconds: float
@@ -53,7 +53,7 @@ def current_waits() -> list[Wait]:
 class Waiting(ScopedContext["Waiting"]):
     """A `with` block in which this thread may wait. It shows from the first call of `on`."""
 
-    def __init__(self, kind: Kind, name: str = "", waited: float = 0.0) -> None:
+    def __init__(self, kind: WaitKind, name: str = "", waited: float = 0.0) -> None:
         super().__init__()
         self.kind, self.name = kind, name
         self.since = time.monotonic() - waited

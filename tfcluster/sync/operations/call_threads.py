@@ -4,7 +4,7 @@ A call on a dead or frozen server can hang past every timeout, and Ctrl-C does n
 the caller only ever waits for a helper, and can walk away from it. The helpers are daemons, which
 rules out concurrent.futures: it joins its threads when the interpreter exits.
 
-`Lines.start` and `Job.wait` run in the caller's thread, so they hold up under an interrupt at any
+`CallThreadPool.start` and `WorkItem.wait` run in the caller's thread, so they hold up under an interrupt at any
 point. No signal handler runs in a helper.
 """
 
@@ -43,15 +43,15 @@ def key_of(*parts: str) -> int:
     return (int.from_bytes(digest, "big") >> (64 - _KEY_BITS)) + 1
 
 
-def current_line() -> "Line | None":
+def current_line() -> "CallThread | None":
     """None in any thread but a helper."""
     return getattr(_this_thread, "line", None)
 
 
-class Job(Generic[T]):
+class WorkItem(Generic[T]):
     """One piece of work for a helper. One thread at a time waits for it."""
 
-    def __init__(self, work: "Callable[[Line], T]", scope: Scope | None = None) -> None:
+    def __init__(self, work: "Callable[[CallThread], T]", scope: Scope | None = None) -> None:
         """The job is abandoned once `scope` is over."""
         self.scope = scope
         self.finished = False
@@ -62,7 +62,7 @@ class Job(Generic[T]):
         """Of the operation that it runs."""
         self._work = work
         self._abandoned = False
-        self._awaited: Job[Any] | None = None
+        self._awaited: WorkItem[Any] | None = None
         self._error: BaseException | None = None
         self._wake_up = WakeUp()
 
@@ -93,7 +93,7 @@ class Job(Generic[T]):
         del self._result
         return result
 
-    def run(self, line: "Line") -> None:
+    def run(self, line: "CallThread") -> None:
         try:
             self._result = self._work(line)
         except BaseException as error:
@@ -106,13 +106,13 @@ class Job(Generic[T]):
         self._wake_up.wake()
 
 
-Inbox = queue.SimpleQueue[Job[Any] | None]
+Inbox = queue.SimpleQueue[WorkItem[Any] | None]
 
 
-class Line:
+class CallThread:
     """One helper thread. It has one step in flight at most, so a counter can tell them apart."""
 
-    job: Job[Any]
+    job: WorkItem[Any]
     thread: threading.Thread
 
     def __init__(self) -> None:
@@ -127,15 +127,15 @@ class Line:
         return self._ticket
 
 
-class Lines:
+class CallThreadPool:
     """As many helpers as there have been calls at once, and a thread that starts more."""
 
     def __init__(self, at_least: int) -> None:
         self.closed = False
         self._at_least = at_least
         self._idle: list[Inbox] = []
-        self._all: list[Line] = []
-        self._dispatcher = Line()
+        self._all: list[CallThread] = []
+        self._dispatcher = CallThread()
         _start_thread(self._dispatcher, self._dispatch)
 
     def check(self) -> None:
@@ -144,11 +144,11 @@ class Lines:
         if self.closed or (line and line.job.abandoned):
             raise Abandoned
 
-    def start(self, work: Callable[[Line], T], scope: Scope | None = None) -> Job[T]:
+    def start(self, work: Callable[[CallThread], T], scope: Scope | None = None) -> WorkItem[T]:
         refuse_in_fork()
         if self.closed:
             raise Abandoned
-        job = Job(work, scope)
+        job = WorkItem(work, scope)
         try:
             # idle.pop().put(job) as one call into C, so that no interrupt can come between them.
             next(map(methodcaller("put", job), iter(self._idle.pop, None)))
@@ -156,9 +156,9 @@ class Lines:
             self._dispatcher.inbox.put(job)
         return job
 
-    def starter(self, work: Callable[[Line], object]) -> Callable[[Any], None]:
+    def starter(self, work: Callable[[CallThread], object]) -> Callable[[Any], None]:
         """A callback for a weak reference. It starts the work once, and runs no Python code."""
-        return partial(self._dispatcher.inbox.put, Job(work))
+        return partial(self._dispatcher.inbox.put, WorkItem(work))
 
     def drain(self, seconds: float) -> None:
         """Waits until no helper is busy, or gives up."""
@@ -166,14 +166,14 @@ class Lines:
         while len(self._idle) < len(self._all) and time.monotonic() < end:
             time.sleep(0.002)
 
-    def close(self, last: Iterable[Callable[[Line], object]], seconds: float) -> None:
+    def close(self, last: Iterable[Callable[[CallThread], object]], seconds: float) -> None:
         """Abandons all jobs, does the `last` works, and waits for the helpers, or gives up."""
         self.closed = True
         for line in self._all:
             if job := getattr(line, "job", None):
                 job.abandon()
         for work in last:
-            self._dispatcher.inbox.put(Job(work))
+            self._dispatcher.inbox.put(WorkItem(work))
         self._dispatcher.inbox.put(None)
         end = time.monotonic() + seconds
         self._dispatcher.thread.join(seconds)
@@ -181,7 +181,7 @@ class Lines:
             if line.thread is not threading.current_thread():
                 line.thread.join(max(end - time.monotonic(), 0))
 
-    def _dispatch(self, own: Line) -> None:
+    def _dispatch(self, own: CallThread) -> None:
         with suppress(TFClusterError):
             while len(self._all) < self._at_least:
                 self._idle.append(self._new_helper())
@@ -202,12 +202,12 @@ class Lines:
         return self._new_helper()
 
     def _new_helper(self) -> Inbox:
-        line = Line()
+        line = CallThread()
         _start_thread(line, self._serve)
         self._all.append(line)
         return line.inbox
 
-    def _serve(self, line: Line) -> None:
+    def _serve(self, line: CallThread) -> None:
         _this_thread.line = line
         while job := line.inbox.get():
             line.job = job
@@ -219,7 +219,7 @@ class Lines:
             del job
 
 
-def _start_thread(line: Line, target: Callable[[Line], None]) -> None:
+def _start_thread(line: CallThread, target: Callable[[CallThread], None]) -> None:
     line.thread = threading.Thread(None, target, "tfcluster", [line], daemon=True)
     try:
         line.thread.start()

@@ -23,7 +23,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
-from tfcluster.sync.operations.call_threads import Job, Line, current_line
+from tfcluster.sync.operations.call_threads import CallThread, WorkItem, current_line
 from tfcluster.sync.operations.deadline import GLANCE, Deadline
 from tfcluster.sync.operations.scopes import Scope, ScopedContext
 from tfcluster.tracing import spans
@@ -59,7 +59,7 @@ def undoing(undo: Undo) -> Iterator[None]:
     _current_job().undos.remove(undo)
 
 
-def _current_job() -> Job[Any]:
+def _current_job() -> WorkItem[Any]:
     line = current_line()
     assert line, "only an operation may change what is on the servers"
     return line.job
@@ -82,7 +82,7 @@ class Operation(ScopedContext[T]):
         self.scope = Scope()
         self._servers, self._work, self._deadline = servers, work, deadline
         self._undos: list[Undo] = []
-        self._job: Job[Any] | None = None  # of the helper that does the work or the undos
+        self._job: WorkItem[Any] | None = None  # of the helper that does the work or the undos
         self._in_hand = threading.Lock()  # of that helper
         self._work_ended = False
         self._lane = spans.lane() if spans.listeners else ""
@@ -153,7 +153,7 @@ class Operation(ScopedContext[T]):
         finally:
             self._in_hand.release()
 
-    def _run(self, line: Line) -> T:
+    def _run(self, line: CallThread) -> T:
         self._job, line.job.undos = line.job, self._undos
         try:
             with self._in_hand:
@@ -184,7 +184,7 @@ class Operation(ScopedContext[T]):
             with suppress(TFClusterError):
                 self._servers.lines.start(self._undo)
 
-    def _undo(self, line: Line) -> None:
+    def _undo(self, line: CallThread) -> None:
         """What fails here, say for a broken connection, is left to the topic's next operation."""
         self.settle(self._servers.deadline(math.inf))
 

@@ -9,18 +9,20 @@ import secrets
 from tfcluster.errors import TFClusterError
 from tfcluster.sync.operations.call_threads import key_of
 from tfcluster.sync.operations.deadline import Deadline
-from tfcluster.sync.primitives.register import Cell
-from tfcluster.sync.rpc.link import Link
+from tfcluster.sync.primitives.register import Register
+from tfcluster.sync.rpc.link import ServerLink
 from tfcluster.sync.rpc.servers import Servers
 
 
-def roll_call(servers: Servers, deadline: Deadline) -> None:
+def check_incarnations(servers: Servers, deadline: Deadline) -> None:
     """Connects to every server, and marks those that have lost their state."""
     servers.call_each([(link, link.ping) for link in servers.links], deadline)
     stamps = [_stamp(servers, link, deadline) for link in servers.links]
     mine = {"tasks": [link.name for link in servers.links], "stamps": stamps}
     rolls = [
-        Cell(servers, "rolls", key_of("roll"), link).update(lambda roll: roll or mine, deadline, {})
+        Register(servers, "rolls", key_of("roll"), link).update(
+            lambda roll: roll or mine, deadline, {}
+        )
         for link in servers.links
     ]
     for link, roll in zip(servers.links, rolls, strict=True):
@@ -35,8 +37,8 @@ def roll_call(servers: Servers, deadline: Deadline) -> None:
             link.mark_restarted()
 
 
-def _stamp(servers: Servers, link: Link, deadline: Deadline) -> str:
+def _stamp(servers: Servers, link: ServerLink, deadline: Deadline) -> str:
     """The empty string for a server that the launcher restarted before this client first met it."""
     fresh = {"stamp": "" if servers.peers[link.name].lost_state else secrets.token_hex(8)}
-    cell = Cell(servers, "stamps", key_of("stamp"), link)
+    cell = Register(servers, "stamps", key_of("stamp"), link)
     return str(cell.update(lambda stamp: stamp or fresh, deadline, {})["stamp"])

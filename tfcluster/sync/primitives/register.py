@@ -15,13 +15,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import after, feed, raw
-from tfcluster.sync.rpc.link import Link, ints, strings
+from tfcluster.sync.rpc.link import ServerLink, ints, strings
 from tfcluster.sync.rpc.servers import Servers
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.session import FeedsAndFetches
 
 Document = dict[str, Any]
 """An empty one takes no room on the server."""
@@ -30,8 +30,10 @@ _EAGER_TRIES = 2
 _LONGEST_PAUSE = 0.2
 
 
-class Cell:
-    def __init__(self, servers: Servers, table: str, key: int, link: Link | None = None) -> None:
+class Register:
+    def __init__(
+        self, servers: Servers, table: str, key: int, link: ServerLink | None = None
+    ) -> None:
         self._servers = servers
         self._table, self._key = table, ints(key)
         self._link = link or servers.home
@@ -52,7 +54,7 @@ class Cell:
         `guess` at the present document saves a step.
         """
 
-        def work(line: Line) -> Document:
+        def work(line: CallThread) -> Document:
             seen = self._read(line) if guess is None else _spell(guess)
             confirmed, start, conflicts = guess is None, time.monotonic(), 0
             while True:
@@ -76,11 +78,13 @@ class Cell:
 
         return self._servers.call(self._link, work, deadline)
 
-    def _read(self, line: Line) -> bytes:
+    def _read(self, line: CallThread) -> bytes:
         text: bytes = self._link.run(line, (read_texts, self._table), self._key)[0][0]
         return text
 
-    def _write(self, line: Line, build: Callable[[str], Plan], *texts: bytes) -> bytes:
+    def _write(
+        self, line: CallThread, build: Callable[[str], FeedsAndFetches], *texts: bytes
+    ) -> bytes:
         feeds = self._key, *(strings([text]) for text in texts)
         found = self._servers.run_once(self._link, graph.BRIEF, line, (build, self._table), *feeds)
         text: bytes = found[0][0]
@@ -105,7 +109,7 @@ def fill_empty(
     home, texts = servers.home, [_spell(document) for document in documents.values()]
     feeds = ints(*documents), strings([b""] * len(texts)), strings(texts)
 
-    def work(line: Line) -> list[bytes]:
+    def work(line: CallThread) -> list[bytes]:
         return list(servers.run_once(home, graph.BRIEF, line, (_swap, table), *feeds)[0])
 
     return list(map(bytes.__eq__, servers.call(home, work, deadline), texts))
@@ -131,17 +135,17 @@ def _newcomer(before: Document, after: Document) -> bytes | None:
     return json.dumps(last[0]).encode() if joins else None
 
 
-def read_texts(table: str) -> Plan:
+def read_texts(table: str) -> FeedsAndFetches:
     keys = feed(tf.int64)
-    return [keys], [graph.Table(table).get(keys)]
+    return [keys], [graph.HashTable(table).get(keys)]
 
 
-def _export(table: str) -> Plan:
-    return [], [graph.Table(table).export()[1]]
+def _export(table: str) -> FeedsAndFetches:
+    return [], [graph.HashTable(table).export()[1]]
 
 
-def _append(table: str) -> Plan:
-    texts, keys, additions = graph.Table(table), feed(tf.int64), feed(tf.string)
+def _append(table: str) -> FeedsAndFetches:
+    texts, keys, additions = graph.HashTable(table), feed(tf.int64), feed(tf.string)
 
     def append() -> list[graph.Tensor]:
         return [texts.put(keys, tf.strings.join([texts.get(keys), additions]))]
@@ -149,8 +153,8 @@ def _append(table: str) -> Plan:
     return _changing(texts, [keys, additions], append)
 
 
-def _swap(table: str) -> Plan:
-    texts, keys = graph.Table(table), feed(tf.int64, [None])
+def _swap(table: str) -> FeedsAndFetches:
+    texts, keys = graph.HashTable(table), feed(tf.int64, [None])
     old, new = feed(tf.string, [None]), feed(tf.string, [None])
 
     def swap() -> list[graph.Tensor]:
@@ -168,8 +172,8 @@ def _swap(table: str) -> Plan:
 
 
 def _changing(
-    texts: graph.Table, feeds: list[graph.Tensor], change: Callable[[], list[graph.Tensor]]
-) -> Plan:
+    texts: graph.HashTable, feeds: list[graph.Tensor], change: Callable[[], list[graph.Tensor]]
+) -> FeedsAndFetches:
     """Fetches the texts as the change left them. The first feed has their keys."""
     receipt, outcome = feed(tf.int64), []
 

@@ -15,35 +15,35 @@ from typing import Any
 import tensorflow as tf
 
 from tfcluster.errors import TFClusterError
-from tfcluster.sync.operations.call_threads import Job, Line, random_key
+from tfcluster.sync.operations.call_threads import CallThread, WorkItem, random_key
 from tfcluster.sync.operations.deadline import GLANCE, Deadline
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, feed, raw
 from tfcluster.sync.rpc.link import string
 from tfcluster.sync.rpc.servers import Servers
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.session import FeedsAndFetches
 
 RECHECK = 1.0
 
 
-class Bell:
+class WakeUpQueue:
     def __init__(self, key: int, handle: bytes) -> None:
         self.key = key
         self.handle = handle
         self.address = base64.b64encode(handle).decode()
         """What others need to ring it, in a form that fits a document."""
         self.ticket = 0
-        self.listener: Job[Any] | None = None
+        self.listener: WorkItem[Any] | None = None
 
 
-class Bells:
+class WakeUpQueues:
     def __init__(self, servers: Servers) -> None:
         self._servers = servers
         self._home = servers.home
-        self._spare: list[Bell] = []
+        self._spare: list[WakeUpQueue] = []
         self._lock = threading.Lock()
 
-    def take(self, deadline: Deadline) -> Bell:
+    def take(self, deadline: Deadline) -> WakeUpQueue:
         with self._lock:
             for bell in self._spare:
                 if bell.listener is None or bell.listener.finished:
@@ -54,9 +54,9 @@ class Bells:
         (handle,) = self._servers.call(
             self._home, lambda line: self._home.run(line, (_create, key)), deadline
         )
-        return Bell(key, handle)
+        return WakeUpQueue(key, handle)
 
-    def give_back(self, bell: Bell) -> None:
+    def give_back(self, bell: WakeUpQueue) -> None:
         if bell.listener is not None and not bell.listener.finished:
             bell.listener.abandon()
             self.ring([bell.address])
@@ -67,7 +67,7 @@ class Bells:
         """Does not wait, and does not fail."""
         handles = [string(base64.b64decode(address)) for address in addresses]
 
-        def work(line: Line) -> None:
+        def work(line: CallThread) -> None:
             for handle in handles:
                 self._home.run(line, (_ring,), handle)
 
@@ -75,7 +75,7 @@ class Bells:
             with suppress(TFClusterError):
                 self._servers.lines.start(work)
 
-    def wait(self, bell: Bell, seconds: float, news: Callable[[], bool]) -> None:
+    def wait(self, bell: WakeUpQueue, seconds: float, news: Callable[[], bool]) -> None:
         """Returns when the bell rings, `news()` is true, or `seconds` have passed."""
         end = time.monotonic() + seconds
         if bell.listener is None:
@@ -100,18 +100,18 @@ def listen(handle: Tensor) -> Tensor:
     return raw.QueueDequeueV2(handle=graph.resource(handle), component_types=[tf.bool])[0]
 
 
-def _create(key: int) -> Plan:
+def _create(key: int) -> FeedsAndFetches:
     queue = raw.FIFOQueueV2(
         component_types=[tf.bool], container=graph.CONTAINER, shared_name=f"bell/{key:x}"
     )
     return [], [raw.SerializeTensor(tensor=queue)]
 
 
-def _ring() -> Plan:
+def _ring() -> FeedsAndFetches:
     handle = feed(tf.string)
     return [handle], [ring(handle, tf.constant(True))]
 
 
-def _listen() -> Plan:
+def _listen() -> FeedsAndFetches:
     handle = feed(tf.string)
     return [handle], [listen(handle)]

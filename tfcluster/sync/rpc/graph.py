@@ -66,7 +66,7 @@ def mutex(name: str) -> Tensor:
     return raw.MutexLock(mutex=raw.MutexV2(container=CONTAINER, shared_name=f"mutex/{name}"))
 
 
-class Table:
+class HashTable:
     """A map on the server. A missing key reads as zero or the empty string.
 
     Each kind of value has a table of its own, so that a listing of one never meets another kind.
@@ -99,12 +99,12 @@ class Table:
         return exported.keys, exported.values
 
 
-def occupants(section: str) -> Table:
+def occupants(section: str) -> HashTable:
     """Its keys are the handles of resources that last as long as their steps."""
-    return Table(f"occupants/{section}", tf.int64, tf.string)
+    return HashTable(f"occupants/{section}", tf.int64, tf.string)
 
 
-class Visit:
+class Occupancy:
     """A step's stay in a section of the server, which begins once all of `inputs` have come.
 
     The mutex alone is not enough: when a step that waits for it is cancelled, TensorFlow marks it
@@ -141,14 +141,14 @@ def exclusive(
     section: str, inputs: Sequence[Tensor], body: Callable[[], Iterable[Tensor]]
 ) -> Tensor:
     """Runs `body` alone in a section of the server, once every one of `inputs` has come."""
-    visit = Visit(section, inputs)
+    visit = Occupancy(section, inputs)
     with after(visit.end(when(visit.alone, body))):
         return visit.require_alone()
 
 
-def receipts(section: str) -> Table:
+def receipts(section: str) -> HashTable:
     """The last ticket of each sender."""
-    return Table(f"receipts/{section}", tf.int64)
+    return HashTable(f"receipts/{section}", tf.int64)
 
 
 def once(section: str, receipt: Tensor, body: Callable[[], Iterable[Tensor]]) -> Tensor:

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from tfcluster.errors import PeerLost, TFClusterError
 from tfcluster.peers import Peers
 from tfcluster.sync.errors import Abandoned, OutOfMemory, ResourceMissing, StepFailed
-from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import raw
-from tfcluster.sync.rpc.session import Plan, Session, Step
+from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step
 
 Array = NDArray[Any]
 Program = tuple[Any, ...]
@@ -47,7 +47,7 @@ def padded_name(name: str) -> str:
     return name.ljust(len(_BLANK), "_")
 
 
-class Link:
+class ServerLink:
     """A session on the first of `tasks`, whose steps may span all of them.
 
     A session does not outlive its server, so a restart cannot go unnoticed.
@@ -59,7 +59,7 @@ class Link:
         address: str,
         peers: Peers,
         timeout: float,
-        parts: Sequence["Link"] = (),
+        parts: Sequence["ServerLink"] = (),
     ) -> None:
         self.parts = parts or [self]
         """A link to each of its servers alone."""
@@ -80,7 +80,7 @@ class Link:
         self._compiling = threading.Lock()
         self._model_handle = b""
 
-    def run(self, line: Line, program: Program, *feeds: Array) -> list[Any]:
+    def run(self, line: CallThread, program: Program, *feeds: Array) -> list[Any]:
         """Runs a step on a helper thread. It may be sent again, so it must be safe to repeat."""
         pause = 0.001
         while not line.job.abandoned:
@@ -106,7 +106,7 @@ class Link:
                 pause = min(pause * 2, 0.1)
         raise Abandoned
 
-    def ping(self, line: Line) -> None:
+    def ping(self, line: CallThread) -> None:
         self.run(line, (_model_handle,))
 
     def handle(self, name: str) -> bytes:
@@ -166,8 +166,8 @@ class Link:
                 self._steps[program] = session.compile(lambda: self._build(program))
                 self.excused = time.monotonic()
 
-    def _build(self, program: Program) -> Plan:
-        build: Callable[..., Plan] = program[0]
+    def _build(self, program: Program) -> FeedsAndFetches:
+        build: Callable[..., FeedsAndFetches] = program[0]
         if program in self._built:  # or tries at a frozen server would excuse it for ever
             return build(*program[1:])
         self._built.add(program)
@@ -216,7 +216,7 @@ class Link:
         kind = ResourceMissing if isinstance(error, tf.errors.NotFoundError) else StepFailed
         return kind(f"A step on {where} failed with {summary}")
 
-    def _evict_ended_steps(self, line: Line) -> None:
+    def _evict_ended_steps(self, line: CallThread) -> None:
         """Frees the sections in which a kernel's error has left a step. See `graph.Visit`."""
         for key in self.run(line, (_occupants,))[0]:
             try:
@@ -230,7 +230,7 @@ def _text(error: Any) -> str:
     return str(error.message).partition("Recent warning and error logs")[0]
 
 
-def _model_handle() -> Plan:
+def _model_handle() -> FeedsAndFetches:
     """A handle holds the server's device name and a type code, which only the server knows.
 
     Other handles are made from this one by filling in a name of the same length, so nothing here
@@ -242,15 +242,15 @@ def _model_handle() -> Plan:
     return [], [raw.SerializeTensor(tensor=handle)]
 
 
-def _occupants() -> Plan:
+def _occupants() -> FeedsAndFetches:
     return [], [tf.concat([graph.occupants(each).export()[0] for each in graph.SECTIONS], 0)]
 
 
-def _probe() -> Plan:
+def _probe() -> FeedsAndFetches:
     key = graph.feed(tf.string)
     return [key], [raw.TensorArraySizeV3(handle=graph.resource(key), flow_in=0.0)]
 
 
-def _evict() -> Plan:
+def _evict() -> FeedsAndFetches:
     key = graph.feed(tf.string)
     return [key], [graph.occupants(each).remove(key) for each in graph.SECTIONS]

@@ -15,13 +15,18 @@ from tfcluster.errors import PeerLost
 from tfcluster.peers import Owner, Peers
 from tfcluster.sync.errors import StepFailed
 from tfcluster.sync.operations.activity import Waiting
-from tfcluster.sync.operations.call_threads import Job, Line, Lines, current_line
+from tfcluster.sync.operations.call_threads import (
+    CallThread,
+    CallThreadPool,
+    WorkItem,
+    current_line,
+)
 from tfcluster.sync.operations.deadline import GLANCE, Deadline
 from tfcluster.sync.operations.forking import is_unusable_fork
 from tfcluster.sync.operations.operation import PARTING, Operation, Topic, undo_at_exit, undoing
 from tfcluster.sync.rpc import graph
-from tfcluster.sync.rpc.link import Array, Link, Program, ints
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.link import Array, Program, ServerLink, ints
+from tfcluster.sync.rpc.session import FeedsAndFetches
 
 T = TypeVar("T")
 
@@ -35,8 +40,8 @@ _LOCAL_WORK_TIMEOUT = 10.0
 """How long closing waits for an interrupted save to finish a file, and then remove it."""
 
 
-class _Call(NamedTuple):
-    link: Link
+class _PendingCall(NamedTuple):
+    link: ServerLink
     deadline: Deadline
 
 
@@ -50,15 +55,15 @@ class Servers:
         self.unsettled: dict[Operation[Any], None] = {}
         """The operations that run or have undos left, oldest first."""
         patience = timeout + 5 * GRACE
-        self.links = [Link([name], at, peers, patience) for name, at in addresses.items()]
+        self.links = [ServerLink([name], at, peers, patience) for name, at in addresses.items()]
         self.home = self.links[0]
         """The server of barriers, locks and the catalog."""
         self.span = self.home
         """For steps that run on all servers."""
         if len(self.links) > 1:
-            self.span = Link(list(addresses), self.home.address, peers, patience, self.links)
+            self.span = ServerLink(list(addresses), self.home.address, peers, patience, self.links)
         # Enough for a save in an exit handler, where Python 3.12 starts no thread.
-        self.lines = Lines(len(self.links) + 2)
+        self.lines = CallThreadPool(len(self.links) + 2)
 
     def deadline(self, seconds: float | None = None) -> Deadline:
         return Deadline(self.timeout if seconds is None else seconds, self.peers.clock)
@@ -103,13 +108,13 @@ class Servers:
         with Operation(self, topic, work, deadline or self.deadline(), writes) as result:
             return result
 
-    def call(self, link: Link, work: Callable[[Line], T], deadline: Deadline) -> T:
+    def call(self, link: ServerLink, work: Callable[[CallThread], T], deadline: Deadline) -> T:
         """For work that runs steps on a link. Raises PeerLost for the server that is at fault."""
         if (line := current_line()) is None:
             return self.perform((object(),), partial(self.call, link, work), deadline)
         self.lines.check()
         self.check(link)
-        line.job.call = _Call(link, deadline)
+        line.job.call = _PendingCall(link, deadline)
         try:
             return work(line)
         except StepFailed:
@@ -124,7 +129,7 @@ class Servers:
             line.job.call = None
 
     def run_once(
-        self, link: Link, section: str, line: Line, program: Program, *feeds: Array
+        self, link: ServerLink, section: str, line: CallThread, program: Program, *feeds: Array
     ) -> list[Any]:
         """Within a call, runs a step whose first feed is the receipt for `graph.once`.
 
@@ -132,21 +137,21 @@ class Servers:
         """
         receipt = ints(line.key, line.next_ticket())
 
-        def void(line: Line) -> None:
+        def void(line: CallThread) -> None:
             link.run(line, (_void_ticket, section), receipt)
 
         with undoing(partial(self.call, link, void)):
             return link.run(line, program, receipt, *feeds)
 
     def call_each(
-        self, calls: Sequence[tuple[Link, Callable[[Line], T]]], deadline: Deadline
+        self, calls: Sequence[tuple[ServerLink, Callable[[CallThread], T]]], deadline: Deadline
     ) -> list[T]:
         """Makes the calls in parallel."""
         if (line := current_line()) is None:
             return self.perform((object(),), partial(self.call_each, calls), deadline)
         for link, _ in calls:
             self.check(link)
-        others: list[tuple[Link, Job[T]]] = []
+        others: list[tuple[ServerLink, WorkItem[T]]] = []
         try:
             others.extend((at, self.lines.start(work, line.job.scope)) for at, work in calls[1:])
             results = [self.call(link, work, deadline) for link, work in calls[:1]]
@@ -160,16 +165,16 @@ class Servers:
                     undo_at_exit(partial(self.call, link, partial(self._join, link, job)))
             raise
 
-    def call_on_all(self, work: Callable[[int, Line], T], deadline: Deadline) -> list[T]:
+    def call_on_all(self, work: Callable[[int, CallThread], T], deadline: Deadline) -> list[T]:
         """Calls each server in parallel. The work is given its number."""
         calls = [(link, partial(work, index)) for index, link in enumerate(self.links)]
         return self.call_each(calls, deadline)
 
-    def check(self, link: Link) -> None:
+    def check(self, link: ServerLink) -> None:
         for each in link.parts:
             each.check()
 
-    def watch(self, job: Job[T]) -> T:
+    def watch(self, job: WorkItem[T]) -> T:
         """Waits for a job. Raises if a server that it calls is dead or silent."""
         while not job.wait(GLANCE):
             self.lines.check()
@@ -187,10 +192,10 @@ class Servers:
             self.lines.check()
             time.sleep(GLANCE / 5)
 
-    def wait_for_call(self, job: Job[Any], deadline: Deadline) -> None:
+    def wait_for_call(self, job: WorkItem[Any], deadline: Deadline) -> None:
         """Waits out another helper's call as if it were this one's, so a silent server is named."""
 
-        def wait(line: Line) -> None:
+        def wait(line: CallThread) -> None:
             while job.call is call:
                 self.lines.check()
                 self.check(call.link)
@@ -216,16 +221,16 @@ class Servers:
                 return
             time.sleep(0.002)
 
-    def _join(self, link: Link, job: Job[Any], line: Line) -> None:
+    def _join(self, link: ServerLink, job: WorkItem[Any], line: CallThread) -> None:
         while not job.wait(GLANCE):
             self.lines.check()
             self.check(link)
 
-    def _result(self, link: Link, job: Job[T], line: Line) -> T:
+    def _result(self, link: ServerLink, job: WorkItem[T], line: CallThread) -> T:
         self._join(link, job, line)
         return job.take_result()
 
-    def _watch_call(self, job: Job[Any], call: _Call) -> None:
+    def _watch_call(self, job: WorkItem[Any], call: _PendingCall) -> None:
         link, deadline = call
         answer = self.deadline(max(deadline.left, GRACE - GLANCE))
         doubt = self.deadline(_INTRODUCTION)
@@ -247,7 +252,7 @@ class Servers:
     def _ping_all(self) -> None:
         self.call_each([(link, link.ping) for link in self.links], self.deadline(0))
 
-    def _first_silent(self) -> Link | None:
+    def _first_silent(self) -> ServerLink | None:
         try:
             self._ping_all()
         except PeerLost as error:
@@ -262,7 +267,7 @@ class Servers:
             "If they are only busy, raise the `sync` timeout."
         )
 
-    def _silent(self, link: Link, deadline: Deadline) -> PeerLost:
+    def _silent(self, link: ServerLink, deadline: Deadline) -> PeerLost:
         if len(link.tasks) > 1:
             culprit = self._first_silent()
             if culprit is None:
@@ -279,11 +284,11 @@ class Servers:
         )
 
 
-def _void_ticket(section: str) -> Plan:
+def _void_ticket(section: str) -> FeedsAndFetches:
     receipt = graph.feed(tf.int64)
     void = partial(graph.once, section, receipt, lambda: [])
     return [receipt], [graph.exclusive(section, [receipt], lambda: [void()])]
 
 
-def _close(link: Link, line: Line) -> None:
+def _close(link: ServerLink, line: CallThread) -> None:
     link.close()

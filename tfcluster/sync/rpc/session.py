@@ -16,7 +16,7 @@ from tfcluster.tracing import spans
 from tfcluster.tracing.profiler import run_reporting
 
 Step = Callable[..., list[Any]]
-Plan = tuple[Sequence[Tensor], Sequence[Tensor]]
+FeedsAndFetches = tuple[Sequence[Tensor], Sequence[Tensor]]
 """What to feed, and the tensors to fetch and operations to run."""
 
 _LONGEST_TIMEOUT = 7 * 24 * 3600
@@ -70,7 +70,7 @@ class Session:
         # collector, or the interpreter's exit, on a frozen one. Only `close` lets them run.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def compile(self, build: Callable[[], Plan]) -> Step:
+    def compile(self, build: Callable[[], FeedsAndFetches]) -> Step:
         with self._graph.as_default(), tf.device("/device:CPU:0"):
             feeds, outputs = build()
         fetches = [output for output in outputs if not isinstance(output, tf.Operation)]

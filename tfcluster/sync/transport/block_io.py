@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import feed, raw
-from tfcluster.sync.rpc.link import Array, Link, ints, string, strings
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.link import Array, ServerLink, ints, string, strings
+from tfcluster.sync.rpc.session import FeedsAndFetches
 
 BULK_BYTES = 512 << 10
 """Up to this size a value travels with its step. Beyond it, more steps and a faster way pay."""
@@ -29,39 +29,39 @@ Cargo = Sequence[tuple[str, Array]]
 class Transport(Protocol):
     """Its methods run on helper threads, several at a time."""
 
-    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+    def put(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
         """Creates or replaces the resource variables."""
 
-    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+    def get(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
         """Copies the resource variables into the arrays."""
 
 
 class GrpcTransport:
     """Feeds and fetches through the server's own session: one step each, but slow for its size."""
 
-    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+    def put(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
         for pair in cargo:
             put_small(line, link, [pair])
 
-    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+    def get(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
         for pair in cargo:
             get_small(line, link, [pair])
 
 
-def put_small(line: Line, link: Link, cargo: Cargo) -> None:
+def put_small(line: CallThread, link: ServerLink, cargo: Cargo) -> None:
     """Like `Transport.put`, with many blocks in one step."""
     for handles, values in _groups(link, cargo):
         link.run(line, (_put, values[0].dtype, len(values)), handles, *values)
 
 
-def get_small(line: Line, link: Link, cargo: Cargo) -> None:
+def get_small(line: CallThread, link: ServerLink, cargo: Cargo) -> None:
     for handles, outs in _groups(link, cargo):
         values = link.run(line, (read_blocks, outs[0].dtype, len(outs)), handles)
         for out, value in zip(outs, values, strict=True):
             out[...] = value
 
 
-def _groups(link: Link, cargo: Cargo) -> Iterator[tuple[Array, list[Array]]]:
+def _groups(link: ServerLink, cargo: Cargo) -> Iterator[tuple[Array, list[Array]]]:
     """The handles and the arrays of blocks of one dtype."""
     for dtype in {array.dtype for _, array in cargo}:
         alike = [pair for pair in cargo if pair[1].dtype == dtype]
@@ -83,12 +83,12 @@ def batches(cargo: Cargo) -> list[Cargo]:
 
 
 def put_zeros(
-    line: Line, link: Link, name: str, shape: Sequence[int], dtype: np.dtype[Any]
+    line: CallThread, link: ServerLink, name: str, shape: Sequence[int], dtype: np.dtype[Any]
 ) -> None:
     link.run(line, (_zeros, dtype), string(link.handle(name)), ints(*shape))
 
 
-def destroy(line: Line, link: Link, names: Sequence[str]) -> None:
+def destroy(line: CallThread, link: ServerLink, names: Sequence[str]) -> None:
     handles = [link.handle(name) for name in names]
     (many, few, _), start = _GROUP_SIZES, 0
     while start < len(handles):
@@ -99,24 +99,24 @@ def destroy(line: Line, link: Link, names: Sequence[str]) -> None:
         start += size
 
 
-def read_blocks(dtype: np.dtype[Any], count: int) -> Plan:
+def read_blocks(dtype: np.dtype[Any], count: int) -> FeedsAndFetches:
     handles = feed(tf.string)
     blocks = graph.resources(handles, count)
     return [handles], [raw.ReadVariableOp(resource=block, dtype=dtype) for block in blocks]
 
 
-def _put(dtype: np.dtype[Any], count: int) -> Plan:
+def _put(dtype: np.dtype[Any], count: int) -> FeedsAndFetches:
     handles, values = feed(tf.string), [feed(dtype) for _ in range(count)]
     pairs = zip(graph.resources(handles, count), values, strict=True)
     return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
 
 
-def _zeros(dtype: np.dtype[Any]) -> Plan:
+def _zeros(dtype: np.dtype[Any]) -> FeedsAndFetches:
     handle, shape = feed(tf.string), feed(tf.int64)
     zeros = raw.Fill(dims=shape, value=tf.constant(np.zeros((), dtype)))
     return [handle, shape], [raw.AssignVariableOp(resource=graph.resource(handle), value=zeros)]
 
 
-def destroy_blocks(count: int) -> Plan:
+def destroy_blocks(count: int) -> FeedsAndFetches:
     handles = feed(tf.string)
     return [handles], [raw.DestroyResourceOp(resource=r) for r in graph.resources(handles, count)]

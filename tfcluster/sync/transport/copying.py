@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tfcluster.sync.operations.call_threads import Line, Lines
+from tfcluster.sync.operations.call_threads import CallThread, CallThreadPool
 from tfcluster.sync.rpc.link import Array
 
 _BYTES_PER_THREAD = 2 << 20
@@ -15,7 +15,7 @@ _MOST_THREADS = 8
 Pair = tuple[Array, Array]
 
 
-def copy_all(lines: Lines, pairs: Sequence[Pair]) -> None:
+def copy_all(lines: CallThreadPool, pairs: Sequence[Pair]) -> None:
     """Copies each pair's second matrix into its first."""
     nbytes = sum(target.nbytes for target, _ in pairs)
     count = max(1, min(_threads(), nbytes // _BYTES_PER_THREAD))
@@ -40,6 +40,6 @@ def _share(pair: Pair, index: int, count: int) -> Pair:
     return pair[0][where], pair[1][where]
 
 
-def _copy(pairs: Sequence[Pair], line: Line | None = None) -> None:
+def _copy(pairs: Sequence[Pair], line: CallThread | None = None) -> None:
     for target, source in pairs:
         np.copyto(target, source)

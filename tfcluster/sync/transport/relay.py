@@ -18,21 +18,21 @@ import numpy as np
 import tensorflow as tf
 
 from tfcluster.sync.errors import Abandoned
-from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import feed, raw
-from tfcluster.sync.rpc.link import Array, Link, strings
+from tfcluster.sync.rpc.link import Array, ServerLink, strings
 from tfcluster.sync.rpc.reclaiming import keep_reclaiming
-from tfcluster.sync.rpc.session import Plan, Session, Step, device_of, relay_task
+from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step, device_of, relay_task
 from tfcluster.sync.transport.block_io import BULK_BYTES, Cargo, GrpcTransport, batches
 from tfcluster.system.addresses import host_of, is_loopback, join_address, port_of, source_towards
 from tfcluster.system.loopback import confine
 
 T = TypeVar("T")
-_Move = Callable[[Line, Link, Cargo], T]
+_Move = Callable[[CallThread, ServerLink, Cargo], T]
 Dtypes = tuple[np.dtype[Any], ...]
 
-_CALL_BACK_PATIENCE = 10.0
+_CALL_BACK_TIMEOUT = 10.0
 
 _log = logging.getLogger("tfcluster")
 _servers: dict[tuple[int, str], Any] = {}  # a server cannot be stopped, so it is shared
@@ -45,19 +45,19 @@ class RelayTransport:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._slow = GrpcTransport()
-        self._routes: dict[Link, _Route] = {}
+        self._routes: dict[ServerLink, _Route] = {}
         self._has_warned = False
 
-    def put(self, line: Line, link: Link, cargo: Cargo) -> None:
+    def put(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
         for batch in batches(cargo):
             self._move(line, link, batch, self._put, self._slow.put)
 
-    def get(self, line: Line, link: Link, cargo: Cargo) -> None:
+    def get(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
         for batch in batches(cargo):
             self._move(line, link, batch, self._get, self._slow.get)
 
     def _move(
-        self, line: Line, link: Link, batch: Cargo, fast: _Move[bool], slow: _Move[None]
+        self, line: CallThread, link: ServerLink, batch: Cargo, fast: _Move[bool], slow: _Move[None]
     ) -> None:
         if line.job.abandoned:
             raise Abandoned
@@ -80,10 +80,10 @@ class RelayTransport:
                 *(link.name, failure, link.name),
             )
 
-    def _put(self, line: Line, link: Link, batch: Cargo) -> bool:
+    def _put(self, line: CallThread, link: ServerLink, batch: Cargo) -> bool:
         return self._run(line, link, _put, batch, [value for _, value in batch]) is not None
 
-    def _get(self, line: Line, link: Link, batch: Cargo) -> bool:
+    def _get(self, line: CallThread, link: ServerLink, batch: Cargo) -> bool:
         if (fetched := self._run(line, link, _get, batch, [])) is None:
             return False
         for (_, out), value in zip(batch, fetched, strict=True):
@@ -91,7 +91,7 @@ class RelayTransport:
         return True
 
     def _run(
-        self, line: Line, link: Link, build: Any, batch: Cargo, values: list[Array]
+        self, line: CallThread, link: ServerLink, build: Any, batch: Cargo, values: list[Array]
     ) -> list[Any] | None:
         """None where there is no route, which has been warned of."""
         route = self._routes.get(link) or self._routes.setdefault(link, _Route(link, self._timeout))
@@ -102,7 +102,7 @@ class RelayTransport:
 class _Route:
     """The way to one ps."""
 
-    def __init__(self, link: Link, timeout: float) -> None:
+    def __init__(self, link: ServerLink, timeout: float) -> None:
         self._link, self._timeout = link, timeout
         self._session: Session | None = None
         self._steps: dict[tuple[Any, Dtypes], Step] = {}
@@ -110,7 +110,7 @@ class _Route:
         self._tried = False
         self._lock = threading.Lock()
 
-    def step(self, line: Line, build: Any, dtypes: Dtypes) -> Step | None:
+    def step(self, line: CallThread, build: Any, dtypes: Dtypes) -> Step | None:
         with self._lock:
             if not self._tried:
                 self._session = self._open(line)
@@ -120,7 +120,7 @@ class _Route:
                 self._steps[build, dtypes] = plan
             return self._steps.get((build, dtypes))
 
-    def _open(self, line: Line) -> Session | None:
+    def _open(self, line: CallThread) -> Session | None:
         link = self._link
         for _ in range(2):  # the first failure may be that of a ps that was frozen meanwhile
             link.ping(line)
@@ -128,7 +128,7 @@ class _Route:
                 own = _own_server(link.address)
                 self._own = relay_task(own)
                 # A ps fetches what is sent to it, so a firewall may block just this direction.
-                trial = Session(own, [link.name], _CALL_BACK_PATIENCE, remote=link.address)
+                trial = Session(own, [link.name], _CALL_BACK_TIMEOUT, remote=link.address)
                 trial.compile(lambda: _echo(self._own, link.name))(np.array(1))
                 trial.close()
                 return Session(own, [link.name], self._timeout, remote=link.address)
@@ -168,7 +168,7 @@ def _own_server(ps: str) -> str:
         return str(_servers[key].target).removeprefix("grpc://")
 
 
-def _echo(own: str, ps: str) -> Plan:
+def _echo(own: str, ps: str) -> FeedsAndFetches:
     with tf.device(device_of(own)):
         value = feed(tf.int64)
     with tf.device(device_of(ps)):
@@ -177,7 +177,7 @@ def _echo(own: str, ps: str) -> Plan:
         return [value], [raw.Identity(input=echoed)]
 
 
-def _put(own: str, ps: str, dtypes: Dtypes) -> Plan:
+def _put(own: str, ps: str, dtypes: Dtypes) -> FeedsAndFetches:
     with tf.device(device_of(own)):
         values = [feed(dtype) for dtype in dtypes]
         sent = [raw.Identity(input=value) for value in values]
@@ -187,7 +187,7 @@ def _put(own: str, ps: str, dtypes: Dtypes) -> Plan:
         return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
 
 
-def _get(own: str, ps: str, dtypes: Dtypes) -> Plan:
+def _get(own: str, ps: str, dtypes: Dtypes) -> FeedsAndFetches:
     with tf.device(device_of(ps)):
         handles = feed(tf.string)
         pairs = zip(graph.resources(handles, len(dtypes)), dtypes, strict=True)

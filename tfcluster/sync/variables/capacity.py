@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from tfcluster.names import list_tasks
 from tfcluster.sync.errors import OutOfMemory, StepFailed
-from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.primitives.register import all_documents
 from tfcluster.sync.rpc.graph import raw
-from tfcluster.sync.rpc.link import Link
+from tfcluster.sync.rpc.link import ServerLink
 from tfcluster.sync.rpc.servers import Servers
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.values.layout import Layout
 from tfcluster.sync.variables import entries
 from tfcluster.system.addresses import host_of
@@ -73,14 +73,14 @@ def _most_memory(reports: list[str]) -> int | None:
     return most + figure(reports[0], "SwapFree")
 
 
-def _ask(link: Link, line: Line) -> str:
+def _ask(link: ServerLink, line: CallThread) -> str:
     try:
         return b"\n".join(link.run(line, (_read_files,))[0]).decode(errors="replace")
     except StepFailed:
         return ""
 
 
-def _read_files() -> Plan:
+def _read_files() -> FeedsAndFetches:
     # ReadFile would not do, since the kernel gives these files a size of 0.
     lines = tf.data.TextLineDataset(raw.MatchingFiles(pattern=_FILES))
     return [], [lines.batch(10_000).get_single_element()]

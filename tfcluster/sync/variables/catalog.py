@@ -15,8 +15,8 @@ from tfcluster.sync.operations.activity import Waiting
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import VARIABLES, Operation
 from tfcluster.sync.operations.scopes import Scope
-from tfcluster.sync.primitives.register import Cell, Document
-from tfcluster.sync.primitives.wake_up import RECHECK, Bells
+from tfcluster.sync.primitives.register import Document, Register
+from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueues
 from tfcluster.sync.rpc.link import Array
 from tfcluster.sync.values import arrays
 from tfcluster.sync.values.arguments import checked_name
@@ -35,7 +35,7 @@ _log = logging.getLogger("tfcluster")
 
 
 class Catalog:
-    def __init__(self, stores: Stores, bells: Bells) -> None:
+    def __init__(self, stores: Stores, bells: WakeUpQueues) -> None:
         self._servers, self._stores, self._bells = stores.servers, stores, bells
         self._initializing: dict[tuple[str, int], Scope] = {}  # by name and thread
         self._silences: dict[str, tuple[Document, float, float]] = {}
@@ -131,7 +131,9 @@ class Catalog:
                 entry = self._wait(waiting, cell, can_create, deadline)
         return entry
 
-    def _wait(self, waiting: Waiting, cell: Cell, can_create: bool, deadline: Deadline) -> Document:
+    def _wait(
+        self, waiting: Waiting, cell: Register, can_create: bool, deadline: Deadline
+    ) -> Document:
         name, bell = waiting.name, self._bells.take(deadline)
         claim: Document | None = None
         warned = False

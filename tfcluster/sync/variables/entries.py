@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfcluster.sync.operations.call_threads import key_of
-from tfcluster.sync.primitives.register import Cell, Document
+from tfcluster.sync.primitives.register import Document, Register
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.link import padded_name
 from tfcluster.sync.rpc.servers import Servers
@@ -24,8 +24,8 @@ from tfcluster.sync.values.layout import Layout
 TABLE = "catalog"
 
 
-def cell_of(servers: Servers, name: str) -> Cell:
-    return Cell(servers, TABLE, key_of(name))
+def cell_of(servers: Servers, name: str) -> Register:
+    return Register(servers, TABLE, key_of(name))
 
 
 def published(name: str, layout: Layout) -> Document:

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from tfcluster.errors import PeerLost
-from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import undo_at_exit, undoing
 from tfcluster.sync.primitives.register import Document
-from tfcluster.sync.primitives.wake_up import Bells
+from tfcluster.sync.primitives.wake_up import WakeUpQueues
 from tfcluster.sync.rpc.link import Array
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.values.layout import Layout, is_split
@@ -36,7 +36,7 @@ class Initializer:
     """`claim` begins an operation that lasts while the value is made, and `publish` is another."""
 
     def __init__(
-        self, servers: Servers, bells: Bells, store: Callable[[Layout], Store], name: str
+        self, servers: Servers, bells: WakeUpQueues, store: Callable[[Layout], Store], name: str
     ) -> None:
         self._servers, self._bells, self._store = servers, bells, store
         self._name, self._entry = name, entries.cell_of(servers, name)
@@ -98,7 +98,7 @@ class Initializer:
             self._bells.ring(self._entry.update(leave, deadline).get("waiters", ()))
             self._done.set()
 
-    def _beat(self, line: Line) -> None:
+    def _beat(self, line: CallThread) -> None:
         def beat(claim: Document) -> Document:
             return claim | {"beats": claim["beats"] + 1}
 

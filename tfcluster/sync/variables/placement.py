@@ -8,16 +8,16 @@ import numpy as np
 
 from tfcluster.sync.operations.call_threads import key_of
 from tfcluster.sync.operations.deadline import Deadline
-from tfcluster.sync.primitives.register import Cell, Document
+from tfcluster.sync.primitives.register import Document, Register
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.values import layout as layouts
 from tfcluster.sync.values.layout import Layout
 
-Kind = tuple[tuple[int, ...], np.dtype[Any]]
+ShapeAndDtype = tuple[tuple[int, ...], np.dtype[Any]]
 """A shape and a dtype."""
 
 
-def place(servers: Servers, kinds: Sequence[Kind], deadline: Deadline) -> list[Layout]:
+def place(servers: Servers, kinds: Sequence[ShapeAndDtype], deadline: Deadline) -> list[Layout]:
     count = len(servers.links)
     everywhere = [layouts.plan(secrets.token_hex(8), *kind, range(count)) for kind in kinds]
     if count == 1 or all(layouts.is_split(each.nbytes) for each in everywhere):
@@ -49,5 +49,5 @@ def unplace(servers: Servers, layout: Layout, deadline: Deadline) -> None:
         _loads(servers).update(release, deadline)
 
 
-def _loads(servers: Servers) -> Cell:
-    return Cell(servers, "loads", key_of("bytes"))
+def _loads(servers: Servers) -> Register:
+    return Register(servers, "loads", key_of("bytes"))

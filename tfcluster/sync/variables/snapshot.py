@@ -16,20 +16,20 @@ import numpy as np
 import tensorflow as tf
 
 from tfcluster.names import INTERNAL
-from tfcluster.sync.client import Client
-from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.client import StateClient
+from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import VARIABLES, Operation, settle, undo_at_exit
 from tfcluster.sync.primitives.register import parse_all
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
 from tfcluster.sync.rpc.link import Array, strings
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.transport import block_io
 from tfcluster.sync.values.layout import BLOCK_PREFIX, Block, Layout, is_split
 from tfcluster.sync.variables import entries
 from tfcluster.sync.variables.storage import sharded_steps
-from tfcluster.sync.variables.storage.sharded_store import SplitStore
+from tfcluster.sync.variables.storage.sharded_store import ShardedStore
 
 Dtypes = tuple[np.dtype[Any], ...]
 
@@ -38,7 +38,7 @@ _taken: dict[str, "Snapshot"] = {}  # by the start of their copies' names
 
 
 class Snapshot:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: StateClient) -> None:
         self.layouts: dict[str, Layout] = {}
         self._client, self._servers = client, client.servers
         self._prefix = ""
@@ -48,7 +48,7 @@ class Snapshot:
         layouts = [self.layouts[name] for name in names]
         values = [np.empty(layout.matrix, layout.dtype) for layout in layouts]
 
-        def fetch(server: int, line: Line) -> None:
+        def fetch(server: int, line: CallThread) -> None:
             small: list[tuple[str, Array]] = []
             large: list[tuple[str, Array]] = []
             for layout, out in zip(layouts, values, strict=True):
@@ -100,12 +100,12 @@ class Snapshot:
         whole = True
         for name, layout in layouts.items():
             store = self._client.stores.get(name, layout) if len(layout.blocks) > 1 else None
-            if isinstance(store, SplitStore):
+            if isinstance(store, ShardedStore):
                 whole &= store.settle(gate_of[store.gate], deadline)
         return layouts, whole
 
     def _drop(self, deadline: Deadline) -> None:
-        def destroy(server: int, line: Line) -> None:
+        def destroy(server: int, line: CallThread) -> None:
             blocks = (b for layout in self._copied.values() for b in layout.blocks_on(server))
             block_io.destroy(line, self._servers.links[server], [*map(self._copy_of, blocks)])
 
@@ -113,11 +113,11 @@ class Snapshot:
         _taken.pop(self._prefix, None)
 
 
-def snapshot(client: Client) -> Operation[Snapshot]:
+def snapshot(client: StateClient) -> Operation[Snapshot]:
     return Operation(client.servers, _TOPIC, Snapshot(client).take, client.servers.deadline())
 
 
-def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> Plan:
+def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> FeedsAndFetches:
     """Fetches the catalog, and the keys and texts of the gates."""
     with sharded_steps.on(tasks, 0):
         feeds = [feed(tf.string) for _ in tasks]
@@ -128,11 +128,11 @@ def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> Plan:
     visits, entered = [], []
     for index in range(len(tasks)):
         with sharded_steps.on(tasks, index):
-            visits.append([graph.Visit(section, [began]) for section in graph.SECTIONS])
+            visits.append([graph.Occupancy(section, [began]) for section in graph.SECTIONS])
             entered += [visit.require_alone() for visit in visits[-1]]
     with sharded_steps.on(tasks, 0), after(*entered):
-        texts = graph.Table(entries.TABLE).export()[1]
-        gates = graph.Table(sharded_steps.GATES).export()
+        texts = graph.HashTable(entries.TABLE).export()[1]
+        gates = graph.HashTable(sharded_steps.GATES).export()
         with after(*gates):
             blocks = entries.listed_blocks(raw.Identity(input=texts))
     copied = []

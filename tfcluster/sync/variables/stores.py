@@ -10,7 +10,7 @@ A deletion takes three steps, and whoever finds one unfinished completes it:
 from collections.abc import Mapping
 from functools import partial
 
-from tfcluster.sync.operations.call_threads import Line, key_of
+from tfcluster.sync.operations.call_threads import CallThread, key_of
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import undoing
 from tfcluster.sync.primitives.register import Document, all_documents, fill_empty
@@ -18,10 +18,10 @@ from tfcluster.sync.rpc.link import Array
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport import block_io
 from tfcluster.sync.transport.block_io import BULK_BYTES, Transport
-from tfcluster.sync.transport.shared_memory.leases import Windows
+from tfcluster.sync.transport.shared_memory.leases import SharedMemory
 from tfcluster.sync.values.layout import Layout
 from tfcluster.sync.variables import entries, placement
-from tfcluster.sync.variables.storage.sharded_store import SplitStore
+from tfcluster.sync.variables.storage.sharded_store import ShardedStore
 from tfcluster.sync.variables.storage.single_store import SingleStore
 from tfcluster.sync.variables.storage.store import Store
 
@@ -29,17 +29,19 @@ from tfcluster.sync.variables.storage.store import Store
 class Stores:
     """The methods that take a deadline are parts of an operation."""
 
-    def __init__(self, servers: Servers, mover: Transport, windows: Windows) -> None:
+    def __init__(self, servers: Servers, mover: Transport, windows: SharedMemory) -> None:
         self.servers = servers
         self._mover, self._windows = mover, windows
-        self._split: dict[str, SplitStore] = {}  # kept by name, for the stages that they reuse
+        self._split: dict[str, ShardedStore] = {}  # kept by name, for the stages that they reuse
 
     def get(self, name: str, layout: Layout) -> Store:
         if len(layout.blocks) == 1 and layout.nbytes <= BULK_BYTES:
             return SingleStore(self.servers, layout)
         store = self._split.get(name)
         if store is None or store.layout.id != layout.id:
-            store = self._split[name] = SplitStore(self.servers, layout, self._mover, self._windows)
+            store = self._split[name] = ShardedStore(
+                self.servers, layout, self._mover, self._windows
+            )
         return store
 
     def layouts(self, deadline: Deadline) -> dict[str, Layout]:
@@ -56,7 +58,7 @@ class Stores:
         kinds = [(value.shape, value.dtype) for value in values.values()]
         layouts = dict(zip(values, placement.place(self.servers, kinds, deadline), strict=True))
 
-        def put(server: int, line: Line) -> None:
+        def put(server: int, line: CallThread) -> None:
             cargo = [
                 (block.name, values[name].reshape(layout.matrix))
                 for name, layout in layouts.items()
@@ -100,7 +102,7 @@ class Stores:
         live = {layout.id for layout in self.layouts(deadline).values()}
         unused = [layout for layout in layouts.values() if layout.id not in live]
 
-        def destroy(server: int, line: Line) -> None:
+        def destroy(server: int, line: CallThread) -> None:
             names = [block.name for layout in unused for block in layout.blocks_on(server)]
             block_io.destroy(line, self.servers.links[server], names)
 

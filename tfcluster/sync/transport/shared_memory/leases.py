@@ -15,15 +15,15 @@ from functools import cached_property
 
 import numpy as np
 
-from tfcluster.sync.operations.call_threads import Lines
-from tfcluster.sync.rpc.link import Array, Link
+from tfcluster.sync.operations.call_threads import CallThreadPool
+from tfcluster.sync.rpc.link import Array, ServerLink
 from tfcluster.sync.transport import recycling
 from tfcluster.sync.transport.copying import copy_all
 from tfcluster.sync.transport.shared_memory import wire
 from tfcluster.sync.values.layout import ALIGNMENT, Layout
 from tfcluster.system.linux import LINUX
 
-_PATIENCE = 5.0  # for a ps that is frozen, which gRPC will then put a name to
+_TIMEOUT = 5.0  # for a ps that is frozen, which gRPC will then put a name to
 _MOST_LENT = 8  # each array that is backed by a window costs descriptors here and on the ps
 
 _log = logging.getLogger("tfcluster")
@@ -80,10 +80,10 @@ class Lease:
         elif self not in _lent:
             self._give_back()
 
-    def fill(self, lines: Lines, matrix: Array) -> None:
+    def fill(self, lines: CallThreadPool, matrix: Array) -> None:
         copy_all(lines, self._pair_with(matrix))
 
-    def take_array(self, lines: Lines) -> Array | None:
+    def take_array(self, lines: CallThreadPool) -> Array | None:
         """What the window holds, or None after `close`.
 
         If it can, the window is that array, and the lease lasts until the array is gone.
@@ -149,8 +149,8 @@ def _before_fork() -> None:
 os.register_at_fork(before=_before_fork)
 
 
-class Windows:
-    def __init__(self, links: Sequence[Link], enabled: bool) -> None:
+class SharedMemory:
+    def __init__(self, links: Sequence[ServerLink], enabled: bool) -> None:
         self._links = links
         self._enabled = enabled and LINUX
         self._all_here = False
@@ -164,7 +164,7 @@ class Windows:
         for lease in list(_lent):
             if lease.array and lease.array() is None:  # an interrupt cut its finalizer short
                 lease.close()
-        patience = min(max(seconds, 0.1), _PATIENCE)
+        patience = min(max(seconds, 0.1), _TIMEOUT)
         with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
             if not self._all_here:
                 for link in self._links[1:]:

@@ -9,7 +9,7 @@ _IDLE_FOR = 30.0
 _DESCRIPTOR_SHARE = 24  # a window takes six of the ps's, and gRPC must never run out
 
 
-class Window:
+class Segment:
     def __init__(self, size: int) -> None:
         self.id, self.size = secrets.token_hex(8), size
         self.idle_since = 0.0
@@ -27,9 +27,9 @@ class Window:
             os.close(fd)
 
 
-class Pool:
+class SegmentPool:
     def __init__(self) -> None:
-        self._idle: list[Window] = []
+        self._idle: list[Segment] = []
         self._leased = 0
         self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTOR_SHARE, 1024)
 
@@ -37,7 +37,7 @@ class Pool:
     def has_idle(self) -> bool:
         return bool(self._idle)
 
-    def lease(self, nbytes: int) -> Window:
+    def lease(self, nbytes: int) -> Segment:
         """Raises OSError if there can be no more."""
         # Pages that are never touched cost nothing, and few sizes make for more reuse.
         size = 1 << (nbytes - 1).bit_length()
@@ -49,11 +49,11 @@ class Pool:
                 self._free(self._idle[0])
             if self._leased >= self._most:
                 raise OSError("too many windows are in use")
-            window = Window(size)
+            window = Segment(size)
         self._leased += 1
         return window
 
-    def take_back(self, window: Window, reusable: bool) -> None:
+    def take_back(self, window: Segment, reusable: bool) -> None:
         self._leased -= 1
         if reusable:
             window.idle_since = time.monotonic()
@@ -65,7 +65,7 @@ class Pool:
         while self._idle and time.monotonic() > self._idle[0].idle_since + _IDLE_FOR:
             self._free(self._idle[0])
 
-    def _free(self, window: Window) -> None:
+    def _free(self, window: Segment) -> None:
         self._idle.remove(window)
         os.ftruncate(window.memory, 0)  # now, though an idle task may keep its mapping for long
         window.retire()

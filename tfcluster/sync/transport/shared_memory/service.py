@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tfcluster.sync.transport.shared_memory import wire
-from tfcluster.sync.transport.shared_memory.pool import Pool, Window
+from tfcluster.sync.transport.shared_memory.pool import Segment, SegmentPool
 from tfcluster.system.linux import LINUX, is_own_user
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _TIDY_PERIOD_MS = 2000
 
 
-def serve_windows(task: str, address: str) -> None:
+def serve_segments(task: str, address: str) -> None:
     """For the process whose server has `address`. Where this cannot work, tasks use gRPC."""
     if not LINUX:
         return
@@ -47,10 +47,10 @@ class _Service:
 
     def __init__(self, task: str, address: str, listener: socket.socket) -> None:
         self._task, self._address, self._listener = task, address, listener
-        self._pool = Pool()
+        self._pool = SegmentPool()
         self._views: Views | None = None
         self._connections: dict[int, socket.socket] = {}
-        self._leases: dict[int, Window] = {}
+        self._leases: dict[int, Segment] = {}
         self._attachments: dict[int, _Attachment] = {}  # by the descriptor that shows its end
         self._poller = select.poll()
         self._poller.register(listener, select.POLLIN)

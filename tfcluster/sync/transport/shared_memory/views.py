@@ -10,15 +10,15 @@ import tensorflow as tf
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import feed, raw
 from tfcluster.sync.rpc.link import Array, string, strings
-from tfcluster.sync.rpc.session import Plan, Session, Step
+from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step
 from tfcluster.sync.transport.block_io import destroy_blocks
 
-_PATIENCE = 60.0
+_TIMEOUT = 60.0
 
 
 class Views:
     def __init__(self, task: str, address: str) -> None:
-        self._session = Session(address, [task], _PATIENCE)
+        self._session = Session(address, [task], _TIMEOUT)
         self._steps: dict[np.dtype[Any], Step] = {}
         self._destroy = self._session.compile(lambda: destroy_blocks(1))
         self._nothing = self._session.compile(lambda: ([], [tf.no_op()]))
@@ -55,7 +55,7 @@ class Views:
         finally:
             self._array = None
 
-    def _wrap(self, dtype: np.dtype[Any]) -> Plan:
+    def _wrap(self, dtype: np.dtype[Any]) -> FeedsAndFetches:
         handle = feed(tf.string)
         value = tf.numpy_function(lambda: self._array, [], tf.as_dtype(dtype))
         return [handle], [raw.AssignVariableOp(resource=graph.resource(handle), value=value)]
@@ -63,7 +63,7 @@ class Views:
     def _try_out(self, wrap: Step, dtype: np.dtype[Any], handle: bytes) -> None:
         """No document promises that either op avoids a copy, and a copy would be a wrong value."""
 
-        def fill() -> Plan:
+        def fill() -> FeedsAndFetches:
             at = feed(tf.string)
             view = raw.ReadVariableOp(resource=graph.resource(at), dtype=dtype)
             return [at], [graph.overwrite(view, tf.constant(np.ones((3, 5), dtype)))]

@@ -22,7 +22,7 @@ import tensorflow as tf
 
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
-from tfcluster.sync.rpc.session import Plan, device_of
+from tfcluster.sync.rpc.session import FeedsAndFetches, device_of
 from tfcluster.sync.variables.storage.store import ASSIGN_COPY, DENSE_UPDATES, ROW_UPDATES
 
 OPEN, SHUT = b"open", b"shut"
@@ -38,17 +38,17 @@ def on(tasks: Sequence[str], index: int) -> Any:
     return tf.device(device_of(tasks[index]) if len(tasks) > 1 else "")
 
 
-def mark_due() -> Plan:
+def mark_due() -> FeedsAndFetches:
     """Marks a stage as holding an update, and permits that update to open the gate."""
     keys, marks = feed(tf.int64), feed(tf.string)
-    return [keys, marks], [graph.Table(MARKS).put(keys, marks)]
+    return [keys, marks], [graph.HashTable(MARKS).put(keys, marks)]
 
 
-def stage_views(count: int, dtype: np.dtype[Any]) -> Plan:
+def stage_views(count: int, dtype: np.dtype[Any]) -> FeedsAndFetches:
     """Like `mark_due`, after filling the stage with views of a window. That copies nothing."""
     keys, marks, part = feed(tf.int64), feed(tf.string), feed(tf.string)
     with after(*alias(part, count, dtype)):
-        return [keys, marks, part], [graph.Table(MARKS).put(keys, marks)]
+        return [keys, marks, part], [graph.HashTable(MARKS).put(keys, marks)]
 
 
 def alias(part: Tensor, count: int, dtype: np.dtype[Any]) -> list[Tensor]:
@@ -60,24 +60,24 @@ def alias(part: Tensor, count: int, dtype: np.dtype[Any]) -> list[Tensor]:
     ]
 
 
-def remove(table: str, section: str) -> Plan:
-    keys, texts = feed(tf.int64), graph.Table(table)
+def remove(table: str, section: str) -> FeedsAndFetches:
+    keys, texts = feed(tf.int64), graph.HashTable(table)
     return [keys], [graph.exclusive(section, [keys], lambda: [texts.remove(keys)])]
 
 
-def create_gate() -> Plan:
+def create_gate() -> FeedsAndFetches:
     key = feed(tf.int64, [1])
-    return [key], [graph.Table(GATES).put(key, tf.constant([SHUT]))]
+    return [key], [graph.HashTable(GATES).put(key, tf.constant([SHUT]))]
 
 
-def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) -> Plan:
+def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) -> FeedsAndFetches:
     """Fetches the gate as it found it. If that is open for another update, it did nothing."""
     with on(tasks, 0):
         keys, words = feed(tf.int64), feed(tf.string)
         handles = [feed(tf.string) for _ in tasks]
         gate, permit, due = graph.unpack(keys, 3)
         opened, shut = graph.unpack(words, 2)
-        gates, marks = graph.Table(GATES), graph.Table(MARKS)
+        gates, marks = graph.HashTable(GATES), graph.HashTable(MARKS)
         seen = {}
 
         def open_gate() -> list[Tensor]:
@@ -117,7 +117,7 @@ def _apply(count: int, dtype: np.dtype[Any], kind: str, inputs: list[Tensor]) ->
     go, due, opened, part = raw.IdentityN(input=inputs)
     handles = graph.resources(part, count + (count if kind in DENSE_UPDATES else 3))
     blocks, stage = handles[:count], handles[count:]
-    marks = graph.Table(MARKS)
+    marks = graph.HashTable(MARKS)
 
     def write_dense(index: int) -> Tensor:
         value = raw.ReadVariableOp(resource=stage[index], dtype=dtype)
@@ -180,13 +180,13 @@ def _reading(
     consistent: bool,
     dtypes: Sequence[Any],
     read: Callable[..., list[Tensor]],
-) -> Plan:
+) -> FeedsAndFetches:
     """Fetches the gate before and after, then what `read` makes of each server's feeds."""
     with on(tasks, 0):
         gate = feed(tf.int64)
         parts = [[feed(dtype) for dtype in dtypes] for _ in tasks]
         feeds = [gate, *(each for part in parts for each in part)]
-        gates = graph.Table(GATES)
+        gates = graph.HashTable(GATES)
         with after(*feeds):
             turn = graph.mutex(QUEUE) if consistent else tf.no_op()
         with after(turn):
@@ -208,7 +208,9 @@ def _reading(
     return feeds, [before, later, *results, released]
 
 
-def read(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool) -> Plan:
+def read(
+    tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool
+) -> FeedsAndFetches:
     def blocks(part: Tensor) -> list[Tensor]:
         handles = graph.resources(part, count)
         return [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles]
@@ -216,14 +218,14 @@ def read(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: b
     return _reading(tasks, consistent, [tf.string], blocks)
 
 
-def snapshot(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any]) -> Plan:
+def snapshot(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any]) -> FeedsAndFetches:
     """Puts the blocks on a stage. That copies nothing until a block is next written."""
     return _reading(tasks, True, [tf.string], lambda part: alias(part, count, dtype))
 
 
 def read_into_views(
     tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool
-) -> Plan:
+) -> FeedsAndFetches:
     def copy(part: Tensor) -> list[Tensor]:
         handles = graph.resources(part, 2 * count)
         values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles]
@@ -232,7 +234,9 @@ def read_into_views(
     return _reading(tasks, consistent, [tf.string], copy)
 
 
-def gather(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool) -> Plan:
+def gather(
+    tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool
+) -> FeedsAndFetches:
     """Fetches one flat vector for each server."""
 
     def rows_of(part: Tensor, rows: Tensor, sizes: Tensor) -> list[Tensor]:

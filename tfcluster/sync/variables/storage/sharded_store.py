@@ -11,21 +11,21 @@ import numpy as np
 
 from tfcluster.errors import ClusterTimeout
 from tfcluster.sync.errors import OutOfMemory, ResourceMissing
-from tfcluster.sync.operations.call_threads import Line, key_of
+from tfcluster.sync.operations.call_threads import CallThread, key_of
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import undoing
-from tfcluster.sync.primitives.register import Cell, Document, read_texts
+from tfcluster.sync.primitives.register import Document, Register, read_texts
 from tfcluster.sync.rpc import graph
-from tfcluster.sync.rpc.link import Array, Link, Program, ints, strings
+from tfcluster.sync.rpc.link import Array, Program, ServerLink, ints, strings
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport import block_io, recycling
 from tfcluster.sync.transport.block_io import BULK_BYTES, Cargo, Transport
-from tfcluster.sync.transport.shared_memory.leases import Geometry, Windows, lease_behind
+from tfcluster.sync.transport.shared_memory.leases import Geometry, SharedMemory, lease_behind
 from tfcluster.sync.values.layout import Block, Layout
 from tfcluster.sync.variables import capacity
 from tfcluster.sync.variables.storage import sharded_steps
 from tfcluster.sync.variables.storage.sharded_steps import GATES, MARKS, OPEN, SHUT
-from tfcluster.sync.variables.storage.staging import Turns
+from tfcluster.sync.variables.storage.staging import StagingSemaphore
 from tfcluster.sync.variables.storage.store import ASSIGN_COPY, DENSE_UPDATES
 
 _SWEEP_PERIOD = 1.0
@@ -33,12 +33,12 @@ _ROW_SLOTS = 3
 _LANES = 2
 
 
-class SplitStore:
+class ShardedStore:
     def __init__(
-        self, servers: Servers, layout: Layout, mover: Transport, windows: Windows
+        self, servers: Servers, layout: Layout, mover: Transport, windows: SharedMemory
     ) -> None:
         self._windows, self._geometry = windows, Geometry(layout)
-        self._turns = Turns(servers, layout)
+        self._turns = StagingSemaphore(servers, layout)
         self.layout = layout
         self._servers = servers
         self._mover = mover
@@ -51,13 +51,13 @@ class SplitStore:
             for link, part in zip(self._links, self._parts, strict=True)
         ]
         self.gate = key_of(layout.id)
-        self._stages = Cell(servers, "stages", key_of(layout.id))
+        self._stages = Register(servers, "stages", key_of(layout.id))
         self._spare_stages: list[str] = []
         self._next_sweep = 0.0
         self._has_room = False
 
     def create(self, value: Array | None, deadline: Deadline) -> None:
-        def zeros(line: Line, link: Link, part: list[Block]) -> None:
+        def zeros(line: CallThread, link: ServerLink, part: list[Block]) -> None:
             for block in part:
                 block_io.put_zeros(line, link, block.name, block.shape, self.layout.dtype)
 
@@ -68,7 +68,7 @@ class SplitStore:
         self._at_home((sharded_steps.create_gate,), ints(self.gate), deadline)
 
     def destroy(self, deadline: Deadline) -> None:
-        def destroy(line: Line, link: Link, part: list[Block]) -> None:
+        def destroy(line: CallThread, link: ServerLink, part: list[Block]) -> None:
             block_io.destroy(line, link, [block.name for block in part])
 
         self._at_home((sharded_steps.remove, GATES, graph.BRIEF), ints(self.gate), deadline)
@@ -100,7 +100,7 @@ class SplitStore:
     def _read_over_grpc(self, consistent: bool, deadline: Deadline) -> Array:
         out = recycling.empty(self.layout.matrix, self.layout.dtype)
 
-        def drop(stage: str, line: Line, link: Link, part: list[Block]) -> None:
+        def drop(stage: str, line: CallThread, link: ServerLink, part: list[Block]) -> None:
             block_io.destroy(line, link, _slots(stage, self._count))
 
         if not consistent:
@@ -148,7 +148,7 @@ class SplitStore:
                 self._write(kind, partial(self._move, self._mover.put, value, deadline), deadline)
 
     def update_rows(self, kind: str, rows: Array, values: Array, deadline: Deadline) -> None:
-        def put(stage: str, line: Line, link: Link, part: list[Block]) -> None:
+        def put(stage: str, line: CallThread, link: ServerLink, part: list[Block]) -> None:
             picked = _pick(rows, part)
             pieces = [values[at, block.where[1]] for block, at in zip(part, picked, strict=True)]
             slots = [
@@ -171,7 +171,7 @@ class SplitStore:
             update = json.dumps([stage, kind, secrets.token_hex(8)]).encode()
             marks = ints(*_marks(stage)), strings([OPEN + update] * 2)
 
-            def mark(line: Line, link: Link, part: list[Block]) -> None:
+            def mark(line: CallThread, link: ServerLink, part: list[Block]) -> None:
                 if views is None:
                     link.run(line, (sharded_steps.mark_due,), *marks)
                 else:
@@ -227,7 +227,7 @@ class SplitStore:
     ) -> list[Array]:
         span, gate = self._servers.span, ints(self.gate)
 
-        def look(line: Line) -> list[Array]:
+        def look(line: CallThread) -> list[Array]:
             repeats = line.repeats
             found = span.run(line, program, gate, *feeds)
             if on_repeat and line.repeats != repeats:
@@ -245,8 +245,10 @@ class SplitStore:
         home = self._servers.home
         return self._servers.call(home, lambda line: home.run(line, program, keys), deadline)
 
-    def _on_each(self, work: Callable[[Line, Link, list[Block]], None], deadline: Deadline) -> None:
-        def bound(link: Link, part: list[Block]) -> Callable[[Line], None]:
+    def _on_each(
+        self, work: Callable[[CallThread, ServerLink, list[Block]], None], deadline: Deadline
+    ) -> None:
+        def bound(link: ServerLink, part: list[Block]) -> Callable[[CallThread], None]:
             return lambda line: work(line, link, part)
 
         pairs = zip(self._links, self._parts, strict=True)
@@ -254,7 +256,7 @@ class SplitStore:
 
     def _move(
         self,
-        move: Callable[[Line, Link, Cargo], None],
+        move: Callable[[CallThread, ServerLink, Cargo], None],
         matrix: Array,
         deadline: Deadline,
         stage: str | None,
@@ -264,11 +266,11 @@ class SplitStore:
         All servers go at once, and each in a few lanes, so that copying overlaps sending.
         """
 
-        def lane(link: Link, todo: Iterator[Cargo], line: Line) -> None:
+        def lane(link: ServerLink, todo: Iterator[Cargo], line: CallThread) -> None:
             for batch in todo:
                 move(line, link, batch)
 
-        calls: list[tuple[Link, Callable[[Line], None]]] = []
+        calls: list[tuple[ServerLink, Callable[[CallThread], None]]] = []
         for link, part in zip(self._links, self._parts, strict=True):
             names = _slots(stage, len(part)) if stage else [block.name for block in part]
             todo = block_io.batches(
@@ -310,7 +312,7 @@ class SplitStore:
         """Drops a stage. An update on it is completed if it has begun, and otherwise never will."""
         permit, due = _marks(stage)
 
-        def drop(line: Line, link: Link, part: list[Block]) -> None:
+        def drop(line: CallThread, link: ServerLink, part: list[Block]) -> None:
             marks = ints(permit, *range(due, due + self._count + 1))
             link.run(line, (sharded_steps.remove, MARKS, graph.BULK), marks)
             block_io.destroy(line, link, _slots(stage, max(self._count, _ROW_SLOTS)))

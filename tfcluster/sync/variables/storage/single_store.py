@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfcluster.sync.operations.call_threads import Line
+from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
 from tfcluster.sync.rpc.link import Array, Program, string
 from tfcluster.sync.rpc.servers import Servers
-from tfcluster.sync.rpc.session import Plan
+from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.transport import block_io
 from tfcluster.sync.values.layout import Layout, is_split
 from tfcluster.sync.variables.storage.store import DENSE_UPDATES, ROW_UPDATES
@@ -63,7 +63,7 @@ class SingleStore:
         return self._write(program, deadline, old, new)[0]
 
     def _run(self, program: Program, deadline: Deadline, *feeds: Array) -> list[Array]:
-        def work(line: Line) -> list[Array]:
+        def work(line: CallThread) -> list[Array]:
             return self._link.run(line, program, self._handle, *feeds)
 
         return self._servers.call(self._link, work, deadline)
@@ -73,13 +73,13 @@ class SingleStore:
         # that happens during this copy, the step is never sent.
         own = self._handle, *(each.copy() for each in feeds)
 
-        def work(line: Line) -> list[Array]:
+        def work(line: CallThread) -> list[Array]:
             return self._servers.run_once(self._link, self._section, line, program, *own)
 
         return self._servers.call(self._link, work, deadline)
 
 
-class _Step:
+class _Section:
     """What the steps share: the variable and its section."""
 
     def __init__(self, section: str, *inputs: Tensor) -> None:
@@ -89,10 +89,10 @@ class _Step:
         self._section = section
         self._inputs = [self.variable, *inputs]
 
-    def alone(self, body: Callable[[], Tensor]) -> Plan:
+    def alone(self, body: Callable[[], Tensor]) -> FeedsAndFetches:
         return self._feeds, [graph.exclusive(self._section, self._inputs, lambda: [body()])]
 
-    def reading(self, consistent: bool, read: Callable[[], Tensor]) -> Plan:
+    def reading(self, consistent: bool, read: Callable[[], Tensor]) -> FeedsAndFetches:
         # Row updates do not take the variable's own lock, so a plain read could see half of one.
         if not consistent:
             return self._feeds, [read()]
@@ -105,16 +105,18 @@ class _Step:
         with after(*self.alone(body)[1]):
             return self._feeds, [raw.Identity(input=result[0])]
 
-    def writing(self, write: Callable[[Tensor], Tensor]) -> Plan:
+    def writing(self, write: Callable[[Tensor], Tensor]) -> FeedsAndFetches:
         """`write` is given the sender's receipt."""
         receipt = feed(tf.int64)
         self._feeds.insert(0, receipt)
         self._inputs.append(receipt)
         return self.alone(lambda: graph.once(self._section, receipt, lambda: [write(receipt)]))
 
-    def exchanging(self, dtype: np.dtype[Any], change: Callable[[Tensor], Tensor]) -> Plan:
+    def exchanging(
+        self, dtype: np.dtype[Any], change: Callable[[Tensor], Tensor]
+    ) -> FeedsAndFetches:
         """Fetches the old value. It is kept on the server, for a step that is sent again."""
-        kept = graph.Table("old values")
+        kept = graph.HashTable("old values")
 
         def write(receipt: Tensor) -> Tensor:
             old = raw.ReadVariableOp(resource=self.variable, dtype=dtype)
@@ -127,27 +129,27 @@ class _Step:
             return self._feeds, [raw.ParseTensor(serialized=old, out_type=dtype)]
 
 
-def _destroy(section: str) -> Plan:
-    step = _Step(section)
+def _destroy(section: str) -> FeedsAndFetches:
+    step = _Section(section)
     return step.alone(lambda: raw.DestroyResourceOp(resource=step.variable))
 
 
-def _read(dtype: np.dtype[Any], section: str, consistent: bool) -> Plan:
-    step = _Step(section)
+def _read(dtype: np.dtype[Any], section: str, consistent: bool) -> FeedsAndFetches:
+    step = _Section(section)
     return step.reading(consistent, lambda: raw.ReadVariableOp(resource=step.variable, dtype=dtype))
 
 
-def _gather(dtype: np.dtype[Any], section: str, consistent: bool) -> Plan:
+def _gather(dtype: np.dtype[Any], section: str, consistent: bool) -> FeedsAndFetches:
     rows = feed(tf.int64)
-    step = _Step(section, rows)
+    step = _Section(section, rows)
     return step.reading(
         consistent, lambda: raw.ResourceGather(resource=step.variable, indices=rows, dtype=dtype)
     )
 
 
-def _update(dtype: np.dtype[Any], section: str, kind: str) -> Plan:
+def _update(dtype: np.dtype[Any], section: str, kind: str) -> FeedsAndFetches:
     value = feed(dtype)
-    step = _Step(section, value)
+    step = _Section(section, value)
 
     def write(_: Tensor) -> Tensor:
         # Alone, an assignment would bring a deleted variable back. Asking for its shape fails.
@@ -157,25 +159,25 @@ def _update(dtype: np.dtype[Any], section: str, kind: str) -> Plan:
     return step.writing(write)
 
 
-def _update_rows(dtype: np.dtype[Any], section: str, kind: str) -> Plan:
+def _update_rows(dtype: np.dtype[Any], section: str, kind: str) -> FeedsAndFetches:
     rows, values = feed(tf.int64), feed(dtype)
-    step = _Step(section, rows, values)
+    step = _Section(section, rows, values)
     return step.writing(
         lambda _: ROW_UPDATES[kind](resource=step.variable, indices=rows, updates=values)
     )
 
 
-def _fetch_add(dtype: np.dtype[Any], section: str) -> Plan:
+def _fetch_add(dtype: np.dtype[Any], section: str) -> FeedsAndFetches:
     value = feed(dtype)
-    step = _Step(section, value)
+    step = _Section(section, value)
     return step.exchanging(
         dtype, lambda _: raw.AssignAddVariableOp(resource=step.variable, value=value)
     )
 
 
-def _compare_and_swap(dtype: np.dtype[Any], section: str) -> Plan:
+def _compare_and_swap(dtype: np.dtype[Any], section: str) -> FeedsAndFetches:
     expected, new = feed(dtype), feed(dtype)
-    step = _Step(section, expected, new)
+    step = _Section(section, expected, new)
 
     def swap(old: Tensor) -> Tensor:
         return graph.when(

@@ -11,24 +11,24 @@ from contextlib import contextmanager
 from tfcluster.sync.operations.call_threads import key_of
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import undoing
-from tfcluster.sync.primitives.register import Cell, Document
+from tfcluster.sync.primitives.register import Document, Register
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.values.layout import Layout
 
 HUGE_BYTES = 256 << 20
 """On one server. From here on a turn costs under a hundredth of the update."""
 
-PATIENCE = 15.0
+TIMEOUT = 15.0
 """How long no turn may end before the oldest is taken away."""
 
 _AT_ONCE = 2  # one task copies while the other's update is applied
 _POLL = 0.02
 
 
-class Turns:
+class StagingSemaphore:
     def __init__(self, servers: Servers, layout: Layout) -> None:
         self._servers, self._layout = servers, layout
-        self._cell = Cell(servers, "turns", key_of(layout.id))
+        self._cell = Register(servers, "turns", key_of(layout.id))
 
     @contextmanager
     def take(self, deadline: Deadline) -> Iterator[None]:
@@ -60,7 +60,7 @@ class Turns:
                 return  # memory is the lesser evil
             if holders != front:
                 front, since = holders, time.monotonic()
-            stuck = holders if time.monotonic() - since > PATIENCE else []
+            stuck = holders if time.monotonic() - since > TIMEOUT else []
             time.sleep(_POLL)
 
 
