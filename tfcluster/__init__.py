@@ -1,36 +1,51 @@
 """Run, test and trust distributed TensorFlow like a single script.
 
-Importing this package imports no TensorFlow.
+Importing this package, or any class from it, imports no TensorFlow. Only `tfcluster.keras` does.
+docs/architecture.md maps the sub-packages.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
 from tfcluster.errors import (
+    Abandoned,
     BarrierBroken,
     BarrierTimeout,
     CheckpointError,
     ClusterTimeout,
     LaunchError,
     NotPicklable,
+    OutOfMemory,
     PeerLost,
     SpecError,
+    StepFailed,
     TaskFailed,
     TFClusterError,
     VariableDeleted,
 )
 
 if TYPE_CHECKING:
+    from tfcluster import bench as bench
+    from tfcluster import keras as keras
     from tfcluster.client.cluster import Cluster
     from tfcluster.client.connecting import Connection, connect
     from tfcluster.client.launching import launch
     from tfcluster.client.task_handle import TaskHandle
+    from tfcluster.spec.model import Spec
+    from tfcluster.sync.barrier import Barrier
+    from tfcluster.sync.lock import Lock
+    from tfcluster.sync.variable import Variable
     from tfcluster.task.current import current_task
     from tfcluster.task.handle import Task
+    from tfcluster.testing.factory import ClusterFactory as ClusterFactory
+    from tfcluster.training.replica import Replica
 
 __version__ = "0.1.0"
 
+# ClusterFactory, `keras` and `bench` are left out, since `import *` must not load pytest or Keras.
 __all__ = [
+    "Abandoned",
+    "Barrier",
     "BarrierBroken",
     "BarrierTimeout",
     "CheckpointError",
@@ -38,13 +53,19 @@ __all__ = [
     "ClusterTimeout",
     "Connection",
     "LaunchError",
+    "Lock",
     "NotPicklable",
+    "OutOfMemory",
     "PeerLost",
+    "Replica",
+    "Spec",
     "SpecError",
+    "StepFailed",
     "TFClusterError",
     "Task",
     "TaskFailed",
     "TaskHandle",
+    "Variable",
     "VariableDeleted",
     "connect",
     "current_task",
@@ -60,6 +81,12 @@ _HOMES = {
     "TaskHandle": "client.task_handle",
     "current_task": "task.current",
     "Task": "task.handle",
+    "Spec": "spec.model",
+    "Barrier": "sync.barrier",
+    "Lock": "sync.lock",
+    "Variable": "sync.variable",
+    "Replica": "training.replica",
+    "ClusterFactory": "testing.factory",
 }
 
 if not TYPE_CHECKING:
@@ -72,4 +99,4 @@ if not TYPE_CHECKING:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *_HOMES})

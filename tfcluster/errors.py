@@ -62,3 +62,21 @@ class BarrierBroken(TFClusterError):
 
 class BarrierTimeout(BarrierBroken, ClusterTimeout):
     """A round broke because a deadline passed, so a handler for either parent catches it."""
+
+
+class StepFailed(TFClusterError):
+    """A step on the servers failed, for a reason that does not show which of them is at fault."""
+
+
+class OutOfMemory(StepFailed):
+    """A server has no memory for a variable or an update."""
+
+
+class Abandoned(TFClusterError):
+    """Shared state was used after its connection was closed.
+
+    Inside tfcluster it also ends the work of a call thread that nobody waits for any more.
+    """
+
+    def __init__(self, message: str = "The connection to the shared state was closed.") -> None:
+        super().__init__(message)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from sync.harness import Cluster, outcome, run_plan, use_session_run
 
-from tfcluster.errors import PeerLost
-from tfcluster.sync.errors import StepFailed
+from tfcluster.errors import PeerLost, StepFailed
 
 
 @pytest.fixture(scope="module")

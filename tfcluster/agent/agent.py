@@ -95,7 +95,7 @@ class Agent:
             self._warnings.note(number, reached_all=True)
         elif number == signal.SIGTSTP:
             self._announce_suspension()
-        # The kernel sends HUP to a paused agent whose watchdog dies. That is a loss, and no request.
+        # The kernel sends HUP to a paused agent whose watchdog dies. That is no request to stop.
         elif os.getppid() == watchdog:
             self._launcher.send(m.Interrupted(number))
 

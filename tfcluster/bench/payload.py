@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-Array = npt.NDArray[Any]
+from tfcluster.sync.values.arrays import Array
 
 ALIGNMENT = 64
 """TensorFlow copies a fed array that does not start at a multiple of this, as numpy's may not."""

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from tfcluster.bench import stock
-from tfcluster.bench.payload import Array, vector
+from tfcluster.bench.payload import vector
 from tfcluster.names import task_name
 from tfcluster.sync import SharedState
+from tfcluster.sync.values.arrays import Array
 
 if TYPE_CHECKING:
     from tfcluster.task.handle import Task

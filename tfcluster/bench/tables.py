@@ -14,7 +14,7 @@ from tfcluster.bench.result import Case, Result, Row
 from tfcluster.bench.units import describe, parameter, readable
 
 if TYPE_CHECKING:
-    pass
+    from tfcluster.bench.testbed import OnProgress
 
 _WIDE = 1000
 

@@ -12,7 +12,7 @@ from tfcluster.checkpoints.folder import writing
 from tfcluster.errors import CheckpointError
 from tfcluster.sync import SharedState
 from tfcluster.sync.rpc.error_text import legibly
-from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Layout, is_split
 from tfcluster.sync.variables.snapshot import Snapshot
 

@@ -4,13 +4,13 @@ import json
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from tfcluster.client.control import ControlClient, running_clusters
 from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import VISITOR
 from tfcluster.protocol import directory
+from tfcluster.sync.lock import Lock
 from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.handle import Task, disconnect
 from tfcluster.task.identity import Identity, read_tf_config
@@ -42,7 +42,7 @@ class Connection:
     def variables(self) -> list[str]:
         return self._task.variables()
 
-    def lock(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+    def lock(self, name: str, timeout: float | None = None) -> Lock:
         return self._task.lock(name, timeout)
 
     def save(self, folder: str | os.PathLike[str], keep: int | None = None) -> str:

@@ -26,7 +26,7 @@ _PORTS = "Put ssh's port in your ssh config or in ssh.args, and a task's in its 
 
 
 @dataclass(frozen=True)
-class _Host:
+class _HostLine:
     name: str
     slots: int | None = None
 
@@ -88,7 +88,7 @@ def by_host(placed: dict[str, str]) -> dict[str, list[str]]:
     return hosts
 
 
-def _in_turn(hosts: list[_Host]) -> Iterator[str]:
+def _in_turn(hosts: list[_HostLine]) -> Iterator[str]:
     """A host with slots fills them at its first turn, and has no other."""
     for host in hosts:
         yield from itertools.repeat(host.name, 1 if host.slots is None else host.slots)
@@ -107,7 +107,7 @@ def _check_ports(spec: Spec, placed: dict[str, str]) -> None:
                 )
 
 
-def _read_hostfile(path: Path) -> list[_Host]:
+def _read_hostfile(path: Path) -> list[_HostLine]:
     from tfcluster.spec.files import read_text
 
     if not os.path.exists(path):
@@ -128,7 +128,7 @@ def _read_hostfile(path: Path) -> list[_Host]:
     return hosts
 
 
-def _parse_host(text: str) -> _Host:
+def _parse_host(text: str) -> _HostLine:
     name, *settings = "=".join(map(str.strip, text.split("="))).split() or [text]
     if mpich := _WITH_SLOTS.fullmatch(name):
         if float(mpich[2]) > limits.TASKS:
@@ -153,4 +153,4 @@ def _parse_host(text: str) -> _Host:
         if (is_ceiling := known[1].lower().startswith("max")) in counts:
             raise ValueError("gives its slots twice. Keep one.")
         counts[is_ceiling] = int(known[2])
-    return _Host(name, min(counts.values(), default=None))
+    return _HostLine(name, min(counts.values(), default=None))

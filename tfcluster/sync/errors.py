@@ -1,25 +1,10 @@
-"""Errors of this package's own. A process that unpickles one need not import TensorFlow."""
+"""What the failure of a step says about a server. It imports no TensorFlow."""
 
-from tfcluster.errors import TFClusterError
-
-
-class Abandoned(TFClusterError):
-    """Ends a call after `close`, and a helper's work once nobody waits for it."""
-
-    def __init__(self, message: str = "The connection to the shared state was closed.") -> None:
-        super().__init__(message)
-
-
-class StepFailed(TFClusterError):
-    """A step failed for a reason that does not show which server is at fault."""
+from tfcluster.errors import OutOfMemory, StepFailed
 
 
 class ResourceMissing(StepFailed):
     """A step named a resource that its server does not have."""
-
-
-class OutOfMemory(StepFailed):
-    """A server has no memory for a variable or an update."""
 
 
 def explain_memory(error: OutOfMemory, what: str) -> OutOfMemory:

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tfcluster.errors import Abandoned
 from tfcluster.peers import Owner, Peers
 from tfcluster.sync.barrier import BarrierBackend
-from tfcluster.sync.errors import Abandoned
+from tfcluster.sync.lock import Lock
 from tfcluster.sync.operations.forking import note_grpc_use, refuse_in_fork
 from tfcluster.sync.operations.operation import VARIABLES, Topic
 from tfcluster.sync.values.arguments import checked_name, checked_timeout
@@ -18,8 +19,8 @@ from tfcluster.sync.values.arguments import checked_name, checked_timeout
 if TYPE_CHECKING:
     from tfcluster.sync.client import StateClient
     from tfcluster.sync.operations.deadline import Deadline
-    from tfcluster.sync.rpc.link import Array
     from tfcluster.sync.rpc.servers import Servers
+    from tfcluster.sync.values.arrays import Array
     from tfcluster.sync.values.layout import Layout
     from tfcluster.sync.variable import Variable
     from tfcluster.sync.variables.snapshot import Snapshot
@@ -117,12 +118,10 @@ class SharedState:
 
         return snapshot(self._verified())
 
-    def lock(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+    def lock(self, name: str, timeout: float | None = None) -> Lock:
         """Entering it raises ClusterTimeout, which names the holder, after `timeout` seconds."""
         checked_name("lock", name)
         seconds = checked_timeout(timeout, self.timeout)
-        from tfcluster.sync.locks.claims import Lock
-
         return Lock(self._open().locks, name, seconds)
 
     def close(self) -> None:

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
-from tfcluster.errors import VariableDeleted
-from tfcluster.sync.errors import OutOfMemory, StepFailed, explain_memory
+from tfcluster.errors import OutOfMemory, StepFailed, VariableDeleted
+from tfcluster.sync.errors import explain_memory
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import VARIABLES
-from tfcluster.sync.rpc.link import Array
 from tfcluster.sync.values import arrays
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Layout
-from tfcluster.sync.variables.storage.single_store import SingleStore
-from tfcluster.sync.variables.stores import Stores
 from tfcluster.tracing import spans
+
+if TYPE_CHECKING:
+    from tfcluster.sync.variables.storage.single_store import SingleStore
+    from tfcluster.sync.variables.stores import Stores
 
 T = TypeVar("T")
 
@@ -31,7 +33,7 @@ class Variable:
     applied whole before this process next uses the variable, or never.
     """
 
-    def __init__(self, name: str, stores: Stores, layout: Layout, consistent: bool) -> None:
+    def __init__(self, name: str, stores: "Stores", layout: Layout, consistent: bool) -> None:
         self.name = name
         self.shape = layout.shape
         self.dtype = layout.dtype
@@ -156,12 +158,12 @@ class Variable:
         array = arrays.converted(self.name, values, indices.shape + self.shape[1:], self.dtype)
         return indices.ravel(), array.reshape(indices.size, self._matrix[1])
 
-    def _scalar(self, method: str) -> SingleStore:
-        if self.shape or not isinstance(self._store, SingleStore):
+    def _scalar(self, method: str) -> "SingleStore":
+        if self.shape:
             raise ValueError(
                 f'{method} needs a scalar, but variable "{self.name}" has shape {self.shape}.'
             )
-        return self._store
+        return cast("SingleStore", self._store)  # a scalar is too small to be sharded
 
     def _need_numbers(self, method: str) -> None:
         if self.dtype.kind == "b":

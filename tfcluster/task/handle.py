@@ -13,6 +13,7 @@ from tfcluster.errors import CheckpointError
 from tfcluster.names import INTERNAL, RESUMED, index_of, job_of, select_tasks, task_name
 from tfcluster.protocol.messages import Notice
 from tfcluster.sync import Barrier, BarrierBackend, SharedState
+from tfcluster.sync.lock import Lock
 from tfcluster.sync.operations.forking import refuse_in_fork
 from tfcluster.sync.transport.shared_memory.service import serve_segments
 from tfcluster.task.agent_barrier import AgentBarrierBackend
@@ -141,7 +142,7 @@ class Task:
         """Waits at a barrier, and returns every member's small value in rank order."""
         return self.barrier(name, among, via).gather(value, timeout)
 
-    def lock(self, name: str, timeout: float | None = None) -> AbstractContextManager[None]:
+    def lock(self, name: str, timeout: float | None = None) -> Lock:
         """Excludes other tasks and threads. ClusterTimeout names the holder."""
         return self._state().lock(name, timeout)
 

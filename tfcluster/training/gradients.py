@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.arrays import Array
 from tfcluster.training.group import Rounds, Site
 from tfcluster.training.packing import common_dtype, flat_view, spans, unpack
 

@@ -13,7 +13,7 @@ from tfcluster.names import list_tasks
 from tfcluster.peers import Peers
 from tfcluster.sync import barrier
 from tfcluster.sync.operations.activity import Waiting
-from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.arrays import Array
 
 if TYPE_CHECKING:
     from tfcluster.sync.variable import Variable

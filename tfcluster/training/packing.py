@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import ALIGNMENT
 
 _IN_CACHE = 1 << 16  # elements

@@ -1,20 +1,17 @@
-"""One worker's copy of a shared model."""
+"""One worker's copy of a shared model. TensorFlow is imported when one is made."""
 
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfcluster.errors import TFClusterError
 from tfcluster.names import INTERNAL, list_tasks
 from tfcluster.sync.operations.call_threads import key_of
-from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.arrays import Array
 from tfcluster.tracing import spans
-from tfcluster.training import gradients as grads
 from tfcluster.training.group import Clocks, Rounds, Site
-from tfcluster.training.packing import Packing
 from tfcluster.training.settings import check_mode
 
 _LEAVING = ("leave", "leave with changes")
@@ -33,6 +30,9 @@ class Replica:
         members: list[str],
         overwrite: bool,
     ) -> None:
+        from tfcluster.training.gradients import Gradients
+        from tfcluster.training.packing import Packing
+
         check_mode(mode, staleness)
         self.name, self.mode, self.staleness = name, mode, staleness
         self._site, self._members = site, members
@@ -56,7 +56,7 @@ class Replica:
                     f"that on {first}", [f'its mode is "{mode}", and not "{theirs}"']
                 )
             self._rounds = Rounds(site, f"{name} round", members)
-            self._gradients = grads.Gradients(site, f"{prefix}/gradients")
+            self._gradients = Gradients(site, f"{prefix}/gradients")
             if overwrite:
                 self._rounds.wait()  # everyone has pulled the last of the old weights
                 if site.task == members[0]:
@@ -70,7 +70,7 @@ class Replica:
 
     def pull(self) -> None:
         """Sets the variables to the shared weights. Changes that were not pushed are dropped."""
-        self._base = None  # first, so that its window can take the new value
+        self._base = None  # first, so that its shared memory can take the new value
         weights = self._weights.read()
         self._packing.load(weights)
         self._base = weights
@@ -93,6 +93,10 @@ class Replica:
 
     def mean(self, gradients: Sequence[Any]) -> list[Any]:
         """Returns the mean of every worker's gradients. It also works inside a tf.function."""
+        import tensorflow as tf
+
+        from tfcluster.training import gradients as grads
+
         self._require_membership("mean")
         if self.mode != "sync":
             raise ValueError('mean() waits for every worker, so it needs mode="sync".')
@@ -162,7 +166,9 @@ class Replica:
         self._rounds.wait()
         self._rounds.drop([task for task, intent in intents.items() if intent in _LEAVING])
 
-    def _exchange(self, tensors: Sequence[Any], kinds: grads.Signature) -> list[Any]:
+    def _exchange(self, tensors: Sequence[Any], kinds: list[str]) -> list[Any]:
+        from tfcluster.training import gradients as grads
+
         intents = self._begin(f"mean {grads.digest(kinds)}")
         givers = [task for task, intent in intents.items() if intent not in _LEAVING]
         # Those who leave take no further part, and the rest agree on that from here on.

@@ -11,12 +11,13 @@ import numpy as np
 
 from tfcluster.bench import arguments, defaults, stock
 from tfcluster.bench.arguments import Values
-from tfcluster.bench.payload import Array, difference
+from tfcluster.bench.payload import difference
 from tfcluster.bench.result import Metric, Result
 from tfcluster.bench.testbed import Options, Testbed, sweep
 from tfcluster.bench.timing import Action, Durations, Timing, measure
 from tfcluster.bench.units import describe
 from tfcluster.errors import SpecError
+from tfcluster.sync.values.arrays import Array
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -27,7 +27,7 @@ PEAK_MEMORY = Metric("ps_peak_memory", "B", "lower")
 
 
 @dataclass(frozen=True)
-class _Contender:
+class _Variant:
     client: type[PsClient]
     in_flight: int
     """Copies of the variable that each worker can have on their way."""
@@ -35,13 +35,13 @@ class _Contender:
 
 
 _CONTENDERS = {
-    "tfcluster": _Contender(SharedClient, 0),
-    "tfcluster-grpc": _Contender(SharedClient, 1, {"transport": "grpc"}),
+    "tfcluster": _Variant(SharedClient, 0),
+    "tfcluster-grpc": _Variant(SharedClient, 1, {"transport": "grpc"}),
     # "auto" may tune the allocator, which stock TensorFlow does not.
-    "stock": _Contender(VariableClient, 2, {"malloc": "system"}),
-    "stock-numpy": _Contender(NumpyClient, 2, {"malloc": "system"}),
-    "stock-tcmalloc": _Contender(VariableClient, 2, {"malloc": "tcmalloc"}),
-    "stock-numpy-tcmalloc": _Contender(NumpyClient, 2, {"malloc": "tcmalloc"}),
+    "stock": _Variant(VariableClient, 2, {"malloc": "system"}),
+    "stock-numpy": _Variant(NumpyClient, 2, {"malloc": "system"}),
+    "stock-tcmalloc": _Variant(VariableClient, 2, {"malloc": "tcmalloc"}),
+    "stock-numpy-tcmalloc": _Variant(NumpyClient, 2, {"malloc": "tcmalloc"}),
 }
 
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from tfcluster.bench import arguments, defaults, stock
 from tfcluster.bench.arguments import Values
-from tfcluster.bench.payload import Array, fault_in, vector
+from tfcluster.bench.payload import fault_in, vector
 from tfcluster.bench.result import Case, Metric, Result
 from tfcluster.bench.testbed import Options, Testbed
 from tfcluster.bench.timing import Durations, Timing, measure
 from tfcluster.bench.units import parameter
+from tfcluster.sync.values.arrays import Array
 from tfcluster.system.addresses import host_of
 
 if TYPE_CHECKING:

@@ -30,7 +30,7 @@ class HeartbeatReply(Message):
 
 @dataclass
 class BarrierMembers(Message):
-    """Numbers the members of a barrier that spans hosts, for later `EnterBarrier`s from this host."""
+    """Numbers the members of a barrier that spans hosts, for this host's `EnterBarrier`s."""
 
     number: int
     members: list[str]
@@ -95,9 +95,10 @@ class OtherPython(Message):
 
 @dataclass
 class ChildEnded(Message):
-    """A further process of a task, which had used shared state, is gone. See `ClusterLayout.child`."""
+    """A child process of a task, which had used shared state, is gone."""
 
     child: str
+    """As in `ClusterLayout.child`."""
 
 
 @dataclass

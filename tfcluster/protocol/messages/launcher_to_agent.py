@@ -53,7 +53,7 @@ class Dial(Message):
 
 @dataclass
 class Heartbeat(Message):
-    """Answered by `HeartbeatReply`. An agent that then hears nothing for `timeout` seconds ends it all."""
+    """Answered by `HeartbeatReply`. After `timeout` seconds without one, an agent stops."""
 
     sent: float
     clock_offset: float
@@ -83,7 +83,7 @@ class Start(Message):
     task: str
     attempt: int
     tf_config: str | None
-    """None for the usual one. The agent makes that from the `ClusterLayout`, since it lists every task."""
+    """None for the usual one, which is long, so the agent makes it from the `ClusterLayout`."""
     argv: list[str] | None
     preload: dict[str, Any] | None
     """The parts of a `python ...` command, if it is to be forked."""

@@ -44,7 +44,7 @@ class Progress(Message):
 
 @dataclass
 class PayloadPart(Message):
-    """A leading piece of the next `Call` or `CallResult`, so that a large one blocks nothing else."""
+    """A leading piece of the next `Call` or `CallResult`, so that a large one blocks nothing."""
 
     task: str
     data: bytes
@@ -81,7 +81,7 @@ class Quit(Message):
 
 @dataclass
 class Arrive(Message):
-    """A task is at a barrier. Answered by any number of `RoundPending`, then `RoundPassed` or `RoundBroken`."""
+    """A task is at a barrier. Answered by `RoundPending`s, then `RoundPassed` or `RoundBroken`."""
 
     task: str
     barrier: str

@@ -15,14 +15,13 @@ from functools import partial
 from itertools import takewhile
 from types import TracebackType
 
-from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
+from tfcluster.errors import Abandoned, ClusterTimeout, PeerLost, StepFailed, TFClusterError
 from tfcluster.sync import barrier
-from tfcluster.sync.errors import Abandoned, StepFailed
 from tfcluster.sync.locks.wait_queue import NOBODY, Contender, Edit, WaitQueue, edit_queue
 from tfcluster.sync.operations.activity import Waiting
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import VARIABLES, Operation, settle, undo_at_exit
-from tfcluster.sync.operations.scopes import Scope, ScopedContext
+from tfcluster.sync.operations.scopes import Scope
 from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueue, WakeUpQueues
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.tracing import spans
@@ -43,34 +42,24 @@ class Locks:
         self.servers = servers
         self.verify = verify
         self.bells = bells
-        self.held: dict[tuple[str, threading.Thread], _Claim] = {}
+        self._held: dict[tuple[str, threading.Thread], _Claim] = {}
         """Also the claims that still wait."""
 
-
-class Lock(ScopedContext[None]):
-    """A context manager. It can be entered again after it was left, and by several threads."""
-
-    def __init__(self, locks: Locks, name: str, timeout: float) -> None:
-        super().__init__()
-        self.name = name
-        self._locks = locks
-        self._timeout = timeout
-
-    def enter(self, scope: Scope) -> None:
-        held, holder = self._locks.held, (self.name, threading.current_thread())
+    def acquire(self, name: str, timeout: float, scope: Scope) -> None:
+        held, holder = self._held, (name, threading.current_thread())
         if (earlier := held.get(holder)) and not earlier.operation.scope.over:
             if earlier.granted:
                 raise TFClusterError(
-                    f'This thread of {self._locks.servers.task} already holds lock "{self.name}", '
+                    f'This thread of {self.servers.task} already holds lock "{name}", '
                     "and would wait for itself. Locks are not re-entrant: take it once, further "
                     "out."
                 )
             # This is a signal handler, and the call that it paused waits for the same lock.
             earlier.displaced = True
             earlier.operation.give_up(Abandoned())
-        deadline = self._locks.servers.deadline(self._timeout)
+        deadline = self.servers.deadline(timeout)
         while True:
-            claim = held[holder] = _Claim(self._locks, self.name, scope.part(), deadline)
+            claim = held[holder] = _Claim(self, name, scope.part(), deadline)
             try:
                 claim.operation.enter(claim.operation.scope)
                 claim.granted = True
@@ -81,15 +70,16 @@ class Lock(ScopedContext[None]):
                     held.pop(holder, None)
                     raise
 
-    def leave(
+    def release(
         self,
+        name: str,
         kind: type[BaseException] | None,
         raised: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        claim = self._locks.held.pop((self.name, threading.current_thread()), None)
+        claim = self._held.pop((name, threading.current_thread()), None)
         if claim is None:
-            raise TFClusterError(f'Lock "{self.name}" must be left by the thread that took it.')
+            raise TFClusterError(f'Lock "{name}" must be left by the thread that took it.')
         claim.operation.leave(kind, raised, traceback)
 
 

@@ -4,8 +4,8 @@ A call on a dead or frozen server can hang past every timeout, and Ctrl-C does n
 the caller only ever waits for a helper, and can walk away from it. The helpers are daemons, which
 rules out concurrent.futures: it joins its threads when the interpreter exits.
 
-`CallThreadPool.start` and `WorkItem.wait` run in the caller's thread, so they hold up under an interrupt at any
-point. No signal handler runs in a helper.
+`CallThreadPool.start` and `WorkItem.wait` run in the caller's thread, so they hold up
+under an interrupt at any point. No signal handler runs in a helper.
 """
 
 import hashlib
@@ -19,8 +19,7 @@ from functools import partial
 from operator import methodcaller
 from typing import Any, Generic, TypeVar
 
-from tfcluster.errors import TFClusterError
-from tfcluster.sync.errors import Abandoned
+from tfcluster.errors import Abandoned, TFClusterError
 from tfcluster.sync.operations.forking import refuse_in_fork
 from tfcluster.sync.operations.scopes import Scope
 from tfcluster.system.wake_up import WakeUp

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
-from tfcluster.errors import PeerLost, TFClusterError
+from tfcluster.errors import Abandoned, OutOfMemory, PeerLost, StepFailed, TFClusterError
 from tfcluster.peers import Peers
-from tfcluster.sync.errors import Abandoned, OutOfMemory, ResourceMissing, StepFailed
+from tfcluster.sync.errors import ResourceMissing
 from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import raw
 from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step
+from tfcluster.sync.values.arrays import Array
 
-Array = NDArray[Any]
 Program = tuple[Any, ...]
 """A function that builds a step's plan, and its hashable arguments."""
 

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from tfcluster.errors import PeerLost
+from tfcluster.errors import PeerLost, StepFailed
 from tfcluster.peers import Owner, Peers
-from tfcluster.sync.errors import StepFailed
 from tfcluster.sync.operations.activity import Waiting
 from tfcluster.sync.operations.call_threads import (
     CallThread,
@@ -25,8 +24,9 @@ from tfcluster.sync.operations.deadline import GLANCE, Deadline
 from tfcluster.sync.operations.forking import is_unusable_fork
 from tfcluster.sync.operations.operation import PARTING, Operation, Topic, undo_at_exit, undoing
 from tfcluster.sync.rpc import graph
-from tfcluster.sync.rpc.link import Array, Program, ServerLink, ints
+from tfcluster.sync.rpc.link import Program, ServerLink, ints
 from tfcluster.sync.rpc.session import FeedsAndFetches
+from tfcluster.sync.values.arrays import Array
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ _LOCAL_WORK_TIMEOUT = 10.0
 """How long closing waits for an interrupted save to finish a file, and then remove it."""
 
 
-class _PendingCall(NamedTuple):
+class _CallInFlight(NamedTuple):
     link: ServerLink
     deadline: Deadline
 
@@ -114,7 +114,7 @@ class Servers:
             return self.perform((object(),), partial(self.call, link, work), deadline)
         self.lines.check()
         self.check(link)
-        line.job.call = _PendingCall(link, deadline)
+        line.job.call = _CallInFlight(link, deadline)
         try:
             return work(line)
         except StepFailed:
@@ -230,7 +230,7 @@ class Servers:
         self._join(link, job, line)
         return job.take_result()
 
-    def _watch_call(self, job: WorkItem[Any], call: _PendingCall) -> None:
+    def _watch_call(self, job: WorkItem[Any], call: _CallInFlight) -> None:
         link, deadline = call
         answer = self.deadline(max(deadline.left, GRACE - GLANCE))
         doubt = self.deadline(_INTRODUCTION)

@@ -12,8 +12,9 @@ import tensorflow as tf
 from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import feed, raw
-from tfcluster.sync.rpc.link import Array, ServerLink, ints, string, strings
+from tfcluster.sync.rpc.link import ServerLink, ints, string, strings
 from tfcluster.sync.rpc.session import FeedsAndFetches
+from tfcluster.sync.values.arrays import Array
 
 BULK_BYTES = 512 << 10
 """Up to this size a value travels with its step. Beyond it, more steps and a faster way pay."""

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tfcluster.sync.operations.call_threads import CallThread, CallThreadPool
-from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.arrays import Array
 
 _BYTES_PER_THREAD = 2 << 20
 _MOST_THREADS = 8

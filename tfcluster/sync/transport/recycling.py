@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import ALIGNMENT
 
 _spare: deque[Array] = deque(maxlen=1)

@@ -17,20 +17,20 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfcluster.sync.errors import Abandoned
+from tfcluster.errors import Abandoned
 from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import feed, raw
-from tfcluster.sync.rpc.link import Array, ServerLink, strings
+from tfcluster.sync.rpc.link import ServerLink, strings
 from tfcluster.sync.rpc.reclaiming import keep_reclaiming
 from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step, device_of, relay_task
 from tfcluster.sync.transport.block_io import BULK_BYTES, Cargo, GrpcTransport, batches
+from tfcluster.sync.values.arrays import Array, Dtypes
 from tfcluster.system.addresses import host_of, is_loopback, join_address, port_of, source_towards
 from tfcluster.system.loopback import confine
 
 T = TypeVar("T")
 _Move = Callable[[CallThread, ServerLink, Cargo], T]
-Dtypes = tuple[np.dtype[Any], ...]
 
 _CALL_BACK_TIMEOUT = 10.0
 

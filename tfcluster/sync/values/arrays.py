@@ -4,20 +4,20 @@ import operator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
+from numpy.typing import NDArray
 
-from tfcluster.sync.rpc.link import Array
-
+Array = NDArray[Any]
+Dtypes = tuple[np.dtype[Any], ...]
 Shape = tuple[int, ...]
 
 # A value converts to a dtype of its own rank or a higher one.
 _RANKS = {
-    np.dtype(dtype): rank
+    dtype: rank
     for rank, dtypes in enumerate(
         [
             ["bool"],
             ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
-            ["float16", tf.bfloat16.as_numpy_dtype, "float32", "float64"],
+            ["float16", "bfloat16", "float32", "float64"],
             ["complex64", "complex128"],
         ]
     )
@@ -28,11 +28,11 @@ _INTEGER = 1
 
 def checked_dtype(name: str, dtype: Any) -> np.dtype[Any]:
     try:
-        found = np.dtype(dtype.as_numpy_dtype if isinstance(dtype, tf.DType) else dtype)
+        found = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))  # which a tf.DType has
     except TypeError:
         raise TypeError(f'Variable "{name}" was given {dtype!r}, which is no dtype.') from None
-    if found.newbyteorder("=") not in _RANKS:
-        known = ", ".join(each.name for each in _RANKS)
+    if found.name not in _RANKS:
+        known = ", ".join(_RANKS)
         raise TypeError(f'Variable "{name}" cannot hold {found}. Its dtype can be {known}.')
     native: np.dtype[Any] = np.dtype(found.name)
     return native
@@ -76,14 +76,14 @@ def checked_rows(name: str, rows: Any, shape: Shape) -> Array:
 
 
 def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    rank = _RANKS.get(array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
-    if array.size and (rank is None or rank > _RANKS[dtype]):
+    rank, wanted = _RANKS.get(array.dtype.name), _RANKS[dtype.name]
+    if array.size and (rank is None or rank > wanted):
         raise TypeError(
             f'Variable "{name}" has dtype {dtype}, but the value has dtype {array.dtype}. '
             "Convert it first if that loss is intended."
         )
     cast = array.astype(dtype)
-    if rank == _RANKS[dtype] == _INTEGER and not np.array_equal(cast, array):
+    if rank == wanted == _INTEGER and not np.array_equal(cast, array):
         raise OverflowError(
             f'Variable "{name}" has dtype {dtype}, which cannot hold a value of this '
             f"{array.dtype} input, from {array.min()} to {array.max()}."

@@ -11,8 +11,8 @@ from functools import partial
 
 import tensorflow as tf
 
+from tfcluster.errors import OutOfMemory, StepFailed
 from tfcluster.names import list_tasks
-from tfcluster.sync.errors import OutOfMemory, StepFailed
 from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.primitives.register import all_documents

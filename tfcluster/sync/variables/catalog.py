@@ -8,19 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tfcluster.errors import ClusterTimeout, TFClusterError
+from tfcluster.errors import ClusterTimeout, OutOfMemory, TFClusterError
 from tfcluster.sync import barrier
-from tfcluster.sync.errors import OutOfMemory, explain_memory
+from tfcluster.sync.errors import explain_memory
 from tfcluster.sync.operations.activity import Waiting
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import VARIABLES, Operation
 from tfcluster.sync.operations.scopes import Scope
 from tfcluster.sync.primitives.register import Document, Register
 from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueues
-from tfcluster.sync.rpc.link import Array
 from tfcluster.sync.values import arrays
 from tfcluster.sync.values.arguments import checked_name
-from tfcluster.sync.values.arrays import Shape
+from tfcluster.sync.values.arrays import Array, Shape
 from tfcluster.sync.values.layout import Layout, is_split
 from tfcluster.sync.variable import Variable
 from tfcluster.sync.variables import entries

@@ -20,8 +20,8 @@ from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import undo_at_exit, undoing
 from tfcluster.sync.primitives.register import Document
 from tfcluster.sync.primitives.wake_up import WakeUpQueues
-from tfcluster.sync.rpc.link import Array
 from tfcluster.sync.rpc.servers import Servers
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Layout, is_split
 from tfcluster.sync.variables import capacity, entries, placement
 from tfcluster.sync.variables.storage.store import Store

@@ -23,15 +23,14 @@ from tfcluster.sync.operations.operation import VARIABLES, Operation, settle, un
 from tfcluster.sync.primitives.register import parse_all
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
-from tfcluster.sync.rpc.link import Array, strings
+from tfcluster.sync.rpc.link import strings
 from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.transport import block_io
+from tfcluster.sync.values.arrays import Array, Dtypes
 from tfcluster.sync.values.layout import BLOCK_PREFIX, Block, Layout, is_split
 from tfcluster.sync.variables import entries
 from tfcluster.sync.variables.storage import sharded_steps
 from tfcluster.sync.variables.storage.sharded_store import ShardedStore
-
-Dtypes = tuple[np.dtype[Any], ...]
 
 _TOPIC = ("snapshot",)
 _taken: dict[str, "Snapshot"] = {}  # by the start of their copies' names

@@ -14,11 +14,11 @@ from tfcluster.sync.operations.call_threads import CallThread, key_of
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import undoing
 from tfcluster.sync.primitives.register import Document, all_documents, fill_empty
-from tfcluster.sync.rpc.link import Array
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport import block_io
 from tfcluster.sync.transport.block_io import BULK_BYTES, Transport
 from tfcluster.sync.transport.shared_memory.leases import SharedMemory
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Layout
 from tfcluster.sync.variables import entries, placement
 from tfcluster.sync.variables.storage.sharded_store import ShardedStore

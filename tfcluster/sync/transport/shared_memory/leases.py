@@ -16,10 +16,11 @@ from functools import cached_property
 import numpy as np
 
 from tfcluster.sync.operations.call_threads import CallThreadPool
-from tfcluster.sync.rpc.link import Array, ServerLink
+from tfcluster.sync.rpc.link import ServerLink
 from tfcluster.sync.transport import recycling
 from tfcluster.sync.transport.copying import copy_all
 from tfcluster.sync.transport.shared_memory import wire
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import ALIGNMENT, Layout
 from tfcluster.system.linux import LINUX
 

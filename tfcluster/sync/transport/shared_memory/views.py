@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import feed, raw
-from tfcluster.sync.rpc.link import Array, string, strings
+from tfcluster.sync.rpc.link import string, strings
 from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step
 from tfcluster.sync.transport.block_io import destroy_blocks
+from tfcluster.sync.values.arrays import Array
 
 _TIMEOUT = 60.0
 

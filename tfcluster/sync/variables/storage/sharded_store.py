@@ -9,18 +9,19 @@ from functools import partial
 
 import numpy as np
 
-from tfcluster.errors import ClusterTimeout
-from tfcluster.sync.errors import OutOfMemory, ResourceMissing
+from tfcluster.errors import ClusterTimeout, OutOfMemory
+from tfcluster.sync.errors import ResourceMissing
 from tfcluster.sync.operations.call_threads import CallThread, key_of
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import undoing
 from tfcluster.sync.primitives.register import Document, Register, read_texts
 from tfcluster.sync.rpc import graph
-from tfcluster.sync.rpc.link import Array, Program, ServerLink, ints, strings
+from tfcluster.sync.rpc.link import Program, ServerLink, ints, strings
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport import block_io, recycling
 from tfcluster.sync.transport.block_io import BULK_BYTES, Cargo, Transport
 from tfcluster.sync.transport.shared_memory.leases import Geometry, SharedMemory, lease_behind
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Block, Layout
 from tfcluster.sync.variables import capacity
 from tfcluster.sync.variables.storage import sharded_steps

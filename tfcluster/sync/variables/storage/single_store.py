@@ -10,10 +10,11 @@ from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
-from tfcluster.sync.rpc.link import Array, Program, string
+from tfcluster.sync.rpc.link import Program, string
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.transport import block_io
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Layout, is_split
 from tfcluster.sync.variables.storage.store import DENSE_UPDATES, ROW_UPDATES
 

@@ -5,7 +5,7 @@ from typing import Protocol
 import tensorflow as tf
 
 from tfcluster.sync.operations.deadline import Deadline
-from tfcluster.sync.rpc.link import Array
+from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Layout
 
 ASSIGN_COPY = "assign_copy"
