@@ -46,7 +46,7 @@ package: $(VENV)/.ready
 	$(BIN)/pytest tests/package/installing.py $(ARGS)
 
 gpu: $(VENV)/.ready
-	$(BIN)/pytest tests/launcher/real_gpu.py $(ARGS)
+	$(BIN)/pytest tests/agent/gpus/real_gpu.py $(ARGS)
 
 versions: oldest newest
 

@@ -6,7 +6,7 @@ import pty
 import sys
 
 import pytest
-from hosts.sshd import Sshd
+from backends.sshd import Sshd
 from programs import TFCLUSTER
 from tracing.traces import named, read_trace
 

@@ -1,1 +1,1 @@
-from hosts.conftest import sshd, sshd_service  # noqa: F401
+from backends.conftest import sshd, sshd_service  # noqa: F401

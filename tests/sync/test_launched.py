@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 from effort import scaled
-from sync.barrier_contract import BarrierContract
+from sync.barriers.contract import BarrierContract
 from waiting import until
 
 import tfcluster

@@ -3,7 +3,7 @@
 A version does not say how C++ objects are laid out, since a vendor's or a nightly build can carry
 the same one. So a build is known by its core library's hash, which pip recorded as it installed it.
 
-On a build that is not listed, tests/sync/test_reclaiming.py skips and prints the hash to add.
+On a build that is not listed, tests/sync/rpc/test_reclaiming.py skips and prints the hash to add.
 """
 
 import re

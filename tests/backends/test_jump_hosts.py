@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from hosts.sshd import RecentSshd
+from backends.sshd import RecentSshd
 
 from tfcluster.backends.ssh import OpenSsh
 from tfcluster.spec import spec_from_dict

@@ -6,8 +6,8 @@ import signal
 
 import psutil
 import pytest
-from hosts.hostile import HOSTILE
-from hosts.services import eventually
+from backends.hostile import HOSTILE
+from backends.services import eventually
 from programs import TFCLUSTER
 from waiting import until
 

@@ -3,9 +3,9 @@
 from functools import partial
 
 import pytest
-from hosts.services import Service
-from hosts.slurm import Slurm
-from hosts.sshd import Sshd
+from backends.services import Service
+from backends.slurm import Slurm
+from backends.sshd import Sshd
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import contextlib
 import queue
 from functools import partial
 
-from sync.interrupting import at_each_line
+from sync.operations.interrupting import at_each_line
 
 from tfcluster.sync.operations.scopes import ScopedContext
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hosts.hostile import HOSTILE
-from hosts.services import eventually
+from backends.hostile import HOSTILE
+from backends.services import eventually
 from job_control import AS_A_JOB, launcher_of
 from programs import ROOT
 from waiting import until

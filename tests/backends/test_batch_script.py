@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import replace
 
 import pytest
-from hosts.hostile import HOSTILE
+from backends.hostile import HOSTILE
 from programs import TFCLUSTER
 
 from tfcluster.backends.sbatch import batch_script

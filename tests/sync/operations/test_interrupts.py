@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from effort import scaled
 from sync.harness import Cluster, outcome, read_lock
-from sync.interrupting import at_each_line, at_each_step, hook_steps
+from sync.operations.interrupting import at_each_line, at_each_step, hook_steps
 from waiting import until
 
 import tfcluster

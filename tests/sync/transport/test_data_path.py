@@ -8,8 +8,8 @@ import numpy as np
 import psutil
 import pytest
 from effort import scaled
-from sync.chaos import acknowledgements, kill_and_pause_writers
 from sync.harness import inject_aborts, outcome
+from sync.variables.chaos import acknowledgements, kill_and_pause_writers
 from waiting import until
 
 DTYPES = [

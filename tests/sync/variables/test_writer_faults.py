@@ -5,8 +5,8 @@ import threading
 import numpy as np
 import pytest
 from effort import scaled
-from sync.chaos import acknowledgements, kill_and_pause_writers
 from sync.harness import outcome, run_plan, use_session_run
+from sync.variables.chaos import acknowledgements, kill_and_pause_writers
 from waiting import until
 
 

@@ -7,7 +7,7 @@ CPUs and 2 GPUs. Slurm hands them out and sets its variables, but confines nothi
 import os
 import subprocess
 
-from hosts.services import Service, eventually
+from backends.services import Service, eventually
 from network import require
 
 _CONFIG = """\

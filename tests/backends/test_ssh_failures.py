@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from hosts.services import eventually
+from backends.services import eventually
 from programs import ROOT
 from waiting import until
 

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hosts.services import Service
-from hosts.slurm import Slurm
-from hosts.sshd import Sshd
-from sync.barrier_contract import BarrierContract, names
+from backends.services import Service
+from backends.slurm import Slurm
+from backends.sshd import Sshd
+from sync.barriers.contract import BarrierContract, names
 
 import tfcluster
 

@@ -8,8 +8,8 @@ import signal
 import time
 
 import pytest
-from hosts.hostile import HOSTILE
-from hosts.services import eventually
+from backends.hostile import HOSTILE
+from backends.services import eventually
 from programs import TFCLUSTER
 from waiting import TIMEOUT, until
 

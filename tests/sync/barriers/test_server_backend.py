@@ -3,7 +3,7 @@ import threading
 import time
 
 import pytest
-from sync.barrier_contract import BarrierContract, meet, names
+from sync.barriers.contract import BarrierContract, meet, names
 from sync.harness import inject_aborts, outcome
 from waiting import until
 

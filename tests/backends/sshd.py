@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hosts.services import Service
+from backends.services import Service
 from network import require
 
 _SERVER = """\
