@@ -42,7 +42,7 @@ def be_pod(request):
 
 if __name__ == "__main__":
     importlib.import_module("tensorflow")
-    for module in ("kubernetes.runtime.launcher", "kubernetes.runtime.pod", "sync.link"):
+    for module in ("kubernetes.runtime.launcher", "kubernetes.runtime.pod", "sync.rpc.link"):
         importlib.import_module(f"tfcluster.{module}")
     importlib.import_module("tfcluster.spec").spec_from_dict({"jobs": {"ps": 1}})  # builds a schema
     gc.freeze()

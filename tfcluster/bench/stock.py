@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from tfcluster.bench.payload import ALIGNMENT, Array
+from tfcluster.bench.payload import ALIGNMENT
 from tfcluster.bench.units import readable
 from tfcluster.errors import SpecError
+from tfcluster.sync.values.arrays import Array
 
 if TYPE_CHECKING:
     from tfcluster.task.handle import Task

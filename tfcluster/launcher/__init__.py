@@ -1,1 +1,13 @@
-"""The launcher decides what happens in a run, and reports it. It imports no TensorFlow."""
+"""The launcher decides what happens in a run, and reports it. It imports no TensorFlow.
+
+From the top down, each importing only what is below it:
+
+    detached.py       `tfcluster up`
+    foreground.py     `tfcluster run`: the signals and the final report
+    inspection/       the control socket, debugger prompts, tmux and timelines, which observe a run
+    run.py            one run: carries events to the policy, and its decisions out
+    hosts/  output/   the connections to the agents; the console, logs and reports
+    policy/           all decisions, without I/O
+
+It reaches the agents only by `protocol/` and `backends/`.
+"""

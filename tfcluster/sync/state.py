@@ -116,7 +116,8 @@ class SharedState:
         """Every variable as it was at one instant, kept on the servers while the block lasts."""
         from tfcluster.sync.variables.snapshot import snapshot
 
-        return snapshot(self._verified())
+        client = self._verified()
+        return snapshot(client.stores, client.mover)
 
     def lock(self, name: str, timeout: float | None = None) -> Lock:
         """Entering it raises ClusterTimeout, which names the holder, after `timeout` seconds."""

@@ -1,0 +1,7 @@
+"""Runs each public call so that an interrupt or a timeout leaves nothing half done.
+
+`operation` hands the work to one of the `call_threads`, with a `deadline` and a list of undos.
+`scopes` tells when the caller has gone, `activity` what it waits for, and `forking` refuses a fork.
+
+It imports no TensorFlow, and nothing else of `sync/`.
+"""

@@ -16,7 +16,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfcluster.names import INTERNAL
-from tfcluster.sync.client import StateClient
 from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import VARIABLES, Operation, settle, undo_at_exit
@@ -31,15 +30,16 @@ from tfcluster.sync.values.layout import BLOCK_PREFIX, Block, Layout, is_split
 from tfcluster.sync.variables import entries
 from tfcluster.sync.variables.storage import sharded_steps
 from tfcluster.sync.variables.storage.sharded_store import ShardedStore
+from tfcluster.sync.variables.stores import Stores
 
 _TOPIC = ("snapshot",)
 _taken: dict[str, "Snapshot"] = {}  # by the start of their copies' names
 
 
 class Snapshot:
-    def __init__(self, client: StateClient) -> None:
+    def __init__(self, stores: Stores, transport: block_io.Transport) -> None:
         self.layouts: dict[str, Layout] = {}
-        self._client, self._servers = client, client.servers
+        self._stores, self._servers, self._transport = stores, stores.servers, transport
         self._prefix = ""
         self._copied: dict[str, Layout] = {}  # by id
 
@@ -54,7 +54,7 @@ class Snapshot:
                 cargo = large if is_split(layout.nbytes) else small
                 cargo += [(self._copy_of(b), out[b.where]) for b in layout.blocks_on(server)]
             block_io.get_small(line, self._servers.links[server], small)
-            self._client.mover.get(line, self._servers.links[server], large)
+            self._transport.get(line, self._servers.links[server], large)
 
         self._servers.perform_apart(_TOPIC, partial(self._servers.call_on_all, fetch))
         return [value.reshape(layout.shape) for value, layout in zip(values, layouts, strict=True)]
@@ -63,7 +63,7 @@ class Snapshot:
         settle(self._servers, VARIABLES, deadline)
         self._take_prefix()
         undo_at_exit(self._drop)
-        listed = self._client.stores.layouts(deadline)
+        listed = self._stores.layouts(deadline)
         dtypes: set[np.dtype[Any]] = set()
         whole = False
         # Another try is needed only for a dtype that is new, or after a writer's death.
@@ -98,7 +98,7 @@ class Snapshot:
         gate_of = dict(zip(keys.tolist(), gates, strict=True))
         whole = True
         for name, layout in layouts.items():
-            store = self._client.stores.get(name, layout) if len(layout.blocks) > 1 else None
+            store = self._stores.get(name, layout) if len(layout.blocks) > 1 else None
             if isinstance(store, ShardedStore):
                 whole &= store.settle(gate_of[store.gate], deadline)
         return layouts, whole
@@ -112,8 +112,9 @@ class Snapshot:
         _taken.pop(self._prefix, None)
 
 
-def snapshot(client: StateClient) -> Operation[Snapshot]:
-    return Operation(client.servers, _TOPIC, Snapshot(client).take, client.servers.deadline())
+def snapshot(stores: Stores, transport: block_io.Transport) -> Operation[Snapshot]:
+    take = Snapshot(stores, transport).take
+    return Operation(stores.servers, _TOPIC, take, stores.servers.deadline())
 
 
 def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> FeedsAndFetches:
