@@ -1,45 +1,24 @@
 """From a spec file's bytes to its text, however an editor saved it."""
 
-import codecs
 import difflib
+import json
 import re
 from pathlib import Path
 
 from tfcluster.errors import SpecError
 from tfcluster.spec import limits
 
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-# Without a mark, YAML tells encodings apart by the zero bytes of the first character.
-_ZEROS = {
-    rb"\0\0\0[^\0]": "utf-32-be",
-    rb"[^\0]\0\0\0": "utf-32-le",
-    rb"\0[^\0]": "utf-16-be",
-    rb"[^\0]\0": "utf-16-le",
-}
-
 
 def read_text(path: Path) -> str:
     """Bytes that do not decode become U+FFFD, which does no harm in a comment."""
     raw = _read_bytes(path)
-    text = raw.decode(_encoding(raw), errors="replace")
+    # YAML and JSON have the same rule for telling UTF-8, UTF-16 and UTF-32 apart.
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
     if "\0" in text or text.count("\ufffd") > len(text) / 4:
         raise SpecError(f"{path}: This is not a text file. Check that it is the right one.")
     text = re.sub(r"\r\n?", "\n", text)
     # Files joined with `cat` have a byte order mark at the start of each part.
     return re.sub("(?m)^\ufeff+", "", text)
-
-
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    return next((name for zeros, name in _ZEROS.items() if re.match(zeros, raw)), "utf-8")
 
 
 def _read_bytes(path: Path) -> bytes:
