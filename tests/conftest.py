@@ -1,4 +1,6 @@
 import json
+import os
+import runpy
 import signal
 import sys
 import textwrap
@@ -6,10 +8,13 @@ import textwrap
 import fake_nvml
 import pytest
 from effort import THOROUGH
-from programs import TFCLUSTER, Program
+from programs import SITE, TFCLUSTER, Program
 
 
 def pytest_configure():
+    if SITE not in (path := os.environ.get("PYTHONPATH", "")):  # xdist's workers inherit it
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, path]))
+        runpy.run_path(f"{SITE}/sitecustomize.py")
     # Programs inherit that a signal is ignored, as under nohup, but they do not inherit a handler.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
         if signal.getsignal(number) == signal.SIG_IGN:

@@ -14,6 +14,8 @@ from waiting import TIMEOUT, until
 from tfcluster.system.processes import is_alive, kill_all, variable_of
 
 ROOT = Path(__file__).parent.parent
+SITE = str(ROOT / "tests/site")
+"""On the PYTHONPATH of every test's processes. Its sitecustomize.py says why."""
 TFCLUSTER = [sys.executable, "-m", "tfcluster"]
 
 

@@ -31,7 +31,8 @@ def alone(backend=None, name="b"):
 def test_a_barrier_and_an_unused_state_import_neither_tensorflow_nor_numpy():
     script = """
 import sys
-from tfcluster.sync import SharedState, barrier, values
+from tfcluster.sync import SharedState, barrier
+from tfcluster.sync.values import encoding
 SharedState({"ps:0": "127.0.0.1:1"}, "worker:0").close()
 encoding.decode(encoding.encode({"a": (1, b"x", [None])}))
 print(sorted({"numpy", "tensorflow"} & set(sys.modules)))
