@@ -37,13 +37,14 @@ class _PdbStream:
             with contextlib.suppress(Exception):
                 stream.flush()
         with contextlib.suppress(OSError):
-            self._socket = self._probe.send(["Stopped", self._task, self._stop, reason])
+            self._socket = self._probe.send(["DebuggerStopped", self._task, self._stop, reason])
 
     def close(self, how: str) -> None:
         self._say(asks=False)
         if self._socket:
             with contextlib.suppress(OSError), self._socket:
-                self._socket.sendall(self._probe.frame(["Resumed", self._task, self._stop, how]))
+                resumed = ["DebuggerResumed", self._task, self._stop, how]
+                self._socket.sendall(self._probe.frame(resumed))
         self._socket = None
 
     def write(self, text: str) -> int:
@@ -74,7 +75,7 @@ class _PdbStream:
         data, self._unsent = "".join(self._unsent).encode(errors="replace"), []
         if self._socket and (data or asks):
             with contextlib.suppress(OSError):
-                said = ["Said", self._task, self._stop, asks]
+                said = ["DebuggerOutput", self._task, self._stop, asks]
                 self._socket.sendall(self._probe.frame(said, data))
 
 
