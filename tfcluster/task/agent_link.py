@@ -19,7 +19,7 @@ from tfcluster.protocol.messages import (
     StatusQuery,
 )
 from tfcluster.protocol.wire.blocking_channel import BlockingChannel
-from tfcluster.task.inquiries import Inquiries
+from tfcluster.task.status_responder import Inquiries
 
 _GREETING_TIMEOUT = 60.0
 
