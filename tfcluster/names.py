@@ -11,11 +11,12 @@ CHECKPOINTER_TASK = "tfcluster_checkpoint:0"
 
 OWN_TASK_LABELS = {CHECKPOINTER_TASK: "saver", STATE_TASK: "state"}
 
-# How the job begins of a task's second server, through which its large tensors travel.
+# The prefix of the job of a task's second server, through which its large tensors travel.
 RELAY_JOB = "tfcluster_relay"
 
-# How the job of a process that came by `tfcluster.connect` begins, and the name of a task's
-# child process. Both come and go without end, and all that is told of them is that they have gone.
+# A visitor is a process that uses shared state without being a task: a client of
+# `tfcluster.connect`, or a task's child process. Its name starts with this prefix. The only peer
+# update about a visitor says that it has ended, and only the latest of those are kept.
 VISITOR = "tfcluster_client_"
 REMEMBERED_VISITORS = 1000
 

@@ -1,8 +1,8 @@
 """What a task knows of whether the others are alive.
 
-This is where orchestration meets synchronization: the launcher's news is written in here, and
-barriers, locks and variables read it. On a cluster that something else started no news ever comes,
-so everyone seems alive and only deadlines end a wait.
+This is where orchestration meets synchronization: the launcher's peer updates are written here, and
+barriers, locks and variables read them. On a cluster that something else started no update ever
+comes, so every task seems alive and only deadlines end a wait.
 """
 
 import os
@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tfcluster.clock import Clock
 from tfcluster.names import VISITOR, log_name
 
-# A task whose function raised is back once it is sent its next one. A caller that sends functions
-# task by task needs a moment for that, so a barrier that finds it already gone waits this long.
+# A task whose function raised counts as gone until it is sent its next function. A caller that
+# sends functions task by task needs a moment for that, so a barrier waits this long for it.
 RETURN_TIMEOUT = 1.0
 
 
@@ -23,7 +23,7 @@ class Owner(NamedTuple):
     task: str
     attempt: int
     child: str = ""
-    """For a process other than the task's first, the name under which its end is announced."""
+    """For a child of the task's main process, the name that peer updates give it."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class PeerState:
     gone: bool = False
     """It is dead, or its last function raised and it has been sent no other."""
     departures: int = 0
-    """How often it has gone. This reveals a task that left and came back between two looks."""
+    """How often it has gone. This reveals a task that left and came back between two reads."""
     reason: str = ""
     """How it last went, to follow its name: "was killed by SIGKILL", "raised ValueError: x"."""
     returning: bool = False
@@ -50,7 +50,7 @@ class Peers:
     """The latest state of each task. Safe to use from any thread."""
 
     def __init__(self, logs: str = "") -> None:
-        """With the folder of the logs, the start of a task needs no news."""
+        """`logs` is the folder of the tasks' logs, whose paths then need no peer update."""
         self.clock = Clock()
         """For every deadline of a wait on another task."""
         self._logs = logs

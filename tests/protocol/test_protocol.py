@@ -46,7 +46,7 @@ def test_a_header_that_is_no_message_gives_only_our_error(header):
         ["Started", None, 1],
         ["Ready", *["worker:0"] * 9],
         ["Signal", "worker:0", "SIGKILL", 0],
-        ["Result", "worker:0", 1, ["text or null"]],
+        ["CallResult", "worker:0", 1, ["text or null"]],
         ["Output"],
         {"Released": 1},
     ],
@@ -78,15 +78,15 @@ def test_a_damaged_stream_gives_messages_or_our_error(at, lost, added, step):
                 assert Decoder().feed(b"".join(encode(message))) == [message]
 
 
-def test_held_messages_go_ahead_of_the_next_in_one_write_or_later_by_themselves():
+def test_deferred_messages_go_ahead_of_the_next_in_one_write_or_later_by_themselves():
     loop, (ours, theirs) = EventLoop(), socket.socketpair(type=socket.SOCK_SEQPACKET)
     first, second, third = (m.Ready(f"worker:{index}") for index in range(3))
     with ours, theirs:
         channel = Channel(loop, ours.fileno(), ours.fileno(), print, loop.stop)
-        channel.hold(first, 1000)
+        channel.defer(first, 1000)
         channel.send(second)
         assert Decoder().feed(theirs.recv(1000)) == [first, second]
-        channel.hold(third, 0.001)
+        channel.defer(third, 0.001)
         loop.on_readable(theirs.fileno(), loop.stop)
         loop.run()
         assert Decoder().feed(theirs.recv(1000)) == [third]

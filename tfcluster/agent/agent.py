@@ -1,4 +1,4 @@
-"""Carries out the launcher's orders on this host, and passes on what the tasks say."""
+"""Carries out the launcher's orders on this host, and forwards the tasks' messages to it."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from tfcluster.agent.barriers import HostBarriers
 from tfcluster.agent.host import Host
 from tfcluster.agent.inspection.prompts import PromptRelay
 from tfcluster.agent.inspection.stacks import Stacks
-from tfcluster.agent.inspection.survey import Findings, Surveys, add_agents_view
+from tfcluster.agent.inspection.survey import Findings, Surveys, add_agent_state
 from tfcluster.agent.network.loopback_binder import LoopbackBinder
 from tfcluster.agent.processes.output import OutputPipes
 from tfcluster.agent.processes.tasks import Tasks
@@ -34,7 +34,8 @@ from tfcluster.system.processes import describe, is_alive
 from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle
 
 _FIRST_HEARTBEAT_TIMEOUT = 60.0
-_TSTP_TO_STOP = 4.0  # seconds. Slurm leaves 2 between the two.
+# Seconds. Slurm suspends a job with SIGTSTP and, 2 s later, SIGSTOP.
+_TSTP_TO_STOP = 4.0
 
 
 class Agent:
@@ -43,26 +44,26 @@ class Agent:
     def __init__(self, token: str, from_launcher: int, to_launcher: int) -> None:
         self._loop = loop = EventLoop()
         self._launcher = Channel(loop, from_launcher, to_launcher, self._on_order, loop.stop)
-        self._silence = FailureDetector(loop, self._launcher, self._on_silence)
-        self._site = Host(loop, token)
+        self._failure_detector = FailureDetector(loop, self._launcher, self._on_launcher_silent)
+        self._host = Host(loop, token)
         self._output = OutputPipes(loop, self._launcher)
         self._tasks = Tasks(loop, self._on_task_event)
-        self._guard = LoopbackBinder(loop, self._tasks, self._warn)
+        self._binder = LoopbackBinder(loop, self._tasks, self._warn)
         self._stacks = Stacks(loop, self._tasks)
         self._barriers = HostBarriers(loop, self._launcher, (), "")
-        self._board = TaskSocket(loop, token, self._on_task_message, self._on_hangup)
+        self._task_socket = TaskSocket(loop, token, self._on_task_message, self._on_disconnect)
         self._prompts = PromptRelay(self._launcher)
-        self._surveys = Surveys(loop, self._tasks, self._board)
-        self._hold = m.HoldTimeouts(False)
-        self._plans = self._site.plans
+        self._surveys = Surveys(loop, self._tasks, self._task_socket)
+        self._hold_timeouts = m.HoldTimeouts(False)
+        self._plans = self._host.plans
         self._warnings = WarningSignals(loop, self._tasks, self._plans, self._warn)
         self._suspension: Timer | None = None
         self._layout = m.ClusterLayout({}, {}, 0)
-        self._guarding = True
+        self._loopback_only = True
         self._is_remote = False
         self._clock_offset = 0.0
-        self._news: dict[str, m.PeerUpdate] = {}
-        self._open_calls: dict[str, int] = {}  # of each resident task that is ready
+        self._peer_updates: dict[str, m.PeerUpdate] = {}
+        self._open_calls: dict[str, int] = {}  # how many, for each resident task that is ready
 
     def serve(self, from_watchdog: int, owner: int | None) -> None:
         """Returns when the launcher or the watchdog is gone."""
@@ -73,10 +74,10 @@ class Agent:
             (*STOP_SIGNALS, *WARNINGS, signal.SIGTSTP),
             lambda number, _: loop.post(partial(self._on_signal, number, watchdog)),
         )
-        loop.on_readable(from_watchdog, partial(self._hear_watchdog, from_watchdog))
+        loop.on_readable(from_watchdog, partial(self._read_watchdog, from_watchdog))
         self._is_remote = owner is None
         if owner is None:
-            self._silence.allow(_FIRST_HEARTBEAT_TIMEOUT)
+            self._failure_detector.allow(_FIRST_HEARTBEAT_TIMEOUT)
         else:
             # If the launcher has forked, its children keep our stdin open after it dies.
             try:
@@ -87,29 +88,30 @@ class Agent:
         try:
             loop.run()
         finally:
-            self._board.close()
-            self._site.release()
+            self._task_socket.close()
+            self._host.release()
 
     def _on_signal(self, number: int, watchdog: int) -> None:
         if number in WARNINGS:
             self._warnings.note(number, reached_all=True)
         elif number == signal.SIGTSTP:
             self._announce_suspension()
-        # The kernel sends HUP to a paused agent whose watchdog dies. That is no request to stop.
+        # The kernel sends SIGHUP to a paused agent whose watchdog dies. Nobody asked for that stop.
         elif os.getppid() == watchdog:
             self._launcher.send(m.Interrupted(number))
 
-    def _hear_watchdog(self, fd: int) -> None:
-        """Each byte is the number of a warning that it got."""
+    def _read_watchdog(self, fd: int) -> None:
+        """Each byte is the number of a warning signal that the watchdog got. EOF is its death."""
         if not (numbers := os.read(fd, 4096)):
             self._loop.stop()
         for number in numbers:
             self._warnings.note(number)
 
     def _announce_suspension(self) -> None:
-        """A launcher outside the job is not suspended with it, and would take this host for lost.
+        """Tells the launcher that this host is about to be suspended, and later that it is back.
 
-        The loop's time stands still during the suspension, so the timer ends after it.
+        A launcher outside the Slurm job keeps running, and would report this host as lost. The
+        loop's time stands still during the suspension, so the timer fires after it.
         """
         if self._suspension:
             self._suspension.cancel()
@@ -120,8 +122,8 @@ class Agent:
     def _warn(self, text: str) -> None:
         self._launcher.send(m.Notice(text))
 
-    def _on_silence(self) -> None:
-        # If the launcher was only paused, it finds this when it goes on, and quotes it.
+    def _on_launcher_silent(self) -> None:
+        # If the launcher was only paused, it reads this when it resumes, and shows it.
         with contextlib.suppress(OSError):
             print(
                 "tfcluster: The launcher was silent for timeouts.heartbeat, so this host ended its "
@@ -142,21 +144,21 @@ class Agent:
             case m.BarrierAnswer():
                 self._barriers.on_answer(order)
             case m.Call() | m.PayloadPart() | m.Cancel():
-                if isinstance(order, m.Call) and self._site.workdir.is_elsewhere:
-                    order = replace(order, path=[*map(self._site.workdir.translate, order.path)])
-                self._board.send(order.task, order)
-                self._guard.expect(order.task)
+                if isinstance(order, m.Call) and self._host.workdir.is_elsewhere:
+                    order = replace(order, path=[*map(self._host.workdir.translate, order.path)])
+                self._task_socket.send(order.task, order)
+                self._binder.expect(order.task)
                 self._count_call(order.task, isinstance(order, m.Call))
             case m.Heartbeat():
                 self._launcher.send(m.HeartbeatReply(order.sent, time.time()))
                 self._clock_offset = order.clock_offset
-                if self._is_remote:  # the owner of a local one may be suspended, and come back
-                    self._silence.allow(order.timeout)
+                if self._is_remote:  # a local launcher may be suspended, and its pid is watched
+                    self._failure_detector.allow(order.timeout)
             case m.TaskPlan() | m.Open() | m.File() | m.Copied() | m.Dial():
-                self._site.on_order(order, self._launcher.send)
+                self._host.on_order(order, self._launcher.send)
             case m.ClusterLayout():
-                self._site.stop_listening()
-                self._layout, self._guarding = order, all_on_loopback(order.addresses)
+                self._host.stop_listening()
+                self._layout, self._loopback_only = order, all_on_loopback(order.addresses)
                 self._barriers = HostBarriers(self._loop, self._launcher, self._plans, order.logs)
             case m.Start():
                 self._start(order)
@@ -165,22 +167,23 @@ class Agent:
             case m.Signal():
                 self._signal(order)
             case m.PeerUpdate():
-                self._remember(order)
-                self._board.broadcast(order)
+                self._store_peer_update(order)
+                self._task_socket.broadcast(order)
                 self._barriers.rounds.on_news(order)
             case m.DumpStacks():
                 self._stacks.dump(order.tasks, order.idle_only, partial(self._reply, order.request))
             case m.Survey():
                 servers = self._layout.state_servers if order.holdings else ()
-                holders = [task for task in servers if task in self._open_calls]
-                self._surveys.take(order.tasks, holders, partial(self._report, order.request))
+                counting = [task for task in servers if task in self._open_calls]
+                done = partial(self._reply_to_survey, order.request)
+                self._surveys.take(order.tasks, counting, done)
             case m.AttachDebugger():
-                self._reply(order.request, self._stacks.break_into(order.tasks))
+                self._reply(order.request, self._stacks.attach_debugger(order.tasks))
             case m.DebuggerInput():
-                self._prompts.on_typed(order)
+                self._prompts.on_input(order)
             case m.HoldTimeouts():
-                self._hold = order
-                self._board.broadcast(order)
+                self._hold_timeouts = order
+                self._task_socket.broadcast(order)
                 self._barriers.rounds.hold(order.held)
             case m.ListStrays():
                 residents = {task for task, plan in self._plans.items() if plan.program is None}
@@ -191,81 +194,81 @@ class Agent:
                 self._tasks.kill_everything()
                 self._release(running_time() + 2, order.return_files)
 
-    def _on_task_message(self, line: TaskConnection, message: m.Message) -> None:
+    def _on_task_message(self, connection: TaskConnection, message: m.Message) -> None:
         match message:
             case m.Arrive():
-                self._barriers.on_arrival(line, message)
+                self._barriers.on_arrival(connection, message)
             case m.CallResult() | m.Raised():
                 self._output.drain(message.task)
                 self._count_call(message.task, -isinstance(message, m.CallResult))
                 self._launcher.send(message)
             case m.Hello(role="probe"):
-                self._stacks.add_probe(message.pid, self._board.take_over(line))
+                self._stacks.add_probe(message.pid, self._task_socket.detach(connection))
             case m.Hello(role="resident" | "member"):
-                for news in (*self._news.values(), self._hold):
-                    line.channel.send(news)
-                if message.pid != self._tasks.running.get(line.task):
-                    line.child = f"{VISITOR}{message.pid}_{secrets.token_hex(4)}:0"
-                own = replace(self._layout, clock_offset=self._clock_offset, child=line.child)
-                line.channel.send(own)
+                for update in (*self._peer_updates.values(), self._hold_timeouts):
+                    connection.channel.send(update)
+                if message.pid != self._tasks.running.get(connection.task):
+                    connection.child = f"{VISITOR}{message.pid}_{secrets.token_hex(4)}:0"
+                own = replace(self._layout, clock_offset=self._clock_offset, child=connection.child)
+                connection.channel.send(own)
             case m.NeedState():
-                line.uses_state = True
+                connection.uses_state = True
                 self._launcher.send(message)
             case m.Ready():
                 self._open_calls[message.task] = 0
                 self._launcher.send(message)
             case m.DebuggerStopped() | m.DebuggerOutput() | m.DebuggerResumed():
                 self._output.drain(message.task)
-                self._prompts.on_message(line, message)
+                self._prompts.on_message(connection, message)
             case m.StatusReply():
-                self._surveys.on_answer(line.number, message)
+                self._surveys.on_reply(connection.number, message)
             case m.PayloadPart() | m.Notice() | m.Progress() | m.TraceChunk():
                 self._launcher.send(message)
 
-    def _on_hangup(self, line: TaskConnection) -> None:
-        self._barriers.on_hangup(line)
-        self._prompts.on_hangup(line)
-        if line.child and line.uses_state:
-            self._launcher.send(m.ChildEnded(line.child))
+    def _on_disconnect(self, connection: TaskConnection) -> None:
+        self._barriers.on_disconnect(connection)
+        self._prompts.on_disconnect(connection)
+        if connection.child and connection.uses_state:
+            self._launcher.send(m.ChildEnded(connection.child))
 
     def _on_task_event(self, event: m.Message) -> None:
         match event:
             case m.Started() if event.task in self._plans and not self._plans[event.task].server:
-                if self._guarding:
-                    self._guard.watch(event.task, self._site.ports.of[event.task])
+                if self._loopback_only:
+                    self._binder.watch(event.task, self._host.ports.of[event.task])
             case m.Exited():
-                self._board.hear_out(event.task)
+                self._task_socket.drain(event.task)
                 self._open_calls.pop(event.task, None)
                 self._output.drain(event.task)
             case m.Cleared():
                 self._output.drain(event.task)
-                self._guard.forget(event.task)
-                self._board.hang_up(event.task)
+                self._binder.forget(event.task)
+                self._task_socket.disconnect(event.task)
         self._launcher.send(event)
 
-    def _remember(self, news: m.PeerUpdate) -> None:
-        self._news[news.task] = news
-        if news.task.startswith(VISITOR):  # each has a name of its own, and they come without end
-            visitors = [task for task in self._news if task.startswith(VISITOR)]
+    def _store_peer_update(self, update: m.PeerUpdate) -> None:
+        self._peer_updates[update.task] = update
+        if update.task.startswith(VISITOR):  # each has a new name, so the table would grow for ever
+            visitors = [task for task in self._peer_updates if task.startswith(VISITOR)]
             for task in visitors[:-REMEMBERED_VISITORS]:
-                del self._news[task]
+                del self._peer_updates[task]
 
     def _count_call(self, task: str, change: int) -> None:
         if task in self._open_calls:
             self._open_calls[task] += change
 
     def _start(self, start: m.Start) -> None:
-        env = self._site.environment(start, self._layout.addresses, self._board.name)
+        env = self._host.environment(start, self._layout.addresses, self._task_socket.name)
         output = self._output.open(start.task)
-        self._tasks.start(self._plans[start.task], start, env, self._site.workdir.path, output)
+        self._tasks.start(self._plans[start.task], start, env, self._host.workdir.path, output)
 
     def _signal(self, order: m.Signal) -> None:
         number = signal.Signals[order.name]
         idle = []
         if number == signal.SIGTERM:
-            # Asked, so that it can close its files, and since TERM would not end it if
-            # MultiWorkerMirroredStrategy has caught that for good.
-            asked = [task for task in order.tasks if self._board.send(task, m.Quit())]
+            # An idle resident task gets `Quit` instead. That lets it close its files, and works
+            # even if MultiWorkerMirroredStrategy has installed a handler that swallows SIGTERM.
+            asked = [task for task in order.tasks if self._task_socket.send(task, m.Quit())]
             idle = [task for task in asked if self._open_calls.get(task) == 0]
         targets = self._tasks.signal(order.tasks, number, spare=idle)
         if order.request:
@@ -280,8 +283,8 @@ class Agent:
         else:
             self._reply(request, {})
 
-    def _report(self, request: int, findings: Findings) -> None:
-        add_agents_view(findings, self._barriers.rounds.waits(), self._plans, self._open_calls)
+    def _reply_to_survey(self, request: int, findings: Findings) -> None:
+        add_agent_state(findings, self._barriers.rounds.waits(), self._plans, self._open_calls)
         self._reply(request, findings)
 
     def _reply(self, request: int, answers: dict[str, Any]) -> None:
@@ -294,11 +297,11 @@ class Agent:
             return
         self._tasks.kill_everything()
         self._output.close_all()
-        self._site.release()
-        self._news.clear()
-        self._hold = m.HoldTimeouts(False)
+        self._host.release()
+        self._peer_updates.clear()
+        self._hold_timeouts = m.HoldTimeouts(False)
         if return_files:
-            self._site.workdir.send_changes(self._loop, self._launcher, self._released)
+            self._host.workdir.send_changes(self._loop, self._launcher, self._released)
         else:
             self._released()
 

@@ -8,8 +8,8 @@ from tfcluster.agent.environment.variables import task_environment, usable_cores
 from tfcluster.agent.environment.workdir import Workdir
 from tfcluster.agent.gpus.assignment import with_gpus
 from tfcluster.agent.network.address import own_address
-from tfcluster.agent.network.ports import HeldPorts
-from tfcluster.agent.network.reachability import AT_ONCE, Dialer, Listeners
+from tfcluster.agent.network.ports import ReservedPorts
+from tfcluster.agent.network.reachability import MAX_CONCURRENT_DIALS, Dialer, Listeners
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
 from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK
 from tfcluster.protocol import messages as m
@@ -29,7 +29,7 @@ class Host:
         self._inherited: dict[str, str] = {}
         self._listeners = Listeners(loop)
         self.plans: dict[str, m.TaskPlan] = {}
-        self.ports = HeldPorts()
+        self.ports = ReservedPorts()
         self.workdir = Workdir(token, self._open)
 
     def on_order(
@@ -52,13 +52,11 @@ class Host:
                 Dialer(self._loop, order, lambda failures: answer(m.Dialed(failures)))
 
     def environment(self, start: m.Start, cluster: m.Addresses, agent: str) -> dict[str, str]:
-        given = start.tf_config
+        given, user_tasks = start.tf_config, self.plans.keys() - {STATE_TASK, CHECKPOINTER_TASK}
         return task_environment(
             self.plans[start.task],
             self._inherited,
-            share=max(
-                1, usable_cores() // len(self.plans.keys() - {STATE_TASK, CHECKPOINTER_TASK})
-            ),
+            share=max(1, usable_cores() // len(user_tasks)),
             tf_config=tf_config(start.task, cluster) if given is None else given,
             attempt=start.attempt,
             agent=agent,
@@ -76,7 +74,8 @@ class Host:
     def _prepare(self, copy_problem: str) -> m.Message:
         order = self._open
         self._inherited = dict(os.environ if order.environ is None else order.environ)
-        needed = 64 + _DESCRIPTORS_PER_TASK * len(self.plans) + AT_ONCE * bool(order.password)
+        dials = MAX_CONCURRENT_DIALS if order.password else 0
+        needed = 64 + _DESCRIPTORS_PER_TASK * len(self.plans) + dials
         try:
             self.workdir.check(copy_problem)
             if not allow_open_files(needed):
@@ -91,7 +90,7 @@ class Host:
             self._inherited.update(malloc_variables(order.malloc, self._inherited))
             self.plans.update(with_gpus(self.plans, self._inherited))
             address = own_address(order.address) if order.password else order.address
-            self.ports.hold({task: plan.port for task, plan in self.plans.items()})
+            self.ports.reserve({task: plan.port for task, plan in self.plans.items()})
             if order.password:
                 self._listeners.open(self.ports.of, order.password)
         except TFClusterError as error:

@@ -26,7 +26,7 @@ class TaskConnection:
     task: str = ""
     role: str = ""
     child: str = ""
-    """Its process's own name, if that is not the first of the task."""
+    """The name given to its process, if that is a child of the task's main process."""
     uses_state: bool = False
     number: int = field(default_factory=itertools.count().__next__)
 
@@ -37,10 +37,10 @@ class TaskSocket:
         loop: EventLoop,
         token: str,
         on_message: Callable[[TaskConnection, Message], None],
-        on_hangup: Callable[[TaskConnection], None],
+        on_disconnect: Callable[[TaskConnection], None],
     ) -> None:
-        self._loop, self._on_message, self._on_hangup = loop, on_message, on_hangup
-        self._lines: set[TaskConnection] = set()
+        self._loop, self._on_message, self._on_disconnect = loop, on_message, on_disconnect
+        self._connections: set[TaskConnection] = set()
         self._residents: dict[str, TaskConnection] = {}
         # An abstract name leaves no file behind after a kill, and no path can be too long for it.
         name = f"tfcluster-{token}"
@@ -54,32 +54,33 @@ class TaskSocket:
 
     def send(self, task: str, message: Message) -> bool:
         """Sends to a resident task. Returns whether it is there."""
-        if line := self._residents.get(task):
-            line.channel.send(message)
-        return line is not None
+        if connection := self._residents.get(task):
+            connection.channel.send(message)
+        return connection is not None
 
     def broadcast(self, message: Message) -> None:
         buffers = encode(message)
-        for line in self._lines:
-            if line.role in ("resident", "member"):
-                line.channel.send_encoded(buffers)
+        for connection in self._connections:
+            if connection.role in ("resident", "member"):
+                connection.channel.send_encoded(buffers)
 
-    def hear_out(self, task: str) -> None:
-        """Handles what a task said before it ended, so that its exit is not reported first."""
+    def drain(self, task: str) -> None:
+        """Handles what a task sent before it ended, so that its exit is not reported first."""
         self._acceptor.accept()
-        for line in [line for line in self._lines if line.task in (task, "")]:
-            for _ in range(64):  # bounded, since a child of the task may still be talking
-                if not line.channel.read():
+        for connection in [each for each in self._connections if each.task in (task, "")]:
+            for _ in range(64):  # bounded, since a child of the task may still be sending
+                if not connection.channel.read():
                     break
 
-    def take_over(self, line: TaskConnection) -> socket.socket:
-        line.channel.detach()
-        self._lines.discard(line)
-        return line.socket
+    def detach(self, connection: TaskConnection) -> socket.socket:
+        """Stops reading messages from it, and hands its socket to the caller."""
+        connection.channel.detach()
+        self._connections.discard(connection)
+        return connection.socket
 
-    def hang_up(self, task: str) -> None:
-        for line in [line for line in self._lines if line.task == task]:
-            line.channel.close()
+    def disconnect(self, task: str) -> None:
+        for connection in [each for each in self._connections if each.task == task]:
+            connection.channel.close()
 
     def close(self) -> None:
         self._listener.close()
@@ -87,21 +88,21 @@ class TaskSocket:
             with contextlib.suppress(OSError):
                 os.unlink(self.name)
 
-    def _add(self, connection: socket.socket) -> None:
+    def _add(self, sock: socket.socket) -> None:
         def on_message(message: Message) -> None:
             if isinstance(message, Hello):
-                line.task, line.role = message.task, message.role
-                if line.role == "resident":
-                    self._residents[line.task] = line
-            self._on_message(line, message)
+                connection.task, connection.role = message.task, message.role
+                if connection.role == "resident":
+                    self._residents[connection.task] = connection
+            self._on_message(connection, message)
 
         def on_close() -> None:
-            self._lines.discard(line)
-            if self._residents.get(line.task) is line:
-                del self._residents[line.task]
-            connection.close()
-            self._on_hangup(line)
+            self._connections.discard(connection)
+            if self._residents.get(connection.task) is connection:
+                del self._residents[connection.task]
+            sock.close()
+            self._on_disconnect(connection)
 
-        fd = connection.fileno()
-        line = TaskConnection(connection, Channel(self._loop, fd, fd, on_message, on_close))
-        self._lines.add(line)
+        fd = sock.fileno()
+        connection = TaskConnection(sock, Channel(self._loop, fd, fd, on_message, on_close))
+        self._connections.add(connection)

@@ -57,15 +57,15 @@ def run_agent(token: str, owner: int | None) -> NoReturn:
 
 
 def _wait_for(agent: int, to_agent: int) -> int:
-    """Passes signals on meanwhile: with cgroups, Slurm signals only the process that it started."""
+    """Forwards signals meanwhile: with cgroups, Slurm signals only the process that it started."""
 
-    def tell(number: int, _: object) -> None:
-        # Not as a signal, from which the agent would conclude that every process got one.
+    def report_warning(number: int, _: object) -> None:
+        # Through the pipe, since the agent takes a real signal to mean that every process got one.
         with contextlib.suppress(OSError):
             os.write(to_agent, bytes([number]))
 
     os.set_blocking(to_agent, False)
-    handle(WARNINGS, tell)
+    handle(WARNINGS, report_warning)
     handle(_FORWARDED, lambda number, _: os.kill(agent, number))
     # Without reaping, so that the handlers above cannot hit a recycled pid.
     ended = os.waitid(os.P_PID, agent, os.WEXITED | os.WNOWAIT)

@@ -6,5 +6,5 @@ From the top down, each importing only what is below it:
     wire/                                messages as bytes on a stream
     messages/                            what is said, and by whom
 
-It imports none of the speakers.
+It imports nothing of the launcher, the agent or the task.
 """

@@ -1,4 +1,4 @@
-"""Where the running clusters of this user on this machine are found: a control socket each.
+"""Finds this user's running clusters on this machine, by the control socket of each launcher.
 
 The socket is the only record. On Linux its name is abstract, so it ends with the launcher however
 that ends, and there is no file or pid to go stale. Elsewhere it is a file in a private folder,
@@ -68,7 +68,7 @@ def dial(name: str) -> socket.socket | None:
 
 
 def names() -> list[str]:
-    """Of the sockets that there are, which `dial` may still turn down."""
+    """The names of all control sockets. `dial` may still reject one that is stale or foreign."""
     prefix = _prefix()
     if not linux.LINUX:
         return sorted(os.listdir(prefix))

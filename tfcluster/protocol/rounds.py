@@ -1,4 +1,13 @@
-"""Keeps the rounds of barriers: in an agent for its own tasks, in the launcher across hosts."""
+"""Runs the rounds of barriers: in an agent for its own tasks, and in the launcher across hosts.
+
+1. The first arrival opens a round. Each waiter brings a value and its own deadline.
+2. A waiter that has waited for long is told once who is missing (`RoundPending`).
+3. The last arrival ends the round, and every waiter gets all the values (`RoundPassed`).
+4. If a missing member dies or raises, or a waiter's deadline passes, all get `RoundBroken`.
+
+A waiter that is interrupted or killed closes its connection, which withdraws its arrival. A round
+exists only while somebody waits in it, so a broken one leaves nothing to reset.
+"""
 
 import math
 from collections.abc import Callable, Hashable
@@ -19,7 +28,7 @@ from tfcluster.protocol.wire.framing import encode
 from tfcluster.system.event_loop import EventLoop, Timer
 
 WaiterId = TypeVar("WaiterId", bound=Hashable)
-"""The way back to one waiter."""
+"""What the caller needs to send an answer to one waiter."""
 
 _PASSED = encode(RoundPassed([], b""))
 
@@ -38,8 +47,7 @@ class _Round(Generic[WaiterId]):
     name: str
     members: list[str]
     began: float
-    short: bool
-    """Whether a member may be gone."""
+    may_lack_member: bool
     waiters: dict[str, _Waiter[WaiterId]] = field(default_factory=dict)
 
     @property
@@ -48,12 +56,10 @@ class _Round(Generic[WaiterId]):
 
 
 class BarrierRounds(Generic[WaiterId]):
-    """A round exists only while somebody waits in it, so a broken one leaves nothing to reset."""
-
     def __init__(
         self, loop: EventLoop, answer: Callable[[list[WaiterId], list[bytes]], None], logs: str
     ) -> None:
-        """`answer` sends an encoded message to waiters. With no message it hangs up on them."""
+        """`answer` sends an encoded message to waiters. With no message it disconnects them."""
         self._loop, self._answer = loop, answer
         self._timer: Timer | None = None
         self._wake_at = math.inf
@@ -69,13 +75,13 @@ class BarrierRounds(Generic[WaiterId]):
         now = self._clock()
         round_ = self._rounds.get(key)
         if round_ and (earlier := round_.waiters.get(arrival.task)):
-            # The task's last wait was interrupted, and its hang-up has not been seen yet.
+            # The task's last wait was interrupted, and its disconnection has not been seen yet.
             self.withdraw(arrival.task, earlier.id)
             self._answer([earlier.id], [])
             round_ = self._rounds.get(key)
         if round_ is None:
-            short = bool(self._gone) and not self._gone.isdisjoint(members)
-            round_ = self._rounds[key] = _Round(arrival.barrier, members, now, short)
+            any_gone = bool(self._gone) and not self._gone.isdisjoint(members)
+            round_ = self._rounds[key] = _Round(arrival.barrier, members, now, any_gone)
         waiter = _Waiter(
             waiter_id, arrival.data, now, now + arrival.timeout, now + arrival.remind_after
         )
@@ -88,8 +94,8 @@ class BarrierRounds(Generic[WaiterId]):
                 else _PASSED
             )
             self._end(key, passed)
-        elif round_.short:
-            self._review(key)
+        elif round_.may_lack_member:
+            self._check(key)
         elif waiter.deadline < self._wake_at or waiter.reminder < self._wake_at:
             self._wake_by(min(waiter.deadline, waiter.reminder))
 
@@ -98,19 +104,19 @@ class BarrierRounds(Generic[WaiterId]):
         for key, round_ in list(self._rounds.items()):
             if task in round_.waiters and round_.waiters[task].id == waiter_id:
                 del round_.waiters[task]
-                self._review(key)
+                self._check(key)
 
-    def on_news(self, news: PeerUpdate) -> None:
-        state = PeerState(**news.state)
-        left = state.departures > self._peers[news.task].departures
-        self._peers.update(news.task, state)
-        (self._gone.add if state.gone else self._gone.discard)(news.task)
-        for key, round_ in list(self._rounds.items()) if left else ():
-            round_.short |= news.task in round_.members
+    def on_news(self, update: PeerUpdate) -> None:
+        state = PeerState(**update.state)
+        departed = state.departures > self._peers[update.task].departures
+        self._peers.update(update.task, state)
+        (self._gone.add if state.gone else self._gone.discard)(update.task)
+        for key, round_ in list(self._rounds.items()) if departed else ():
+            round_.may_lack_member |= update.task in round_.members
             if not state.alive:
-                round_.waiters.pop(news.task, None)
-            if news.task in round_.missing:
-                gone = self._gone | {news.task}  # it may have been sent its next call already
+                round_.waiters.pop(update.task, None)
+            if update.task in round_.missing:
+                gone = self._gone | {update.task}  # it may have been sent its next call already
                 self._break(key, [member for member in round_.missing if member in gone])
 
     def hold(self, held: bool) -> None:
@@ -127,21 +133,21 @@ class BarrierRounds(Generic[WaiterId]):
                 waits.setdefault(task, []).append(f"{text}, missing {missing}")
         return waits
 
-    def _review(self, key: Hashable) -> None:
+    def _check(self, key: Hashable) -> None:
         now, round_ = self._clock(), self._rounds[key]
         missing = round_.missing
         gone = [member for member in missing if member in self._gone]
-        given_up = round_.began + RETURN_TIMEOUT
+        give_up_at = round_.began + RETURN_TIMEOUT
         late = [task for task, waiter in round_.waiters.items() if waiter.deadline <= now]
         if not round_.waiters:
             del self._rounds[key]
-        elif gone and (now >= given_up or not all(self._peers[task].alive for task in gone)):
+        elif gone and (now >= give_up_at or not all(self._peers[task].alive for task in gone)):
             self._break(key, gone)
         elif late:
             self._break(key, missing, quitter=late[0])
         else:
             if gone:
-                self._wake_by(given_up)
+                self._wake_by(give_up_at)
             for waiter in round_.waiters.values():
                 if waiter.reminder <= now:
                     waiter.reminder = math.inf
@@ -166,4 +172,4 @@ class BarrierRounds(Generic[WaiterId]):
     def _wake(self) -> None:
         self._wake_at = math.inf
         for key in list(self._rounds):
-            self._review(key)
+            self._check(key)

@@ -1,1 +1,10 @@
-"""What agents and tasks both need of the operating system."""
+"""What the launcher, the agents and the tasks need of the operating system.
+
+    event_loop  wake_up  polling        waiting for descriptors, for a thread, or for anything else
+    processes  orphans  signals  oom    finding, signalling and ending processes
+    addresses  loopback  proxy          TCP addresses, and who can reach them
+    programs  writing  leftovers        checks of a user's paths; temporary files of ended tasks
+    linux  cgroups  limits              Linux's own calls, and this process's limits
+
+It knows nothing of specs or messages.
+"""

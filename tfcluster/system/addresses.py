@@ -34,7 +34,7 @@ def all_on_loopback(cluster: Mapping[str, Iterable[str]]) -> bool:
 def source_towards(host: str) -> str | None:
     """The address of ours that a connection to that host would have."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))  # sends nothing, and only looks up the route
-        return str(probe.getsockname()[0])
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.connect((host, 9))  # sends nothing, and only looks up the route
+        return str(sock.getsockname()[0])
     return None

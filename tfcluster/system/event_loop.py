@@ -32,7 +32,7 @@ class EventLoop:
     """Its timers go by `running_time`. Only `post` may be called from another thread."""
 
     def __init__(self) -> None:
-        # Both have the same interface and flags, but for the unit of time.
+        # Both have the same interface and flags, except for the unit of time.
         self._poller: Any = select.epoll() if _EPOLL else select.poll()
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
@@ -43,9 +43,9 @@ class EventLoop:
         self._closed = False
         # Re-entrant, because a signal handler may post while its thread is already posting.
         self._post_lock = threading.RLock()
-        self._woken, self.wake_fd = os.pipe()
+        self._wake_read, self.wake_fd = os.pipe()
         os.set_blocking(self.wake_fd, False)
-        self.on_readable(self._woken, self._run_posted)
+        self.on_readable(self._wake_read, self._run_posted)
 
     def on_readable(self, fd: int, callback: Callback | None) -> None:
         self._watch(self._readers, fd, callback)
@@ -100,7 +100,7 @@ class EventLoop:
         finally:
             if _EPOLL:
                 self._poller.close()
-            os.close(self._woken)
+            os.close(self._wake_read)
             os.close(self.wake_fd)
 
     def _watch(self, table: dict[int, Callback], fd: int, callback: Callback | None) -> None:
@@ -139,6 +139,6 @@ class EventLoop:
         return TICK
 
     def _run_posted(self) -> None:
-        os.read(self._woken, 4096)
+        os.read(self._wake_read, 4096)
         while self._posted:
             self._posted.popleft()()

@@ -14,7 +14,7 @@ from collections.abc import Collection
 
 
 def folder_for(token: str) -> str:
-    """The first task that has something to list makes it. Empty if no folder can be written."""
+    """The path of the list, which the first task to need it creates. Empty without a temp dir."""
     try:
         return os.path.join(tempfile.gettempdir(), f"tfcluster-leftovers-{token}")
     except OSError:
@@ -24,7 +24,7 @@ def folder_for(token: str) -> str:
 def remove_leftovers(
     token: str, tasks: Collection[str] | None = None, seconds: float = math.inf
 ) -> None:
-    """By default those of all tasks, and then the list. What outlasts `seconds` stays on it."""
+    """Without `tasks`, those of all tasks and the list itself. After `seconds` the rest stays."""
     folder, deadline = folder_for(token), time.monotonic() + seconds
     with contextlib.suppress(OSError):
         found = os.lstat(folder)

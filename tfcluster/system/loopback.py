@@ -30,17 +30,17 @@ def wildcard_socket() -> socket.socket:
 
 
 def is_exposed(port: int) -> bool:
-    """Whether an unguarded socket listens on the port. Cheap enough to ask many times a second.
+    """Whether a socket listens on the port on every device. Cheap enough to ask very often.
 
-    A socket that is tied to a device of its own can share a port with a listener that is tied to
-    another device, but not with one that is tied to none. Raises OSError if the system cannot tell.
+    A socket that is bound to a device can share a port with a listener on another device, but not
+    with one on every device. Raises OSError if the system cannot tell.
     """
     _require_linux()
-    with wildcard_socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        probe.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_SUCH_DEVICE)
+    with wildcard_socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_SUCH_DEVICE)
         try:
-            probe.bind(("", port))
+            sock.bind(("", port))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
@@ -49,12 +49,12 @@ def is_exposed(port: int) -> bool:
 
 
 def confine(pid: int, port: int) -> bool:
-    """Ties the process's listeners on the port to loopback, and cuts off other hosts.
+    """Binds the process's listeners on the port to loopback, and disconnects other hosts.
 
     Returns whether it has such a listener. Raises OSError if the system refuses.
     """
     _require_linux()
-    if not _tying_after_bind_works():
+    if not _bind_to_device_works_late():
         raise OSError(errno.ENOTSUP, "it ignores that for a socket that is already bound")
     found = False
     for sock in _sockets_on(pid, port):
@@ -80,7 +80,7 @@ def refusal_warning(error: OSError) -> str:
 
 
 @functools.cache
-def _tying_after_bind_works() -> bool:
+def _bind_to_device_works_late() -> bool:
     """gVisor accepts the option, but goes on using the device that the socket was bound with."""
     with wildcard_socket() as sock:
         sock.bind(("", 0))
@@ -108,7 +108,7 @@ def _sockets_on(pid: int, port: int) -> Iterator[socket.socket]:
                 continue  # closed since the listing
             raise
         try:
-            # Declared non-blocking so that Python leaves alone the mode, which the owner shares.
+            # Declared non-blocking, or Python might change the mode, which the owner shares.
             sock = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=copy)
         except OSError:
             os.close(copy)

@@ -12,14 +12,14 @@ _EXEC_TIME = 0.05  # a process shows no environment while it starts another prog
 
 
 def kill_orphans(token: str) -> None:
-    """What that agent started still has its token in the environment."""
-    kill_all(partial(_marked, token))
+    """Kills what that agent started, which still has its token in the environment."""
+    kill_all(partial(_with_token, token))
     time.sleep(_EXEC_TIME)
-    kill_all(partial(_marked, token))
+    kill_all(partial(_with_token, token))
     remove_leftovers(token)
 
 
-def _marked(token: str) -> list[psutil.Process]:
+def _with_token(token: str) -> list[psutil.Process]:
     return [
         process
         for process in map(_process, psutil.pids())

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 
 import psutil
 
+from tfcluster.system.polling import poll_until
+
 _KILL_TIMEOUT = 20.0  # only a process that is stuck in the kernel outlasts SIGKILL for long
 
 
@@ -65,9 +67,7 @@ def peak_memory(usage: resource.struct_rusage) -> int:
 
 def wait_for_exit(process: psutil.Process, seconds: float) -> None:
     """Unlike psutil's own wait, it does not depend on somebody reaping the process."""
-    deadline = time.monotonic() + seconds
-    while is_alive(process) and time.monotonic() < deadline:
-        time.sleep(0.005)
+    poll_until(lambda: not is_alive(process), seconds, 0.005)
 
 
 def send_signal(processes: Iterable[psutil.Process], number: int) -> None:

@@ -14,13 +14,13 @@ def check_program(task: str, program: str, workdir: str, env: dict[str, str]) ->
         folders = [os.path.join(workdir, folder) for folder in os.get_exec_path(env)]
         if shutil.which(program, path=os.pathsep.join(folders)):
             return
-        problem, cure = "it is not on the PATH", "Install it, or give its path."
+        problem, advice = "it is not on the PATH", "Install it, or give its path."
         if os.path.isfile(os.path.join(workdir, program)):
-            cure = f'Write "{"python " if program.endswith(".py") else "./"}{program}".'
+            advice = f'Write "{"python " if program.endswith(".py") else "./"}{program}".'
     elif not os.path.isfile(path := os.path.join(workdir, program)):
-        problem, cure = f"there is no file {os.path.normpath(path)}", "Check `workdir`."
+        problem, advice = f"there is no file {os.path.normpath(path)}", "Check `workdir`."
     elif not os.access(path, os.X_OK):
-        problem, cure = "it is not executable", "Use chmod +x, or put its interpreter first."
+        problem, advice = "it is not executable", "Use chmod +x, or put its interpreter first."
     else:
         return
-    raise SpecError(f'{task} cannot run "{program}": {problem}. {cure}')
+    raise SpecError(f'{task} cannot run "{program}": {problem}. {advice}')

@@ -36,16 +36,16 @@ def outlive_warnings() -> None:
     handle(WARNINGS, lambda *_: None)
 
 
-def heed_warnings() -> None:
-    """For a fork that goes on to run the user's script."""
+def reset_warning_handlers() -> None:
+    """Undoes `outlive_warnings`, in a fork that goes on to run the user's script."""
     handle(WARNINGS, signal.SIG_DFL)
 
 
 def has_handler(pid: int, number: int) -> bool:
     """Whether a process catches the signal. False if it has ended.
 
-    A bash with a trap on EXIT catches every fatal signal, only to run that trap and die. It gives
-    itself away by catching one that no script would.
+    A bash with a trap on EXIT catches every fatal signal, only to run that trap and die. Such a
+    bash is recognized by its handler for SIGVTALRM, which no script would trap.
     """
     with contextlib.suppress(OSError):
         if os.path.basename(os.readlink(f"/proc/{pid}/exe")) == "bash":

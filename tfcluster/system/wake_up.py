@@ -17,9 +17,10 @@ class WakeUp:
         self._lock = threading.Lock()
         self._lock.acquire()
 
-    def sleep(self, seconds: float | None) -> None:
-        self._lock.acquire(timeout=-1 if seconds is None else max(seconds, 0))
+    def sleep(self, seconds: float | None) -> bool:
+        """Returns whether it was woken."""
+        return self._lock.acquire(timeout=-1 if seconds is None else max(seconds, 0))
 
     def wake(self) -> None:
-        with suppress(RuntimeError):  # one is kept already
+        with suppress(RuntimeError):  # a wake-up is pending already
             self._lock.release()

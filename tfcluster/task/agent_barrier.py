@@ -1,4 +1,4 @@
-"""Carries barriers through the agent, which needs no TensorFlow and no trip over gRPC."""
+"""Runs barriers through the agent, which needs no TensorFlow and no trip over gRPC."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from tfcluster.sync import barrier
 from tfcluster.task.agent_link import AgentLink
 
 _AGENT_TIMEOUT = 5.0  # the agent keeps the deadline; this is for when it is frozen itself
-# A signal that another thread caught does not end a receive, so Python gets a turn this often.
+# A signal that another thread caught does not end a receive, so return to Python this often.
 _WAKE_UP_MS = 250
 
 
@@ -30,7 +30,7 @@ class AgentBarrierBackend:
 
     def __init__(self, link: AgentLink) -> None:
         self._link, self._clock = link, link.peers.clock
-        self._spare: list[BlockingChannel] = []
+        self._idle: list[BlockingChannel] = []
 
     def meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
@@ -56,9 +56,9 @@ class AgentBarrierBackend:
             )
             answer = self._await_answer(connection, name, began, timeout)
         except BaseException:
-            connection.close()  # which takes the arrival back
+            connection.close()  # which withdraws the arrival
             raise
-        self._spare.append(connection)
+        self._idle.append(connection)
         if isinstance(answer, RoundBroken):
             raise self._error(name, self._clock() - began, answer)
         if not answer.data:
@@ -68,9 +68,9 @@ class AgentBarrierBackend:
 
     def _connection(self) -> BlockingChannel:
         try:
-            return self._spare.pop()
+            return self._idle.pop()
         except IndexError:
-            return self._link.dial("visitor")
+            return self._link.dial("barrier")
 
     def _await_answer(
         self, connection: BlockingChannel, name: str, began: float, timeout: float

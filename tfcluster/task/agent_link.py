@@ -1,4 +1,4 @@
-"""A task's connection to its agent, which brings the cluster's layout and news of its peers."""
+"""A task's connection to its agent, which brings the cluster's layout and the peer updates."""
 
 import contextlib
 import os
@@ -19,9 +19,9 @@ from tfcluster.protocol.messages import (
     StatusQuery,
 )
 from tfcluster.protocol.wire.blocking_channel import BlockingChannel
-from tfcluster.task.status_responder import Inquiries
+from tfcluster.task.status_responder import StatusResponder
 
-_GREETING_TIMEOUT = 60.0
+_LAYOUT_TIMEOUT = 60.0
 
 _open: "weakref.WeakSet[AgentLink]" = weakref.WeakSet()
 
@@ -30,12 +30,12 @@ class AgentLink:
     def __init__(
         self, agent: str, task: str, on_order: Callable[[Message], None] | None = None
     ) -> None:
-        """`on_order` makes this the line of a resident task. It runs in a background thread."""
+        """`on_order` makes this a resident task's main connection. It is called in a thread."""
         self.agent, self.task = agent, task
         self._on_order, self._pid = on_order, os.getpid()
         try:
             self._connection = self.dial("resident" if on_order else "member")
-            self._connection.socket.settimeout(_GREETING_TIMEOUT)
+            self._connection.socket.settimeout(_LAYOUT_TIMEOUT)
             early = []
             while not isinstance(message := self._connection.receive(), ClusterLayout):
                 early.append(message)
@@ -48,15 +48,15 @@ class AgentLink:
         self.layout = message
         self.clock_offset = message.clock_offset
         self.peers = Peers(message.logs)
-        self._inquiries = Inquiries(task, message, self.send)
-        for news in early:
-            self._handle(news)
+        self._status = StatusResponder(task, message, self.send)
+        for update in early:
+            self._handle(update)
         self._listener = threading.Thread(target=self._listen, name="tfcluster-link", daemon=True)
         self._listener.start()
         _open.add(self)
 
     def for_this_process(self) -> "AgentLink":
-        """A fork needs its own: it has no thread to bring it news, and its end must be seen."""
+        """A fork needs its own link: it has no listener thread, and the agent must see it end."""
         return self if self._pid == os.getpid() else AgentLink(self.agent, self.task)
 
     def dial(self, role: str) -> BlockingChannel:
@@ -83,7 +83,7 @@ class AgentLink:
             pass
         finally:
             stop_ticking()
-        self.peers.clock.hold(False)  # nobody is left to do so
+        self.peers.clock.hold(False)  # no agent is left to end a hold
         if self._on_order:
             os._exit(1)  # with the agent gone, nobody could ever call or stop this task
 
@@ -93,15 +93,15 @@ class AgentLink:
         elif isinstance(message, HoldTimeouts):
             self.peers.clock.hold(message.held)
         elif isinstance(message, StatusQuery):
-            self._inquiries.answer(message)
+            self._status.answer(message)
         elif self._on_order:
             self._on_order(message)
 
 
-def _leave_to_parent() -> None:
+def _close_in_fork() -> None:
     """A copy of the socket in a fork would hide the parent's end from the agent."""
     for link in list(_open):
         link._connection.close()
 
 
-os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(after_in_child=_close_in_fork)

@@ -6,7 +6,6 @@ after the workers and before the ps, so that last save has every update.
 
 import contextlib
 import os
-import queue
 import signal
 import sys
 import time
@@ -22,6 +21,7 @@ from tfcluster.protocol.messages import NeedState, Notice, Progress, Ready
 from tfcluster.sync import SharedState
 from tfcluster.sync.values.layout import Layout
 from tfcluster.system.signals import outlive_warnings
+from tfcluster.system.wake_up import WakeUp
 from tfcluster.task.agent_link import AgentLink
 
 # What a stage of a save may take before it counts as stuck: far more than on any healthy system.
@@ -30,7 +30,7 @@ _SECONDS_PER_VARIABLE = 0.002
 _BYTES_PER_SECOND = 10e6
 
 
-def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
+def run_checkpointer(folder: Path, every: float, keep: int) -> None:
     outlive_warnings()
     link = AgentLink(os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"])
     link.send(NeedState())
@@ -47,13 +47,13 @@ def keep_checkpoints(folder: Path, every: float, keep: int) -> None:
     if latest := find(folder):
         restore(state, latest)
         print(f"Resumed from {latest.parent}")
-    stop: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    signal.signal(signal.SIGTERM, lambda *_: stop.put(True))
+    stop = WakeUp()
+    signal.signal(signal.SIGTERM, lambda *_: stop.wake())
     link.send(Ready(link.task))
     state.variable(RESUMED, True)
 
     due = time.monotonic() + every
-    while not _asked_to(stop, due):
+    while not stop.sleep(due - time.monotonic()):
         due = time.monotonic() + every
         try:
             _save(link, state, folder, keep)
@@ -77,28 +77,22 @@ def _check_writable(folder: Path) -> None:
         )
 
 
-def _asked_to(stop: "queue.SimpleQueue[bool]", until: float) -> bool:
-    try:
-        return stop.get(timeout=max(0, until - time.monotonic()))
-    except queue.Empty:
-        return False
-
-
 def _save(link: AgentLink, state: SharedState, folder: Path, keep: int) -> Path | None:
     def report(layouts: Sequence[Layout]) -> None:
         each = (_SECONDS_PER_VARIABLE + layout.nbytes / _BYTES_PER_SECOND for layout in layouts)
         link.send(Progress(link.task, _STAGE_SECONDS + sum(each)))
 
     report([])
-    # If all variables were deleted, an older checkpoint must not bring them back.
-    if state.variables().keys() - {RESUMED} or numbered(folder):
+    # With no variables, save only if an older checkpoint would otherwise bring deleted ones back.
+    # The folder is asked first, since listing the variables is a step on the servers.
+    if numbered(folder) or state.variables().keys() - {RESUMED}:
         return save(state, folder, keep, report)
     return None
 
 
 if __name__ == "__main__":
     try:
-        keep_checkpoints(
+        run_checkpointer(
             Path(os.path.expanduser(sys.argv[1])).absolute(), float(sys.argv[2]), int(sys.argv[3])
         )
     except TFClusterError as failure:

@@ -17,10 +17,10 @@ def current_task() -> Task:
         if _task:
             return _task
         agent, name = os.environ.get("TFCLUSTER_AGENT"), os.environ.get("TFCLUSTER_TASK")
-        return become(AgentLink(agent, name) if agent and name else None)
+        return set_current_task(AgentLink(agent, name) if agent and name else None)
 
 
-def become(link: AgentLink | None) -> Task:
+def set_current_task(link: AgentLink | None) -> Task:
     global _task
     identity = read_tf_config(os.environ.get("TF_CONFIG"))
     attempt = os.environ.get("TFCLUSTER_ATTEMPT", "")

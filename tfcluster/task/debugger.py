@@ -1,7 +1,7 @@
 """pdb for a task, with its prompt on a terminal somewhere else.
 
 Like the probe that loads it, it runs in whatever Python a command starts, and imports nothing of
-tfcluster. Each stop has a connection of its own, so the launcher hears of it if the task dies.
+tfcluster. Each stop has a connection of its own, so the agent notices if the task dies in it.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class _PdbStream:
             self._socket = self._probe.send(["DebuggerStopped", self._task, self._stop, reason])
 
     def close(self, how: str) -> None:
-        self._say(asks=False)
+        self._send_output(asks=False)
         if self._socket:
             with contextlib.suppress(OSError), self._socket:
                 resumed = ["DebuggerResumed", self._task, self._stop, how]
@@ -52,13 +52,13 @@ class _PdbStream:
         return len(text)
 
     def flush(self) -> None:
-        """What pdb prints goes with its next question."""
+        """What pdb prints is sent with its next prompt."""
 
     def isatty(self) -> bool:
         return False
 
     def readline(self) -> str:
-        self._say(asks=True)
+        self._send_output(asks=True)
         try:
             header, data = struct.unpack("!II", self._receive(8))
             return self._receive(header + data)[header:].decode(errors="replace")
@@ -71,30 +71,30 @@ class _PdbStream:
             data += more
         return data
 
-    def _say(self, asks: bool) -> None:
+    def _send_output(self, asks: bool) -> None:
         data, self._unsent = "".join(self._unsent).encode(errors="replace"), []
         if self._socket and (data or asks):
             with contextlib.suppress(OSError):
-                said = ["DebuggerOutput", self._task, self._stop, asks]
-                self._socket.sendall(self._probe.frame(said, data))
+                output = ["DebuggerOutput", self._task, self._stop, asks]
+                self._socket.sendall(self._probe.frame(output, data))
 
 
 class _Debugger(pdb.Pdb):
     def __init__(self, probe: Any, reason: str, can_step: bool = True) -> None:
-        self._line = _PdbStream(probe)
-        stream: Any = self._line
+        self._stream = _PdbStream(probe)
+        stream: Any = self._stream
         super().__init__(stdin=stream, stdout=stream, nosigint=True)
         self.prompt = f"{os.environ['TFCLUSTER_TASK']} (Pdb) "
         self.how = "free"
         self._reason, self._can_step = reason, can_step
 
     def interaction(self, frame: Any, traceback: Any) -> None:
-        self._line.open(self._reason)
+        self._stream.open(self._reason)
         self.how = "step" if self._can_step else "free"
         try:
             super().interaction(frame, traceback)
         finally:
-            self._line.close(self.how)
+            self._stream.close(self.how)
 
     def set_continue(self) -> None:
         self.how = "armed" if self.breaks and self._can_step else "free"
@@ -113,7 +113,7 @@ class _Debugger(pdb.Pdb):
 
     def do_quit(self, arg: str) -> bool | None:
         """End the task at a breakpoint(). After `tfcluster debug`, let it go on."""
-        if self._reason != "breakpoint":  # a look at a long job must not be what ends it
+        if self._reason != "breakpoint":  # inspecting a long job must not end it by accident
             return self.do_EOF(arg)
         self.set_quit()
         return True
@@ -136,9 +136,9 @@ def post_mortem(probe: Any, trace: TracebackType) -> None:
     debugger.interaction(None, trace)
 
 
-def break_in(probe: Any, frame: FrameType) -> None:
-    """From a signal handler. It stops here and now, since the next line may be long in coming."""
-    frame, debugger = _users(frame), _Debugger(probe, "attached")
+def attach(probe: Any, frame: FrameType) -> None:
+    """Called in a signal handler. It stops at once, since the next line may be a long time off."""
+    frame, debugger = _user_frame(frame), _Debugger(probe, "attached")
     debugger.set_trace(frame)
     sys.settrace(None)
     debugger.interaction(frame, None)
@@ -148,18 +148,18 @@ def break_in(probe: Any, frame: FrameType) -> None:
         sys.settrace(debugger.trace_dispatch)
 
 
-def look_at(probe: Any, frame: FrameType) -> None:
-    """From another thread, at one that is blocked outside Python."""
+def attach_read_only(probe: Any, frame: FrameType) -> None:
+    """Called in another thread, when the main thread is blocked in native code."""
     debugger = _Debugger(probe, "attached", can_step=False)
     debugger.reset()
     debugger.message(
         f"It is blocked in native code, below {frame.f_code.co_name}(). You can look, but not "
         "step, and it goes on if that call returns."
     )
-    debugger.interaction(_users(frame), None)
+    debugger.interaction(_user_frame(frame), None)
 
 
-def _users(innermost: FrameType) -> FrameType:
+def _user_frame(innermost: FrameType) -> FrameType:
     frame: FrameType | None = innermost
     while frame and _is_library(frame.f_code.co_filename):
         frame = frame.f_back

@@ -21,13 +21,14 @@ from tfcluster.protocol.messages import Exited, Fork, Ready, Started
 from tfcluster.protocol.wire.blocking_channel import BlockingChannel
 from tfcluster.system.linux import die_with
 from tfcluster.system.processes import peak_memory
-from tfcluster.system.signals import heed_warnings, outlive_warnings
+from tfcluster.system.signals import outlive_warnings, reset_warning_handlers
 from tfcluster.task import preloaded, probe, resident
 
 
 def main() -> None:
     outlive_warnings()
-    # A TERM for every process of a job must not take the tasks' grace with it.
+    # A scheduler may send SIGTERM to every process of a job. Dying of it would kill the tasks at
+    # once, without their grace period.
     signal.signal(signal.SIGTERM, lambda *_: None)
     agent = BlockingChannel(socket.socket(fileno=int(sys.argv[1])))
     if not getattr(sys.flags, "safe_path", False):
@@ -57,7 +58,7 @@ def main() -> None:
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()  # Python's own generator reseeds itself at a fork
     if request.preload:
-        heed_warnings()
+        reset_warning_handlers()
         preloaded.run(request.preload["kind"], request.preload["target"], request.preload["args"])
     else:
         resident.serve(request.server)
@@ -72,18 +73,18 @@ def _raise_thread_limits(pools: threadpoolctl.ThreadpoolController, threads: int
 def _serve(agent: BlockingChannel) -> Fork:
     """Returns only in a child, which can then end the way any Python program does."""
     children: dict[int, str] = {}
-    woken, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    wake_read, wake_write = os.pipe()
+    os.set_blocking(wake_write, False)
+    signal.set_wakeup_fd(wake_write, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     poller = select.poll()
-    poller.register(woken, select.POLLIN)
+    poller.register(wake_read, select.POLLIN)
     poller.register(agent.socket, select.POLLIN)
     parent = os.getpid()
     agent.send(Ready(""))
     while True:
-        if any(fd == woken for fd, _ in poller.poll()):
-            os.read(woken, 4096)
+        if any(fd == wake_read for fd, _ in poller.poll()):
+            os.read(wake_read, 4096)
             _report_exits(agent, children)
             continue
         _, descriptors, _, _ = socket.recv_fds(agent.socket, 1, 1)
@@ -91,7 +92,7 @@ def _serve(agent: BlockingChannel) -> Fork:
             os._exit(0)
         request = agent.receive()
         assert isinstance(request, Fork)
-        # Held until the child has put back the default action, or it could swallow its own TERM.
+        # Blocked until the child has restored the default action, or it could ignore a SIGTERM.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
             pid = os.fork()
@@ -110,8 +111,8 @@ def _serve(agent: BlockingChannel) -> Fork:
         os.close(descriptors[0])
         if pid == 0:
             agent.close()
-            os.close(woken)
-            os.close(wake)
+            os.close(wake_read)
+            os.close(wake_write)
             return request
         if pid > 0:
             children[pid] = request.task
@@ -122,8 +123,8 @@ def _report_exits(agent: BlockingChannel, children: dict[int, str]) -> None:
     while children and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
         task = children.pop(ended.si_pid, None)
         code = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
-        # Told before it is reaped, so that the status is not lost if we die in between, and again
-        # after, since only reaping gives its peak memory.
+        # Reported before it is reaped, so that the status is not lost if we die in between, and
+        # again after, since only reaping gives its peak memory.
         if task:
             agent.send(Exited(task, code))
         usage = os.wait4(ended.si_pid, 0)[2]

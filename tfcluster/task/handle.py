@@ -45,19 +45,19 @@ class Task:
         """For whatever should last from one call to the next."""
         self._identity, self._link = identity, link
         # A pod has no agent, so its entry point passes the spec's timeout on.
-        unlinked = float(os.environ.get("TFCLUSTER_SYNC_TIMEOUT") or _DEFAULT_TIMEOUT)
-        self._timeout = link.layout.sync_timeout if link else unlinked
+        without_agent = float(os.environ.get("TFCLUSTER_SYNC_TIMEOUT") or _DEFAULT_TIMEOUT)
+        self._timeout = link.layout.sync_timeout if link else without_agent
         self._shared_memory = link.layout.shared_memory if link else True
         self._ranked = [
             task_name(job, index)
-            for job in ("chief", "master", "worker")  # "master" is the chief's name of old
+            for job in ("chief", "master", "worker")  # "master" is an old name for the chief
             for index in range(len(identity.cluster.get(job, ())))
         ]
         self._lock = threading.RLock()
         self._server: Any = None
         self._shared: SharedState | None = None
         self._resuming = link is not None and link.layout.resumes
-        self._agent = AgentBarrierBackend(link) if link else None
+        self._agent_barriers = AgentBarrierBackend(link) if link else None
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
@@ -125,9 +125,8 @@ class Task:
         if via not in ("auto", "server"):
             raise ValueError(f'via must be "auto" or "server", not {via!r}.')
         members = self._members(among)
-        backend: BarrierBackend = (
-            self._agent if self._agent and via == "auto" else self._state().barrier_backend
-        )
+        by_agent = self._agent_barriers if via == "auto" else None
+        backend: BarrierBackend = by_agent or self._state().barrier_backend
         return Barrier(backend, name, members, self.name, self._timeout)
 
     def gather(
@@ -280,7 +279,7 @@ class Task:
 
 
 def disconnect(task: Task) -> None:
-    """For a visitor that leaves. It is no method, since a real task must never call it."""
+    """Ends a client of `tfcluster.connect`. Not a method, since a real task must never call it."""
     if task._shared:
         task._shared.close()
     if task._link:

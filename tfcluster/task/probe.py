@@ -1,4 +1,7 @@
-"""Lets the agent see into a Python process: its stacks, a debugger, and the exception that ends it.
+"""The probe lets the agent inspect a Python process of a task.
+
+It keeps a connection to the agent, and a thread that serves two commands on it: b"s" dumps the
+stacks, and b"b" attaches the debugger. It also reports the exception that ends the process.
 
 This file is loaded into whatever Python a command starts, before the user's code. So it imports
 nothing of tfcluster, writes its messages by hand, and never raises.
@@ -21,12 +24,12 @@ import time
 from types import FrameType, TracebackType
 from typing import Any
 
-_BREAK = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
-_BREAK_TIMEOUT = 2.0
+_ATTACH_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR1 + 1) - 1
+_ATTACH_TIMEOUT = 2.0
 _MOST_FRAMES = 200
 
 _connections: list[socket.socket] = []  # faulthandler keeps only the descriptor's number
-_breaks: set[None] = set()  # whichever thread takes the one item shows the prompt
+_attach_request: set[None] = set()  # the thread that pops its one item shows the prompt
 
 
 def install() -> None:
@@ -44,10 +47,10 @@ def install() -> None:
         _connections.append(connection)
         faulthandler.enable(2, all_threads=False)
         if task:  # and not a fork server, which must have no threads
-            signal.signal(_BREAK, _on_break)
+            signal.signal(_ATTACH_SIGNAL, _on_attach_signal)
             if "PYTHONBREAKPOINT" not in os.environ:
                 sys.breakpointhook = _on_breakpoint
-            _start_deaf_thread(_serve, connection, _thread.get_ident())
+            _start_masked_thread(_serve, connection, _thread.get_ident())
             if os.environ.get("TFCLUSTER_TRACE"):
                 _start_recording(task)
 
@@ -57,14 +60,14 @@ def report_uncaught_exceptions() -> None:
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         previous(kind, error, trace)
-        if sys._getframe().f_back is None:  # else someone only borrowed the hook to print
+        if sys._getframe().f_back is None:  # else the program called the hook itself, only to print
             report(error)
 
     sys.excepthook = hook
 
 
 def report(error: BaseException) -> None:
-    """Tells at once, since TensorFlow can take seconds to exit, or hang while it does."""
+    """Tells the agent at once, since TensorFlow can take seconds to exit, or hang while it does."""
     with contextlib.suppress(Exception):
         wanted = os.environ.get("TFCLUSTER_PDB") and type(error).__name__ != "BdbQuit"
         if wanted and isinstance(error, Exception) and error.__traceback__:
@@ -111,8 +114,11 @@ def _start_recording(task: str) -> None:
         del sys.path[0]
 
 
-def _start_deaf_thread(function: Any, *args: object) -> None:
-    """A signal that it caught would not wake the main thread. `threading` does not list it."""
+def _start_masked_thread(function: Any, *args: object) -> None:
+    """Starts a thread that `threading` does not list, with all signals blocked.
+
+    A signal that this thread caught would not wake the main thread.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         _thread.start_new_thread(function, args)
@@ -122,11 +128,11 @@ def _start_deaf_thread(function: Any, *args: object) -> None:
 
 def _serve(connection: socket.socket, main: int) -> None:
     with contextlib.suppress(Exception):
-        while order := connection.recv(1):
-            if order == b"s":
+        while command := connection.recv(1):
+            if command == b"s":
                 connection.sendall(_stacks(main).encode(errors="replace"))
             else:
-                _start_deaf_thread(_break_into, main)
+                _start_masked_thread(_attach_debugger, main)
 
 
 def _stacks(main: int) -> str:
@@ -146,24 +152,25 @@ def _stacks(main: int) -> str:
     return "".join(dumps)
 
 
-def _break_into(main: int) -> None:
+def _attach_debugger(main: int) -> None:
+    """Signals the main thread to stop. If it does not in time, the prompt opens in this thread."""
     with contextlib.suppress(Exception):
         debugger = _debugger()  # here, since the main thread may be in the middle of an import
-        _breaks.add(None)
-        if signal.getsignal(_BREAK) is _on_break:
-            signal.pthread_kill(main, _BREAK)
-            time.sleep(_BREAK_TIMEOUT)
-        _breaks.pop()
-        debugger.look_at(sys.modules[__name__], sys._current_frames()[main])
+        _attach_request.add(None)
+        if signal.getsignal(_ATTACH_SIGNAL) is _on_attach_signal:
+            signal.pthread_kill(main, _ATTACH_SIGNAL)
+            time.sleep(_ATTACH_TIMEOUT)
+        _attach_request.pop()
+        debugger.attach_read_only(sys.modules[__name__], sys._current_frames()[main])
 
 
-def _on_break(number: int, interrupted: FrameType | None) -> None:
+def _on_attach_signal(number: int, interrupted: FrameType | None) -> None:
     try:
-        _breaks.pop()
+        _attach_request.pop()
     except KeyError:
         return
     # Nothing may follow this, or a step would stop in it.
-    _debugger().break_in(sys.modules[__name__], interrupted)
+    _debugger().attach(sys.modules[__name__], interrupted)
 
 
 def _on_breakpoint(*args: object, **kwargs: object) -> None:

@@ -10,10 +10,8 @@ _recorders: list[Recorder] = []
 
 
 def start() -> None:
-    task, agent = (
-        os.environ["TFCLUSTER_TASK"],
-        BlockingChannel.to_agent(os.environ["TFCLUSTER_AGENT"]),
-    )
+    task = os.environ["TFCLUSTER_TASK"]
+    agent = BlockingChannel.to_agent(os.environ["TFCLUSTER_AGENT"])
     _recorders.append(Recorder(lambda chunk: agent.send(TraceChunk(task, chunk))))
 
 

@@ -1,4 +1,4 @@
-"""The loop of a task without a command: it runs the functions that are sent to it, in order."""
+"""The loop of a resident task: one without a command, which runs the functions that it is sent."""
 
 import contextlib
 import os
@@ -15,10 +15,10 @@ from tfcluster.protocol.payloads.pieces import unpack
 from tfcluster.system.signals import outlive_warnings
 from tfcluster.task import assertions, probe, recording
 from tfcluster.task.agent_link import AgentLink
-from tfcluster.task.current import become
+from tfcluster.task.current import set_current_task
 
 _INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
-_TIDY_TIMEOUT = 2.0
+_CLEANUP_TIMEOUT = 2.0
 
 
 class CallInterrupted(BaseException):
@@ -51,9 +51,9 @@ class _Resident:
         self._running: int | None = None
         self._path: list[str] = []
         self._link = AgentLink(
-            os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"], self._take
+            os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"], self._on_order
         )
-        self._task = become(self._link)
+        self._task = set_current_task(self._link)
 
     def serve(self, server: bool) -> None:
         signal.signal(_INTERRUPT, self._interrupt)
@@ -65,11 +65,11 @@ class _Resident:
         while order := self._calls.get():
             self._answer(*order)
         if callable(on_term := signal.getsignal(signal.SIGTERM)):
-            on_term(signal.SIGTERM, None)  # an idle task gets no real one
-        # This closes the files that were kept there. A session's finalizer can hang, though.
-        tidying = threading.Thread(target=self._task.state.clear, daemon=True)
-        tidying.start()
-        tidying.join(_TIDY_TIMEOUT)
+            on_term(signal.SIGTERM, None)  # an idle task is sent `Quit` instead of the signal
+        # This closes the files in `task.state`. In a thread, since a session's finalizer can hang.
+        cleanup = threading.Thread(target=self._task.state.clear, daemon=True)
+        cleanup.start()
+        cleanup.join(_CLEANUP_TIMEOUT)
 
     def _answer(self, call: Call, pieces: list[bytes]) -> None:
         pid = os.getpid()
@@ -81,7 +81,7 @@ class _Resident:
             self._link.send(PayloadPart(call.task, piece))
         self._link.send(CallResult(call.task, call.call, error, pieces[-1]))
 
-    def _take(self, order: Message) -> None:
+    def _on_order(self, order: Message) -> None:
         match order:
             case PayloadPart():
                 self._parts.append(order.data)

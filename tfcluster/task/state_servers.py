@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import time
 from collections.abc import Callable
 
 import psutil
@@ -12,10 +11,11 @@ from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import STATE_TASK, index_of, job_of, task_name
 from tfcluster.protocol.messages import NeedState
 from tfcluster.system.addresses import port_of
+from tfcluster.system.polling import poll_until
 from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.identity import Identity
 
-_LONGEST_STAY = 5.0
+_CLIENTS_TIMEOUT = 5.0
 
 
 def find_state_servers(
@@ -35,16 +35,17 @@ def find_state_servers(
     if chief == task_name(identity.job, identity.index):
         with contextlib.suppress(LaunchError):  # the script or its strategy has started one
             start_own()
-        atexit.register(_outstay_clients, port_of(address))
+        atexit.register(_wait_for_clients, port_of(address))
     return {chief: address}
 
 
-def _outstay_clients(port: int) -> None:
-    """The others may still be fetching their release from the last barrier."""
-    deadline = time.monotonic() + _LONGEST_STAY
-    while time.monotonic() < deadline:
-        open_now = [c for c in psutil.Process().net_connections("tcp") if c.status == "ESTABLISHED"]
-        own = {connection.laddr.port for connection in open_now}
-        if not any(c.laddr.port == port and c.raddr and c.raddr.port not in own for c in open_now):
-            return
-        time.sleep(0.05)
+def _wait_for_clients(port: int) -> None:
+    """Keeps the server up at exit, since other tasks may still be leaving the last barrier."""
+    poll_until(lambda: not _has_clients(port), _CLIENTS_TIMEOUT, 0.05)
+
+
+def _has_clients(port: int) -> bool:
+    """Whether another process is connected to this one's port."""
+    connections = [c for c in psutil.Process().net_connections("tcp") if c.status == "ESTABLISHED"]
+    own = {connection.laddr.port for connection in connections}
+    return any(c.laddr.port == port and c.raddr and c.raddr.port not in own for c in connections)

@@ -12,16 +12,16 @@ from tfcluster.sync.operations.activity import current_waits
 _COUNT_TIMEOUT = 2.0
 
 
-class Inquiries:
+class StatusResponder:
     def __init__(self, task: str, layout: ClusterLayout, send: Callable[[Message], None]) -> None:
         self._task, self._servers, self._send = task, layout.state_servers, send
         self._state: SharedState | None = None
         self._counting = threading.Lock()
 
-    def answer(self, inquiry: StatusQuery) -> None:
-        """It does not block, since the caller's thread also brings the news of deaths."""
-        if not inquiry.holdings or self._task not in self._servers:
-            self._tell(None)
+    def answer(self, query: StatusQuery) -> None:
+        """It does not block, since the caller's thread also delivers the peer updates."""
+        if not query.holdings or self._task not in self._servers:
+            self._reply(None)
         elif self._counting.acquire(blocking=False):
             threading.Thread(target=self._count, name="tfcluster-status", daemon=True).start()
 
@@ -38,8 +38,8 @@ class Inquiries:
                 self._state = None
         finally:
             self._counting.release()
-        self._tell(held)
+        self._reply(held)
 
-    def _tell(self, held: int | None) -> None:
+    def _reply(self, held: int | None) -> None:
         with contextlib.suppress(OSError):
             self._send(StatusReply(self._task, [*map(str, current_waits())], held))

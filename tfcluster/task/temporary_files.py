@@ -21,7 +21,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-# How the names begin of what TensorFlow and multiprocessing remove by handlers of their own.
+# The prefixes of the files that TensorFlow and multiprocessing remove by handlers of their own.
 _AUTOGRAPH, _MULTIPROCESSING = "__autograph_generated_file", "pymp-"
 
 _unlisters: weakref.WeakKeyDictionary[object, Callable[[], object]] = weakref.WeakKeyDictionary()
@@ -111,7 +111,7 @@ def _on_exit_handler_dropped(_: None, handler: object) -> None:
 
 
 def _list_while_in_use(owner: Any) -> None:
-    """No longer, since programs take such a name, let the file go, and save results under it."""
+    """Unlists it once it is dropped, since a program may then reuse the name for its results."""
     _unlisters[owner] = weakref.finalize(owner, _unlist, _list(owner.name))
 
 

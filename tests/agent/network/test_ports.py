@@ -14,17 +14,17 @@ from tfcluster.errors import LaunchError
 HOLD_AND_SERVE = """
 import os, socket
 from tfcluster.system.loopback import confine, is_exposed
-from tfcluster.agent.network.ports import Ports
+from tfcluster.agent.network.ports import ReservedPorts
 from tfcluster.errors import LaunchError
 
-ours = Ports()
-ours.hold({"worker:0": None})
+ours = ReservedPorts()
+ours.reserve({"worker:0": None})
 port = ours.of["worker:0"]
 for _ in range(2):  # the second server is that of a restart
     with socket.create_server(("", port)) as server:
         socket.create_connection(("127.0.0.1", port), timeout=60).close()
         server.accept()[0].close()
-for take in (lambda: Ports().hold({"ps:0": port}), lambda: socket.socket().bind(("", port))):
+for take in (lambda: ReservedPorts().reserve({"ps:0": port}), lambda: socket.socket().bind(("", port))):
     try:
         take()
     except (LaunchError, OSError):
@@ -71,14 +71,14 @@ def kernel(monkeypatch):
 )
 def test_a_server_can_bind_a_held_port_and_another_launch_cannot(kernel, admits, reserves):
     kernel(admits)
-    held, wanted = ports.HeldPorts(), None
+    held, wanted = ports.ReservedPorts(), None
     for _ in ("a free port", "the same one, pinned"):
         try:
-            held.hold({"worker:0": wanted})
+            held.reserve({"worker:0": wanted})
             wanted = held.of["worker:0"]
             socket.create_server(("", wanted)).close()
             with pytest.raises(LaunchError, match=f"ps:0 cannot have port {wanted}: it is in use"):
-                ports.HeldPorts().hold({"ps:0": wanted})
+                ports.ReservedPorts().reserve({"ps:0": wanted})
             if reserves:
                 with socket.socket() as rival, pytest.raises(OSError, match="in use"):
                     rival.bind(("", wanted))

@@ -69,7 +69,7 @@ def test_a_child_that_it_kills_is_a_hint_for_the_failure_of_the_task(limited, ru
     [
         ("kill count", "victim"),
         ("kill", "none"),
-        ("count look kill", "nearby"),
+        ("count poll kill", "nearby"),
         ("kill kill_other count", "nearby"),
         ("kill kill_other count count", "victim"),
     ],
@@ -94,9 +94,9 @@ def test_the_victim_is_who_dies_as_the_count_rises(
         dying |= {"kill": {1}, "kill_other": {2}}.get(step, set())
         kills += step == "count"
         write()
-        if step == "look":
-            watch.look()
-    watch.look()
+        if step == "poll":
+            watch.poll()
+    watch.poll()
     loop.close()
     assert watch.end("worker:0", 1) == evidence
 

@@ -11,24 +11,25 @@ from pathlib import Path
 
 from tfcluster.errors import SpecError
 
-# Buffers of up to 32 MiB, which is glibc's limit and twice our blocks, stay in the process.
+# Buffers of up to 32 MiB, which is glibc's limit and twice a variable's block, stay in the process.
 _KEEP_FREED = [
     f"glibc.malloc.mmap_threshold={32 << 20}",
     f"glibc.malloc.trim_threshold={1 << 30}",
     f"glibc.malloc.top_pad={64 << 20}",
 ]
-# A copy of this size goes around the cache, and so need not read what it overwrites. In a virtual
-# machine glibc takes the whole processor's cache for its own, and starts at hundreds of megabytes.
+# From this size on, memcpy bypasses the cache, and so need not read what it overwrites. In a
+# virtual machine glibc sizes the default by the whole processor's cache: hundreds of megabytes.
 _STREAM_COPIES = f"glibc.cpu.x86_non_temporal_threshold={8 << 20}"
 
 
 def malloc_variables(choice: str, inherited: dict[str, str]) -> dict[str, str]:
     """Raises SpecError if tcmalloc is asked for and not there."""
-    theirs = inherited.get("GLIBC_TUNABLES", "")
-    chosen = "glibc.malloc." in theirs or any(name.startswith("MALLOC_") for name in inherited)
-    if choice == "system" or (choice == "auto" and chosen):
+    user_tunables = inherited.get("GLIBC_TUNABLES", "")
+    user_tuned = "glibc.malloc." in user_tunables or any(n.startswith("MALLOC_") for n in inherited)
+    if choice == "system" or (choice == "auto" and user_tuned):
         return {}
-    tunables = [_STREAM_COPIES, *(_KEEP_FREED if choice == "auto" else []), theirs]  # the last wins
+    tunables = [_STREAM_COPIES, *(_KEEP_FREED if choice == "auto" else [])]
+    tunables.append(user_tunables)  # the last setting of a name wins
     variables = {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
     if choice == "tcmalloc":
         variables["LD_PRELOAD"] = f"{_tcmalloc()} {inherited.get('LD_PRELOAD', '')}".strip()

@@ -10,8 +10,8 @@ from tfcluster.system import cgroups
 
 PACKAGE = Path(__file__).resolve().parents[2]
 
-# What the loader, Python, numpy, TensorFlow or Keras may read before a fork server forks. A name
-# too many costs one more fork server, and a name too few gives a task the wrong value.
+# What the loader, Python, numpy, TensorFlow or Keras may read before a fork server forks. An extra
+# entry only costs one more fork server, but a missing one gives a task the wrong value.
 _READ_EARLY = (
     *("LD_", "DYLD_", "GLIBC_", "MALLOC_", "TCMALLOC_", "LANG", "LC_", "PYTHON"),
     *("TF_", "TF2_", "TSL_", "XLA_", "KERAS_", "AUTOGRAPH_", "JAX_", "GRPC_", "PROTOCOL_BUFFERS_"),
@@ -45,7 +45,10 @@ def task_environment(
     attempt: int,
     agent: str,
 ) -> dict[str, str]:
-    """From weakest to strongest: our defaults, what is inherited, our settings, the spec's env."""
+    """From weakest to strongest: our defaults, what is inherited, our settings, the spec's env.
+
+    `share` is the task's share of this host's cores, and `agent` the name of the agent's socket.
+    """
     threads = plan.threads or share
     thread_counts = {
         "OMP_NUM_THREADS": str(threads),
@@ -93,5 +96,5 @@ def early_variables(env: dict[str, str], workdir: str) -> dict[str, str]:
 
 
 def _is_stale(name: str) -> bool:
-    # With TF_GRPC_REUSE_PORT, two servers would share a port without a word.
+    # With TF_GRPC_REUSE_PORT, two servers would share a port, and neither would report it.
     return name.startswith("TFCLUSTER_") or name == "TF_GRPC_REUSE_PORT"

@@ -16,7 +16,7 @@ class Workdir:
     def __init__(self, token: str, order: Open) -> None:
         self._origin = order.origin
         self._temporary = order.copy and not order.workdir
-        self.path = _copy_for(token) if self._temporary else os.path.expanduser(order.workdir)
+        self.path = _copy_path(token) if self._temporary else os.path.expanduser(order.workdir)
         self.path = os.path.abspath(self.path)
         self.is_elsewhere = order.origin not in ("", self.path)
         self.receiver = Receiver(Path(self.path))
@@ -29,9 +29,9 @@ class Workdir:
         except OSError as error:
             self.receiver.problem = f"{self.path} cannot be made: {error.strerror}"
 
-    def check(self, senders_problem: str = "") -> None:
-        """To be called once the copy, if there is one, has come."""
-        if problem := senders_problem or self.receiver.problem:
+    def check(self, send_problem: str = "") -> None:
+        """Raises unless the folder is usable. Call it after the copy, if there is one."""
+        if problem := send_problem or self.receiver.problem:
             raise LaunchError(
                 f"The workdir could not be copied: {problem}. Check permissions and free space."
             )
@@ -41,7 +41,7 @@ class Workdir:
                 "or with ssh set `ssh.workdir` to where it is, or `ssh.copy: true`."
             )
         if self._temporary:
-            self._as_copied = {path: _state(path) for path in self.receiver.files}
+            self._as_copied = {path: _fingerprint(path) for path in self.receiver.files}
 
     def translate(self, path: str) -> str:
         """Where a path of the launcher's is on this host."""
@@ -50,22 +50,22 @@ class Workdir:
 
     def send_changes(self, loop: EventLoop, launcher: Channel, then: Callback) -> None:
         def changed(path: Path) -> bool:
-            return path.name != "__pycache__" and self._as_copied.get(path) != _state(path)
+            return path.name != "__pycache__" and self._as_copied.get(path) != _fingerprint(path)
 
         send_folder(loop, launcher, Path(self.path), changed, then)
 
 
 def remove_copy(token: str) -> None:
-    if os.path.isdir(copy := _copy_for(token)):
+    if os.path.isdir(copy := _copy_path(token)):
         for folder, _, _ in os.walk(copy):  # a task may have made some read-only
             os.chmod(folder, 0o700)
         shutil.rmtree(copy, ignore_errors=True)
 
 
-def _copy_for(token: str) -> str:
+def _copy_path(token: str) -> str:
     return os.path.join(tempfile.gettempdir(), f"tfcluster-workdir-{token}")
 
 
-def _state(path: Path) -> tuple[int, ...]:
+def _fingerprint(path: Path) -> tuple[int, ...]:
     found = path.lstat()
     return found.st_ino, found.st_size, found.st_mtime_ns

@@ -1,4 +1,4 @@
-"""Gives out GPUs: `nvml` lists them, `visible` applies CUDA's filter, and `assignment` chooses.
+"""Assigns GPUs: `nvml` lists them, `visible` applies CUDA's filter, and `assignment` chooses.
 
 It imports nothing else of `agent/`.
 """

@@ -47,18 +47,18 @@ def with_gpus(plans: dict[str, TaskPlan], inherited: Mapping[str, str]) -> dict[
 
 
 def assign_gpus(wanted: dict[str, float], environ: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """Returns the environment variables of each task in `wanted`, or raises with the cure."""
+    """Returns the environment variables of each task in `wanted`, or raises with advice."""
     if not wanted:
         return {}
-    claims = _claims(wanted)
+    demands = _demands(wanted)
     try:
         visible = visible_gpus(read_inventory(environ), environ)
     except LaunchError as error:
         raise LaunchError(f"No GPU could be chosen for {list_tasks([*wanted])}. {error}") from None
     variables = {}
     # Under MPS a single server process holds the GPU for all of its clients.
-    for claim, gpus in _grant(claims, visible, mps="CUDA_MPS_PIPE_DIRECTORY" in environ):
-        for task in claim.tasks:
+    for demand, gpus in _grant(demands, visible, mps="CUDA_MPS_PIPE_DIRECTORY" in environ):
+        for task in demand.tasks:
             variables[task] = {
                 # A number would mean another GPU under another order, or to MPS, or with MIG.
                 "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus),
@@ -70,7 +70,7 @@ def assign_gpus(wanted: dict[str, float], environ: Mapping[str, str]) -> dict[st
     return {task: variables[task] for task in wanted}
 
 
-def _claims(wanted: dict[str, float]) -> list[_Demand]:
+def _demands(wanted: dict[str, float]) -> list[_Demand]:
     for task, count in wanted.items():
         if not (0 < count < 1 or (count >= 1 and count % 1 == 0)):
             raise SpecError(
@@ -84,7 +84,7 @@ def _claims(wanted: dict[str, float]) -> list[_Demand]:
         for task, count in wanted.items()
         if count < 1
     }
-    return sorted(whole, key=lambda claim: -claim.size) + [_Demand(g, 1) for g in _pack(shares)]
+    return sorted(whole, key=lambda demand: -demand.size) + [_Demand(g, 1) for g in _pack(shares)]
 
 
 def _pack(shares: dict[str, Fraction]) -> list[list[str]]:
@@ -101,40 +101,42 @@ def _pack(shares: dict[str, Fraction]) -> list[list[str]]:
     return groups
 
 
-def _grant(claims: list[_Demand], visible: Visible, mps: bool) -> list[tuple[_Demand, list[Gpu]]]:
-    if sum(claim.size for claim in claims) > len(visible.gpus):
-        raise LaunchError(_too_few(claims, visible))
+def _grant(demands: list[_Demand], visible: Visible, mps: bool) -> list[tuple[_Demand, list[Gpu]]]:
+    if sum(demand.size for demand in demands) > len(visible.gpus):
+        raise LaunchError(_too_few(demands, visible))
     free = sorted(visible.gpus, key=lambda gpu: -(gpu.free or 0))
-    if not mps and any(gpu.exclusive for gpu in free):  # who can use only some GPUs goes first
-        claims = sorted(claims, key=lambda claim: len(claim.tasks) == 1)
+    if not mps and any(gpu.exclusive for gpu in free):  # sharers have less choice, so go first
+        demands = sorted(demands, key=lambda demand: len(demand.tasks) == 1)
     granted = []
-    for claim in claims:
+    for demand in demands:
         fitting, problem = free, ""
-        if claim.size > 1:
+        if demand.size > 1:
             fitting = [gpu for gpu in free if gpu.instance is None]
             problem = (
-                f"asks for {claim.size} GPUs, but too few whole ones are left, and MIG instances "
+                f"asks for {demand.size} GPUs, but too few whole ones are left, and MIG instances "
                 "go one to a task. Use `gpus: 1` with more replicas."
             )
-        elif len(claim.tasks) > 1 and not mps:
+        elif len(demand.tasks) > 1 and not mps:
             fitting = [gpu for gpu in free if not gpu.exclusive]
             problem = (
                 "would share a GPU, but those that are left admit one process at a time. Use "
                 "`gpus: 1`, or change their compute mode with `nvidia-smi -c DEFAULT`."
             )
-        if len(chosen := fitting[: claim.size]) < claim.size:
-            raise LaunchError(f"{list_tasks(claim.tasks)} {problem}")
-        granted.append((claim, sorted(chosen, key=visible.gpus.index)))
+        if len(chosen := fitting[: demand.size]) < demand.size:
+            raise LaunchError(f"{list_tasks(demand.tasks)} {problem}")
+        granted.append((demand, sorted(chosen, key=visible.gpus.index)))
         free = [gpu for gpu in free if gpu not in chosen]
     return granted
 
 
-def _too_few(claims: list[_Demand], visible: Visible) -> str:
-    tasks = list_tasks([task for claim in claims for task in claim.tasks])
-    needed = sum(claim.size for claim in claims)
-    have, cure = "none", "Make a GPU available, or set `gpus: 0`."
+def _too_few(demands: list[_Demand], visible: Visible) -> str:
+    tasks = list_tasks([task for demand in demands for task in demand.tasks])
+    needed = sum(demand.size for demand in demands)
+    have, advice = "none", "Make a GPU available, or set `gpus: 0`."
     if visible.gpus:
         have = f"only {len(visible.gpus)} (GPU {', '.join(gpu.label for gpu in visible.gpus)})"
-        cure = "Lower `gpus` or `replicas`, or let tasks share with a fraction, as in `gpus: 0.5`."
+        advice = (
+            "Lower `gpus` or `replicas`, or let tasks share with a fraction, as in `gpus: 0.5`."
+        )
     headline = f"Too few GPUs for {tasks}: it takes {needed}, and this host offers {have}."
-    return " ".join([headline, *visible.notes, cure])
+    return " ".join([headline, *visible.notes, advice])

@@ -1,6 +1,6 @@
 """Lists this host's GPUs.
 
-NVML is asked in a process of its own, since a call into a wedged driver never returns and cannot
+NVML is asked in a process of its own, since a call into a hung driver never returns and cannot
 be interrupted. That process has the tasks' environment, and so loads the driver that they will.
 """
 
@@ -50,11 +50,11 @@ class Gpu(NamedTuple):
 class Inventory(NamedTuple):
     cards: list[Gpu]
     instances: list[Gpu]
-    unreadable: list[str]  # a reason for each card that has no place in the order
+    unreadable: list[str]  # the error of each card that could not be read, and so has no number
 
 
 def read_inventory(environ: Mapping[str, str], timeout: float = _TIMEOUT) -> Inventory:
-    """Raises LaunchError, with the cure, if NVML cannot be asked."""
+    """Raises LaunchError, with advice, if NVML cannot be asked."""
     process = subprocess.Popen(
         [sys.executable, "-m", __name__, str(os.getpid())],
         cwd=Path(__file__).resolve().parents[3],
@@ -104,7 +104,7 @@ def _ask_driver() -> Inventory:
         ) from None
     try:
         nvml.nvmlInit()
-        return _survey(nvml)
+        return _list_gpus(nvml)
     except nvml.NVMLError_LibRmVersionMismatch:
         text = "The NVIDIA driver and its libraries differ in version. Restart the host."
     except nvml.NVMLError as error:
@@ -112,7 +112,7 @@ def _ask_driver() -> Inventory:
     raise LaunchError(text)
 
 
-def _survey(nvml: Any) -> Inventory:
+def _list_gpus(nvml: Any) -> Inventory:
     found, handles = Inventory([], [], []), []
     for index in range(nvml.nvmlDeviceGetCount()):
         try:
@@ -170,7 +170,7 @@ def _if_supported(nvml: Any, query: Any, handle: Any) -> Any:
 
 
 if __name__ == "__main__":
-    die_with(int(sys.argv[1]))  # an agent that waits for a wedged driver is stopped by SIGKILL
+    die_with(int(sys.argv[1]))  # an agent that waits for a hung driver is stopped by SIGKILL
     try:
         print(f"\n{json.dumps(_ask_driver())}")
     except LaunchError as failure:

@@ -14,11 +14,11 @@ _UUID = re.compile(r"(?:GPU|MIG)-((?:-*[\da-fA-F]){32}|(?:-*[\da-fA-F])+(?=-*\Z)
 
 class Visible(NamedTuple):
     gpus: list[Gpu]  # in PCI bus order
-    notes: list[str]  # sentences on why there are no more
+    notes: list[str]  # why the host's other GPUs are left out, for an error message
 
 
 def visible_gpus(inventory: Inventory, environ: Mapping[str, str]) -> Visible:
-    """Raises LaunchError rather than guess which GPUs are meant, as others may be someone's."""
+    """Raises LaunchError rather than guess which GPUs are meant, as others may be in use."""
     setting = environ.get("CUDA_VISIBLE_DEVICES")
     named, notes = inventory.cards, []
     if setting is not None:
@@ -74,7 +74,7 @@ def _digits(uuid: str) -> str:
 def _check_numbering(inventory: Inventory, named: list[Gpu], environ: Mapping[str, str]) -> None:
     if len(named) == len(inventory.cards) and not inventory.unreadable:
         return  # all of them, in whatever order
-    cure = "Name the GPUs by the UUIDs that `nvidia-smi -L` prints."
+    advice = "Name the GPUs by the UUIDs that `nvidia-smi -L` prints."
     if inventory.unreadable:
         why = f"one could not be read ({inventory.unreadable[0]})"
     elif inventory.instances:
@@ -85,10 +85,10 @@ def _check_numbering(inventory: Inventory, named: list[Gpu], environ: Mapping[st
         and len({card.model for card in inventory.cards}) > 1
     ):
         why = "they are of different models, which CUDA sorts by speed"
-        cure += " Or set CUDA_DEVICE_ORDER=PCI_BUS_ID, and use the numbers of nvidia-smi."
+        advice += " Or set CUDA_DEVICE_ORDER=PCI_BUS_ID, and use the numbers of nvidia-smi."
     else:
         return
     raise LaunchError(
         f'It is not certain which GPUs CUDA_VISIBLE_DEVICES="{environ["CUDA_VISIBLE_DEVICES"]}" '
-        f"means, since {why}. {cure}"
+        f"means, since {why}. {advice}"
     )

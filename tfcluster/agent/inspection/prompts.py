@@ -13,21 +13,23 @@ from tfcluster.protocol.wire.channel import Channel
 class PromptRelay:
     def __init__(self, launcher: Channel) -> None:
         self._launcher = launcher
-        self._lines: dict[str, TaskConnection] = {}
+        self._connections: dict[str, TaskConnection] = {}  # by the id of the stop
 
     def on_message(
-        self, line: TaskConnection, message: DebuggerStopped | DebuggerOutput | DebuggerResumed
+        self,
+        connection: TaskConnection,
+        message: DebuggerStopped | DebuggerOutput | DebuggerResumed,
     ) -> None:
         if isinstance(message, DebuggerStopped):
-            line.task, self._lines[message.stop] = message.task, line
+            connection.task, self._connections[message.stop] = message.task, connection
         elif isinstance(message, DebuggerResumed):
-            self._lines.pop(message.stop, None)
+            self._connections.pop(message.stop, None)
         self._launcher.send(message)
 
-    def on_typed(self, typed: DebuggerInput) -> None:
-        if line := self._lines.get(typed.stop):
-            line.channel.send(typed)
+    def on_input(self, message: DebuggerInput) -> None:
+        if connection := self._connections.get(message.stop):
+            connection.channel.send(message)
 
-    def on_hangup(self, line: TaskConnection) -> None:
-        for stop in [stop for stop, own in self._lines.items() if own is line]:
-            self.on_message(line, DebuggerResumed(line.task, stop, "died"))
+    def on_disconnect(self, connection: TaskConnection) -> None:
+        for stop in [stop for stop, own in self._connections.items() if own is connection]:
+            self.on_message(connection, DebuggerResumed(connection.task, stop, "died"))

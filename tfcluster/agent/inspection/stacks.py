@@ -1,4 +1,7 @@
-"""Reaches into tasks through their probes: for their Python stacks, or to start the debugger."""
+"""Gets the Python stacks of tasks, or starts the debugger in them.
+
+Both go through the probe, a thread in each Python process of a task (see `task/probe.py`).
+"""
 
 import contextlib
 import os
@@ -15,10 +18,11 @@ from tfcluster.agent.processes.tasks import Tasks
 from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import cpu_seconds, describe, is_paused, send_signal
 
-_STEP = 0.1
+_INTERVAL = 0.1
 _GIL_TIMEOUT = 1.5
 _TIMEOUT = 2.5
 _LONGEST_DUMP = 1 << 20
+_DUMP_STACKS, _ATTACH_DEBUGGER = b"s", b"b"  # as the probe reads them
 
 
 class Stacks:
@@ -34,19 +38,19 @@ class Stacks:
         self._probes[pid] = probe
         self._loop.on_readable(probe.fileno(), partial(self._read, pid))
 
-    def break_into(self, tasks: list[str]) -> dict[str, str]:
-        """Returns why not, for each task where it cannot."""
+    def attach_debugger(self, tasks: list[str]) -> dict[str, str]:
+        """Returns a reason for each task where that is not possible."""
         found, problems = self._tasks.processes(), {}
         for task in tasks:
             probed = [process for process in found[task] if process.pid in self._probes]
-            if self._tasks.importer_of(task) or task not in self._tasks.running:
+            if self._tasks.pending_fork_server(task) or task not in self._tasks.running:
                 problems[task] = "(it is not running)"
             elif not probed:
                 problems[task] = "(it runs no Python that tfcluster can reach)"
             elif is_paused(probed[0]):
                 problems[task] = "(it is paused by SIGSTOP)"
             else:
-                self._order(probed[0].pid, b"b")
+                self._command(probed[0].pid, _ATTACH_DEBUGGER)
         return problems
 
     def dump(
@@ -54,31 +58,31 @@ class Stacks:
     ) -> None:
         """Answers with faulthandler's text, or a reason in brackets, for each task."""
         if self._busy:
-            self._loop.later(_STEP, partial(self.dump, tasks, idle_only, done))
+            self._loop.later(_INTERVAL, partial(self.dump, tasks, idle_only, done))
             return
         self._busy = True
         found = self._tasks.processes()
         groups = {task: found[task] for task in tasks}
         for task in tasks:
-            if importer := self._tasks.importer_of(task):
+            if fork_server := self._tasks.pending_fork_server(task):
                 with contextlib.suppress(psutil.Error):
-                    groups[task] = [psutil.Process(importer)]
+                    groups[task] = [psutil.Process(fork_server)]
         if idle_only:
             before = {task: cpu_seconds(group) for task, group in groups.items()}
-            self._loop.later(3 * _STEP, partial(self._ask_the_idle, groups, before, done))
+            self._loop.later(3 * _INTERVAL, partial(self._dump_idle, groups, before, done))
         else:
-            self._ask(groups, done)
+            self._dump_all(groups, done)
 
-    def _ask_the_idle(
+    def _dump_idle(
         self,
         groups: dict[str, list[psutil.Process]],
         before: dict[str, float],
         done: Callable[[dict[str, str]], None],
     ) -> None:
         idle = {t: group for t, group in groups.items() if cpu_seconds(group) - before[t] < 0.025}
-        self._ask(idle, done)
+        self._dump_all(idle, done)
 
-    def _ask(
+    def _dump_all(
         self, groups: dict[str, list[psutil.Process]], done: Callable[[dict[str, str]], None]
     ) -> None:
         self._dumps = {}
@@ -90,28 +94,29 @@ class Stacks:
                     reasons[task] = "(paused by SIGSTOP)"
                 elif process.pid in self._probes and process.pid not in self._dumps:
                     self._dumps[process.pid] = b""
-                    self._order(process.pid, b"s")
+                    self._command(process.pid, _DUMP_STACKS)
                     asked.append(process)
         began = time.monotonic()
 
         def collect(previous: dict[int, bytes]) -> None:
-            # The signal reads frames without the GIL, which can crash a thread that runs Python
-            # code. So it is kept for a process in which none does: native code has the GIL.
+            # SIGURG has faulthandler read frames without the GIL, which can crash a thread that
+            # runs Python code. So it goes only to a process whose probe has not answered, where
+            # native code must be holding the GIL.
             if time.monotonic() > began + _GIL_TIMEOUT:
                 send_signal([p for p in asked if not self._dumps[p.pid]], signal.SIGURG)
                 asked.clear()
             complete = all(self._dumps.values()) and self._dumps == previous
             if not complete and time.monotonic() < began + _TIMEOUT:
-                self._loop.later(_STEP / 2, partial(collect, dict(self._dumps)))
+                self._loop.later(_INTERVAL / 2, partial(collect, dict(self._dumps)))
                 return
             self._busy = False
             done({task: self._text(group) or reasons[task] for task, group in groups.items()})
 
         collect({})
 
-    def _order(self, pid: int, order: bytes) -> None:
+    def _command(self, pid: int, command: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._probes[pid].send(order)
+            self._probes[pid].send(command)
 
     def _text(self, group: list[psutil.Process]) -> str:
         dumps = [self._dumps.get(process.pid) for process in group]

@@ -1,4 +1,4 @@
-"""Finds out what this host's tasks use, and what they wait for."""
+"""The survey behind `tfcluster status`: each task's CPU, memory and GPUs, and what it waits for."""
 
 import contextlib
 import time
@@ -14,72 +14,72 @@ from tfcluster.protocol.messages import StatusQuery, StatusReply, TaskPlan
 from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import cpu_seconds, is_paused
 
-_SPAN = 0.4  # over which the use of the processor is measured, and in which tasks may answer
+_SAMPLE_TIME = 0.4  # CPU use is measured over this time, and tasks reply meanwhile
 _COUNT_TIMEOUT = 2.5  # a ps has to open a session before it can count its variables
 
 Findings = dict[str, dict[str, Any]]
 
 
 class Surveys:
-    def __init__(self, loop: EventLoop, tasks: Tasks, board: TaskSocket) -> None:
-        self._loop, self._tasks, self._board = loop, tasks, board
-        self._answers: defaultdict[str, dict[int, StatusReply]] = defaultdict(dict)
-        self._open = 0
+    def __init__(self, loop: EventLoop, tasks: Tasks, task_socket: TaskSocket) -> None:
+        self._loop, self._tasks, self._task_socket = loop, tasks, task_socket
+        self._replies: defaultdict[str, dict[int, StatusReply]] = defaultdict(dict)
+        self._in_progress = 0
 
-    def on_answer(self, line: int, doing: StatusReply) -> None:
-        if self._open:
-            self._answers[doing.task][line] = doing
+    def on_reply(self, connection: int, reply: StatusReply) -> None:
+        if self._in_progress:
+            self._replies[reply.task][connection] = reply
 
-    def take(self, tasks: list[str], holders: list[str], done: Callable[[Findings], None]) -> None:
-        """`holders` are the tasks that can say how much shared state they hold."""
+    def take(self, tasks: list[str], counting: list[str], done: Callable[[Findings], None]) -> None:
+        """`counting` are the servers that will report how many bytes of variables they hold."""
         found, began = self._tasks.processes(), time.monotonic()
         before = {task: cpu_seconds(found[task]) for task in tasks}
-        self._open += 1
-        self._board.broadcast(StatusQuery(holdings=bool(holders)))
+        self._in_progress += 1
+        self._task_socket.broadcast(StatusQuery(holdings=bool(counting)))
 
         def finish() -> None:
-            span = time.monotonic() - began
-            silent = [task for task in holders if not self._answers[task]]
-            if span < _COUNT_TIMEOUT and not all(any(map(is_paused, found[t])) for t in silent):
-                self._loop.later(_SPAN / 4, finish)
+            elapsed = time.monotonic() - began
+            silent = [task for task in counting if not self._replies[task]]
+            if elapsed < _COUNT_TIMEOUT and not all(any(map(is_paused, found[t])) for t in silent):
+                self._loop.later(_SAMPLE_TIME / 4, finish)
                 return
             findings = {task: self._describe(task, found[task]) for task in tasks}
-            for task, seen in findings.items():
+            for task, status in findings.items():
                 used = max(0, cpu_seconds(found[task]) - before[task])
-                seen["cpu_percent"] = round(100 * used / span, 1)
-            self._open -= 1
-            if not self._open:
-                self._answers.clear()
+                status["cpu_percent"] = round(100 * used / elapsed, 1)
+            self._in_progress -= 1
+            if not self._in_progress:
+                self._replies.clear()
             done(findings)
 
-        self._loop.later(_SPAN, finish)
+        self._loop.later(_SAMPLE_TIME, finish)
 
     def _describe(self, task: str, group: list[psutil.Process]) -> dict[str, Any]:
-        answers = self._answers[task].values()
-        held = [doing.held_bytes for doing in answers if doing.held_bytes is not None]
-        seen: dict[str, Any] = {
+        replies = self._replies[task].values()
+        held = [reply.held_bytes for reply in replies if reply.held_bytes is not None]
+        status: dict[str, Any] = {
             "memory_bytes": 0,
-            "waiting_for": [wait for doing in answers for wait in doing.waits],
+            "waiting_for": [wait for reply in replies for wait in reply.waits],
             "held_bytes": max(held, default=None),
         }
         for process in group:
             with contextlib.suppress(psutil.Error):
-                seen["memory_bytes"] += process.memory_info().rss
+                status["memory_bytes"] += process.memory_info().rss
         if any(map(is_paused, group)):
-            seen["state"] = "paused"
-        return seen
+            status["state"] = "paused"
+        return status
 
 
-def add_agents_view(
+def add_agent_state(
     findings: Findings,
     barrier_waits: dict[str, list[str]],
     plans: dict[str, TaskPlan],
     open_calls: dict[str, int],
 ) -> None:
-    """Adds what neither the processes nor the tasks themselves can tell."""
-    for task, seen in findings.items():
-        seen["waiting_for"] += barrier_waits.get(task, ())
+    """Adds what only the agent knows: barrier waits, GPUs, and whether a call is running."""
+    for task, status in findings.items():
+        status["waiting_for"] += barrier_waits.get(task, ())
         gpus = plans[task].env.get("TFCLUSTER_GPUS") if task in plans else None
-        seen["gpus"] = gpus.split(",") if gpus else []
+        status["gpus"] = gpus.split(",") if gpus else []
         if task in open_calls:
-            seen.setdefault("state", "running" if open_calls[task] else "idle")
+            status.setdefault("state", "running" if open_calls[task] else "idle")

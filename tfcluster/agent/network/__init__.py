@@ -1,5 +1,5 @@
-"""This host's `address`, and its tasks' `ports`: holding them, trying their `reachability` from
-other hosts, and closing them to the outside with the `loopback_binder`.
+"""This host's `address`, and its tasks' `ports`: reserving them, checking their `reachability`
+from other hosts, and closing them to other hosts with the `loopback_binder`.
 
 Of `agent/` it may import only `processes/` and what is below that.
 """

@@ -17,16 +17,16 @@ _ANYWHERE = "192.0.2.255"  # reserved for documentation, so only a default route
 def own_address(choice: str) -> str:
     """`choice` is "auto", an interface, a subnet, or an address or name. Raises SpecError."""
     interfaces = _interfaces()
-    everyone = [address for addresses in interfaces.values() for address in addresses]
+    all_addresses = [address for addresses in interfaces.values() for address in addresses]
     if choice == "auto":
-        outward = (each for each in _guesses(everyone) if each and not is_loopback(each))
+        outward = (each for each in _guesses(all_addresses) if each and not is_loopback(each))
         return next(outward, "127.0.0.1")
     if interfaces.get(choice):
         return interfaces[choice][0]
     with contextlib.suppress(ValueError, OSError, StopIteration):
         if "/" in choice:
             subnet = ipaddress.ip_network(choice, strict=False)
-            return next(each for each in everyone if ipaddress.ip_address(each) in subnet)
+            return next(each for each in all_addresses if ipaddress.ip_address(each) in subnet)
         socket.getaddrinfo(choice.strip("[]"), None)
         return choice.strip("[]")
     has = ", ".join(f"{name} ({' '.join(found)})" for name, found in interfaces.items() if found)
@@ -52,7 +52,7 @@ def _interfaces() -> dict[str, list[str]]:
 
 
 def _guesses(own: list[str]) -> Iterator[str | None]:
-    """The way that the launcher came is known to work for at least one other machine."""
+    """Best first: the address by which the launcher reached this host is known to work."""
     if launcher := os.environ.get("SLURM_LAUNCH_NODE_IPADDR"):
         yield source_towards(launcher)  # SSH_CONNECTION would be the login node's
     elif len(words := os.environ.get("SSH_CONNECTION", "").split()) == 4 and words[2] in own:

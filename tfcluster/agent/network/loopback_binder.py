@@ -1,4 +1,4 @@
-"""Ties the servers that tasks start by themselves to loopback, as soon as they listen."""
+"""Binds the servers that tasks start by themselves to the loopback device, once they listen."""
 
 import time
 from collections.abc import Callable
@@ -7,21 +7,21 @@ from tfcluster.agent.processes.tasks import Tasks
 from tfcluster.system.event_loop import EventLoop, Timer
 from tfcluster.system.loopback import confine, is_exposed, refusal_warning
 
-# No event tells of another process's listen(), so the guard looks: often while a task is likely
-# to start its server, and rarely enough afterwards to leave an idle cluster idle.
-_EAGER_INTERVAL = 0.025
-_CALM_INTERVAL = 0.1
-_EAGER_FOR = 60.0
-_CPU_SHARE = 0.005
+# No event tells of another process's listen(), so the binder polls: fast while a task is likely
+# to start its server, and slowly afterwards, so that an idle cluster uses little CPU.
+_FAST_INTERVAL = 0.025
+_SLOW_INTERVAL = 0.1
+_FAST_FOR = 60.0
+_CPU_SHARE = 0.005  # with many ports, polling slows down to use no more of a core than this
 
 
 class LoopbackBinder:
     def __init__(self, loop: EventLoop, tasks: Tasks, warn: Callable[[str], None]) -> None:
         self._loop, self._tasks, self._warn = loop, tasks, warn
         self._ports: dict[str, int] = {}
-        self._eager_until: dict[str, float] = {}
+        self._fast_until: dict[str, float] = {}
         self._not_before: dict[str, float] = {}
-        self._just_guarded: set[str] = set()
+        self._just_bound: set[str] = set()
         self._timer: Timer | None = None
 
     def watch(self, task: str, port: int) -> None:
@@ -32,24 +32,24 @@ class LoopbackBinder:
     def expect(self, task: str) -> None:
         """The task may be about to start a server."""
         if task in self._ports:
-            calm = not self._eager_until
-            self._eager_until[task] = time.monotonic() + _EAGER_FOR
-            if calm or not self._timer:
-                self._look_in(_EAGER_INTERVAL)
+            was_slow = not self._fast_until
+            self._fast_until[task] = time.monotonic() + _FAST_FOR
+            if was_slow or not self._timer:
+                self._poll_in(_FAST_INTERVAL)
 
     def forget(self, task: str) -> None:
-        for table in (self._ports, self._eager_until, self._not_before):
+        for table in (self._ports, self._fast_until, self._not_before):
             table.pop(task, None)
 
-    def _look_in(self, seconds: float) -> None:
+    def _poll_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = self._loop.later(seconds, self._look) if self._ports else None
+        self._timer = self._loop.later(seconds, self._poll) if self._ports else None
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         now, cpu = time.monotonic(), time.process_time()
-        # Once more, for a connection that was half made when its listener was guarded.
-        again, self._just_guarded = self._just_guarded, set()
+        # These get a second pass, for a connection whose handshake was under way in the first.
+        again, self._just_bound = self._just_bound, set()
         try:
             exposed = [
                 task
@@ -64,18 +64,18 @@ class LoopbackBinder:
         found = self._tasks.processes() if exposed else {}
         for task in exposed:
             self._confine(task, [process.pid for process in found.get(task, [])], task in again)
-        self._eager_until = {task: end for task, end in self._eager_until.items() if end > now}
-        eager = self._eager_until or self._just_guarded
-        self._look_in(max(_EAGER_INTERVAL if eager else _CALM_INTERVAL, min(cost / _CPU_SHARE, 1)))
+        self._fast_until = {task: end for task, end in self._fast_until.items() if end > now}
+        fast = self._fast_until or self._just_bound
+        self._poll_in(max(_FAST_INTERVAL if fast else _SLOW_INTERVAL, min(cost / _CPU_SHARE, 1)))
 
     def _confine(self, task: str, pids: list[int], again: bool) -> None:
         refusal = None
         for pid in pids:
             try:
                 if confine(pid, self._ports[task]):
-                    self._eager_until.pop(task, None)
+                    self._fast_until.pop(task, None)
                     if not again:
-                        self._just_guarded.add(task)
+                        self._just_bound.add(task)
                     return
             except OSError as error:
                 refusal = error

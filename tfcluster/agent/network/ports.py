@@ -1,11 +1,11 @@
-"""Holds a port for each task for as long as the cluster lives.
+"""Reserves a port for each task for as long as the cluster lives.
 
 portpicker finds a free port but reserves nothing, so launches at the same time would collide. A
 socket that is bound and never listens does reserve it: the kernel gives the port to nobody who
 asks for a free one, yet the task's server can bind it, and bind it again after a restart.
 
-That takes SO_REUSEADDR on both sockets. Linux looks at the holder's flag when the server binds.
-gVisor, a sandbox for containers, keeps the flags that the holder was bound with.
+Both this placeholder socket and the server's need SO_REUSEADDR. Linux reads the placeholder's flag
+when the server binds. gVisor, a sandbox for containers, keeps the flags that it was bound with.
 """
 
 import contextlib
@@ -25,15 +25,15 @@ from tfcluster.system.processes import describe
 _TRIES = 100
 
 _Reuse = Literal["after bind", "before bind"]
-"""When a holder gets SO_REUSEADDR."""
+"""When a placeholder gets SO_REUSEADDR."""
 
 
-class HeldPorts:
+class ReservedPorts:
     def __init__(self) -> None:
-        self.of: dict[str, int] = {}
-        self._held = contextlib.ExitStack()
+        self.of: dict[str, int] = {}  # each task's port
+        self._sockets = contextlib.ExitStack()
 
-    def hold(self, wanted: dict[str, int | None]) -> None:
+    def reserve(self, wanted: dict[str, int | None]) -> None:
         """Takes each task's pinned port, or a free one for None."""
         # Pinned ports go first, so that a free pick cannot take one.
         for task, pinned in sorted(wanted.items(), key=lambda item: item[1] is None):
@@ -43,7 +43,7 @@ class HeldPorts:
                 raise LaunchError(_explain(task, pinned, error)) from None
 
     def release(self) -> None:
-        self._held.close()
+        self._sockets.close()
         self.of.clear()
 
     def _take_any(self) -> int:
@@ -58,18 +58,18 @@ class HeldPorts:
     def _take(self, port: int, pinned: bool) -> int:
         with contextlib.ExitStack() as stack:
             if LINUX:
-                # This name keeps other launches off the port, which a shared bind does not.
-                claim = stack.enter_context(socket.socket(socket.AF_UNIX))
-                claim.bind(f"\0tfcluster-port-{port}")
+                # This abstract name locks other launches out, which a shared bind would not.
+                port_lock = stack.enter_context(socket.socket(socket.AF_UNIX))
+                port_lock.bind(f"\0tfcluster-port-{port}")
             reuse = _reuse_that_admits_a_server()
             # An exclusive bind fails for a minute after a run, while its connections are in
             # TIME_WAIT. So a pinned port, which every run uses, gets a shared one.
-            holder = stack.enter_context(
+            placeholder = stack.enter_context(
                 _bound(port, "before bind" if pinned or reuse is None else reuse)
             )
             if reuse is None:
-                holder.close()  # it has shown that the port is free, and would block the server
-            self._held.push(stack.pop_all())
+                placeholder.close()  # the port is free, and keeping this would block the server
+            self._sockets.push(stack.pop_all())
         return port
 
 
@@ -77,9 +77,9 @@ class HeldPorts:
 def _reuse_that_admits_a_server() -> _Reuse | None:
     """Tries each way on a spare port. The first is better, since its bind is exclusive."""
     for reuse in ("after bind", "before bind"):
-        with _bound(0, reuse) as holder:
+        with _bound(0, reuse) as placeholder:
             try:
-                _bound(holder.getsockname()[1], "before bind").close()  # as TensorFlow binds
+                _bound(placeholder.getsockname()[1], "before bind").close()  # as TensorFlow binds
                 return reuse
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:

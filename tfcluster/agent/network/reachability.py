@@ -1,7 +1,7 @@
-"""Tries the tasks' own ports between hosts before any task runs.
+"""Checks that hosts can reach each other's task ports, before any task runs.
 
-TensorFlow waits for a peer behind a firewall for ever, and without a word. Each port answers with
-its task's name and the run's password, so that some other host at that address does not pass.
+TensorFlow waits silently and for ever for a peer behind a firewall. Each port answers with its
+task's name and the run's password, so that an unrelated server at that address fails the check.
 """
 
 import contextlib
@@ -19,11 +19,13 @@ from tfcluster.system.addresses import host_of, port_of
 from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.loopback import wildcard_socket
 
-AT_ONCE = 64
+MAX_CONCURRENT_DIALS = 64
 _RESET = struct.pack("ii", 1, 0)  # a close with this leaves nothing in TIME_WAIT
 
 
 class Listeners:
+    """They answer on the tasks' ports until the check is over."""
+
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
         self._sockets: list[socket.socket] = []
@@ -40,7 +42,7 @@ class Listeners:
                     f"{task} cannot listen on port {port}: {error.strerror}. Choose another."
                 ) from None
             listener.setblocking(False)
-            answer = partial(self._answer, listener, _word(password, task))
+            answer = partial(self._answer, listener, _expected_reply(password, task))
             self._loop.on_readable(listener.fileno(), answer)
 
     def close(self) -> None:
@@ -48,9 +50,9 @@ class Listeners:
             with self._sockets.pop() as listener:
                 self._loop.on_readable(listener.fileno(), None)
 
-    def _answer(self, listener: socket.socket, word: bytes) -> None:
-        with contextlib.suppress(OSError), listener.accept()[0] as visitor:
-            visitor.send(word)
+    def _answer(self, listener: socket.socket, reply: bytes) -> None:
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            connection.send(reply)
 
 
 class Dialer:
@@ -61,57 +63,57 @@ class Dialer:
     ) -> None:
         self._loop, self._done, self._password = loop, done, order.password
         self._queue = deque(order.targets.items())
-        self._calls: dict[socket.socket, str] = {}
+        self._dialing: dict[socket.socket, str] = {}
         self._failures: dict[str, str] = {}
         self._timer = loop.later(order.timeout, partial(self._give_up, order.timeout))
-        self._go_on()
+        self._dial_more()
 
-    def _go_on(self) -> None:
-        while self._queue and len(self._calls) < AT_ONCE:
+    def _dial_more(self) -> None:
+        while self._queue and len(self._dialing) < MAX_CONCURRENT_DIALS:
             task, address = self._queue.popleft()
             try:
                 self._dial(task, address)
             except OSError as error:
                 self._failures[task] = error.strerror or str(error)
-        if not self._calls:
+        if not self._dialing:
             self._timer.cancel()
             self._done(self._failures)
 
     def _dial(self, task: str, address: str) -> None:
-        family, kind, _, _, there = socket.getaddrinfo(
+        family, kind, _, _, target = socket.getaddrinfo(
             host_of(address), port_of(address), type=socket.SOCK_STREAM
         )[0]
-        call = socket.socket(family, kind)
-        call.setblocking(False)
-        call.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
-        if (code := call.connect_ex(there)) not in (0, errno.EINPROGRESS):
-            call.close()
+        sock = socket.socket(family, kind)
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
+        if (code := sock.connect_ex(target)) not in (0, errno.EINPROGRESS):
+            sock.close()
             raise OSError(code, os.strerror(code))
-        self._calls[call] = task
-        self._loop.on_readable(call.fileno(), partial(self._hear, call))
+        self._dialing[sock] = task
+        self._loop.on_readable(sock.fileno(), partial(self._read_reply, sock))
 
-    def _hear(self, call: socket.socket) -> None:
+    def _read_reply(self, sock: socket.socket) -> None:
         try:
-            right = call.recv(256) == _word(self._password, self._calls[call])
-            self._hang_up(call, "" if right else "something else answers there")
+            right = sock.recv(256) == _expected_reply(self._password, self._dialing[sock])
+            self._finish(sock, "" if right else "something else answers there")
         except BlockingIOError:
             return
         except OSError as error:
-            self._hang_up(call, error.strerror or str(error))
-        self._go_on()
+            self._finish(sock, error.strerror or str(error))
+        self._dial_more()
 
-    def _hang_up(self, call: socket.socket, failure: str) -> None:
-        task = self._calls.pop(call)
+    def _finish(self, sock: socket.socket, failure: str) -> None:
+        task = self._dialing.pop(sock)
         if failure:
             self._failures[task] = failure
-        self._loop.on_readable(call.fileno(), None)
-        call.close()
+        self._loop.on_readable(sock.fileno(), None)
+        sock.close()
 
     def _give_up(self, seconds: float) -> None:
-        for call in list(self._calls):
-            self._hang_up(call, f"no answer in {seconds:.0f} s")
+        for sock in list(self._dialing):
+            self._finish(sock, f"no answer in {seconds:.0f} s")
         self._done(self._failures)
 
 
-def _word(password: str, task: str) -> bytes:
+def _expected_reply(password: str, task: str) -> bytes:
     return f"{password} {task}".encode()

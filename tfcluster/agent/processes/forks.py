@@ -12,7 +12,7 @@ from tfcluster.protocol.messages import Exited, Fork, Message, Output, Ready, St
 from tfcluster.protocol.wire.channel import Channel
 from tfcluster.system.event_loop import EventLoop
 
-_LONGEST_BANNER = 1 << 16
+_LONGEST_IMPORT_OUTPUT = 1 << 16
 
 
 class ForkServer:
@@ -27,9 +27,11 @@ class ForkServer:
     ) -> None:
         self._loop, self._report = loop, report
         self._ready = False
-        self._banner = b""
+        self._import_output = b""
         self._queue: deque[tuple[Fork, int]] = deque()
         self._forking: str | None = None
+        # An exit is reported twice, the second time with the peak memory. This is the first report,
+        # kept in case the fork server dies before the second.
         self._unreaped: Exited | None = None
         self._socket, theirs = socket.socketpair()
         self._output, output = os.pipe()
@@ -45,7 +47,7 @@ class ForkServer:
             theirs.close()
             os.close(output)
         os.set_blocking(self._output, False)
-        loop.on_readable(self._output, self._read_banner)
+        loop.on_readable(self._output, self._read_import_output)
         fd = self._socket.fileno()
         self._channel = Channel(loop, fd, fd, self._on_message, on_close=lambda: None)
 
@@ -72,12 +74,12 @@ class ForkServer:
         """Fails the tasks that still wait, with what the fork server printed as their log."""
         while self._channel.read():
             pass
-        self._read_banner()
+        self._read_import_output()
         if self._unreaped:
             self._report(self._unreaped)
         for task in self.waiting:
             note = b"tfcluster: the process that imports TensorFlow for this task has ended.\n"
-            self._report(Output(task, self._banner + note))
+            self._report(Output(task, self._import_output + note))
             self._report(Exited(task, code or 1))
             self.withdraw(task)
         self._channel.close()
@@ -88,7 +90,7 @@ class ForkServer:
     def _on_message(self, message: Message) -> None:
         if isinstance(message, Ready):
             self._ready = True
-            self._read_banner()
+            self._read_import_output()
         elif isinstance(message, (Started, Exited)) and message.task == self._forking:
             self._forking = None
             self._report(message)
@@ -106,16 +108,16 @@ class ForkServer:
             return
         request, output = self._queue.popleft()
         self._forking = request.task
-        if self._banner:  # what the task would have printed, had it imported TensorFlow itself
-            self._report(Output(request.task, self._banner))
+        if self._import_output:  # a fresh process would have printed this too
+            self._report(Output(request.task, self._import_output))
         with contextlib.suppress(OSError):  # it has died, and `ended` will say so
             socket.send_fds(self._socket, [b"!"], [output])
         os.close(output)
         self._channel.send(request)
 
-    def _read_banner(self) -> None:
+    def _read_import_output(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            if data := os.read(self._output, _LONGEST_BANNER):
-                self._banner = (self._banner + data)[-_LONGEST_BANNER:]
+            if data := os.read(self._output, _LONGEST_IMPORT_OUTPUT):
+                self._import_output = (self._import_output + data)[-_LONGEST_IMPORT_OUTPUT:]
             else:
                 self._loop.on_readable(self._output, None)

@@ -24,19 +24,19 @@ class OomWatch:
         self._timer: Timer | None = None
 
     def begin(self, task: str) -> None:
-        self.look()
+        self.poll()
         self._at_start[task] = self._count, oom.count_kills(oom.HOST_COUNTER)
-        self._keep_looking()
+        self._keep_polling()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         before, self._count = self._count, oom.count_kills(self._counter) or 0
         if self._count > before:
             dying = set(filter(oom.may_have_got_sigkill, self._suspects() - self._victims))
-            if len(dying) <= self._count - before:  # else there is no telling which of them
+            if len(dying) <= self._count - before:  # else we cannot tell which were victims
                 self._victims |= dying
 
     def end(self, task: str, pid: int | None) -> OomEvidence:
-        """`pid` is given if SIGKILL ended it. Call `look` first, while it is still a suspect."""
+        """`pid` is given if SIGKILL ended it. Call `poll` first, while it is still a suspect."""
         nearby, on_host = self._at_start.pop(task)
         killed = pid in self._victims
         self._victims &= self._suspects()
@@ -48,11 +48,11 @@ class OomWatch:
         unchanged = on_host is not None and on_host == oom.count_kills(oom.HOST_COUNTER)
         return "none" if unchanged else ""
 
-    def _keep_looking(self) -> None:
+    def _keep_polling(self) -> None:
         def again() -> None:
             self._timer = None
-            self.look()
-            self._keep_looking()
+            self.poll()
+            self._keep_polling()
 
         if self._at_start and not self._timer:
             self._timer = self._loop.later(_PERIOD, again)

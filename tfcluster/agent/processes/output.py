@@ -15,7 +15,7 @@ class OutputPipes:
     def __init__(self, loop: EventLoop, launcher: Channel) -> None:
         self._loop, self._launcher = loop, launcher
         self._pipes: dict[str, int] = {}
-        self._held_back: set[str] = set()
+        self._throttled: set[str] = set()
         launcher.on_drained = self._resume
 
     def open(self, task: str) -> int:
@@ -27,7 +27,7 @@ class OutputPipes:
         return theirs
 
     def drain(self, task: str) -> None:
-        """Sends what the task has printed so far, ahead of the news that follows it."""
+        """Sends what the task has printed so far, so that it arrives before a later event."""
         for _ in range(16):  # bounded, since a child of the task may print without end
             if self._forward(task) < _CHUNK:
                 return
@@ -45,14 +45,14 @@ class OutputPipes:
 
     def _on_readable(self, task: str) -> None:
         if self._launcher.backlog > _LARGEST_BACKLOG:
-            self._held_back.add(task)
+            self._throttled.add(task)
             self._loop.on_readable(self._pipes[task], None)
         else:
             self._forward(task)
 
     def _resume(self) -> None:
-        while self._held_back:
-            self._listen(self._held_back.pop())
+        while self._throttled:
+            self._listen(self._throttled.pop())
 
     def _forward(self, task: str) -> int:
         if task not in self._pipes:
@@ -69,6 +69,6 @@ class OutputPipes:
 
     def _discard(self, task: str) -> None:
         if task in self._pipes:
-            self._held_back.discard(task)
+            self._throttled.discard(task)
             self._loop.on_readable(self._pipes[task], None)
             os.close(self._pipes.pop(task))

@@ -1,4 +1,4 @@
-"""The lives of this host's tasks: starting them, signalling them and seeing them end."""
+"""Starts this host's tasks, signals them, and reports when they end."""
 
 import os
 import signal
@@ -34,7 +34,9 @@ from tfcluster.system.processes import kill_all, peak_memory, send_signal
 # With these a fork server could not find tfcluster or its probe, or would never end.
 _UNFORKABLE_OPTIONS = set("IEPSi")
 _MOST_IDLE_FORK_SERVERS = 4
-_REMOVAL_TIME = 0.5  # at a stretch, or heartbeats would stop. The rest goes when the agent ends.
+# Removing temporary files blocks the loop, and so the heartbeats. What does not fit in this time is
+# removed when the agent ends.
+_REMOVAL_TIME = 0.5
 _FRESH_RESIDENT = str(PACKAGE / "task" / "boot" / "resident.py")
 
 
@@ -89,7 +91,7 @@ class Tasks:
     def processes(self) -> defaultdict[str, list[psutil.Process]]:
         return self._tree.scan({server.process.pid for server in self._fork_servers.values()})
 
-    def importer_of(self, task: str) -> int | None:
+    def pending_fork_server(self, task: str) -> int | None:
         """The pid of the fork server that the task still waits for."""
         servers = self._fork_servers.values()
         return next((server.process.pid for server in servers if task in server.waiting), None)
@@ -97,7 +99,7 @@ class Tasks:
     def signal(
         self, tasks: list[str], number: int, spare: Sequence[str] = ()
     ) -> list[psutil.Process]:
-        """Reaches every process of the tasks, except the main one of those in `spare`."""
+        """Signals every process of the tasks, except the main one of those in `spare`."""
         found = self.processes()
         targets = [process for task in tasks for process in found[task]]
         spared = {self.running.get(task) for task in spare}
@@ -126,7 +128,7 @@ class Tasks:
         self._check_soon()
 
     def kill_everything(self) -> None:
-        """Leaves only fork servers."""
+        """Kills every process of every task. The most recently used fork servers stay."""
         self.signal(list(self.running), signal.SIGKILL)
         kill_all(lambda: [process for group in self.processes().values() for process in group])
         for server in list(self._fork_servers.values())[:-_MOST_IDLE_FORK_SERVERS]:
@@ -151,7 +153,7 @@ class Tasks:
         key = repr((options, sorted(early.items())))
         server = self._fork_servers.pop(key, None)
         if server is None:
-            # A child can raise the number of BLAS threads, but those it lowers stay around.
+            # One BLAS thread: a child can add threads, but lowering the number would end none.
             own = {**env, **early, "OMP_NUM_THREADS": "1", "TFCLUSTER_TASK": NOBODY}
             own["TFCLUSTER_IMPORTS"] = os.environ.get("TFCLUSTER_IMPORTS", "")
             del own["TF_CONFIG"]
@@ -162,7 +164,7 @@ class Tasks:
     def _not_killed_by_us(self) -> set[int]:
         spared = (task for task in self.running if self._last_signal.get(task) != signal.SIGKILL)
         pids = {self.running[task] for task in spared}
-        # A fork server's death kills its tasks, and so must not pass for the death of one of them.
+        # Fork servers count too: if the kernel kills one, its tasks must not be taken for victims.
         return {*filter(None, pids), *(s.process.pid for s in self._fork_servers.values())}
 
     def _on_reaped(self, pid: int, code: int, peak: int) -> None:
@@ -190,8 +192,8 @@ class Tasks:
         elif isinstance(event, Exited):
             if event.task not in self.running:
                 return  # a dying fork server reported it, and then we adopted it
-            self._oom.look()
-            pid = self.running.pop(event.task) or self.importer_of(event.task)
+            self._oom.poll()
+            pid = self.running.pop(event.task) or self.pending_fork_server(event.task)
             killed = pid if event.code == -signal.SIGKILL else None
             event = replace(event, oom=self._oom.end(event.task, killed))
             self._uncleared.add(event.task)

@@ -12,7 +12,7 @@ NOBODY = ""
 
 
 class Tree:
-    """Only descendants of the agent are ever returned, so no bystander can be signalled."""
+    """Only descendants of the agent are ever returned, so nothing else can be signalled."""
 
     def __init__(self) -> None:
         self.leaders: dict[int, str] = {}
@@ -36,7 +36,7 @@ class Tree:
                     or NOBODY
                 )
                 found[task].append(process)
-        # Remembered, since a child in its own session loses its last tie when its parent dies.
+        # Remembered, since a child in its own session cannot be traced once its parent dies.
         self._known = {process: task for task, group in found.items() for process in group}
         return found
 

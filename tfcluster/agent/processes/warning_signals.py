@@ -1,4 +1,7 @@
-"""Passes USR1 and USR2 on to this host's commands, unless their sender has reached them already."""
+"""Forwards SIGUSR1 and SIGUSR2 to this host's commands, unless the sender has signalled them too.
+
+Schedulers send these signals as a warning that the job is about to end.
+"""
 
 import signal
 from collections.abc import Callable
@@ -11,7 +14,7 @@ from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import send_signal
 from tfcluster.system.signals import has_handler
 
-_WINDOW = 1.0  # seconds within which the copies of one signal come, by whichever way
+_MERGE_TIME = 1.0  # copies of a signal that arrive within these seconds, by any route, count as one
 
 
 class WarningSignals:
@@ -25,20 +28,20 @@ class WarningSignals:
     ) -> None:
         self._loop, self._tasks, self._plans, self._warn = loop, tasks, plans, warn
         self._reached_all: dict[int, bool] = {}
-        """By signal, while its window is open."""
+        """For each signal that waits to be forwarded, whether the commands have got it already."""
 
     def note(self, number: int, reached_all: bool = False) -> None:
         if number not in self._reached_all:
-            self._loop.later(_WINDOW, partial(self._pass_on, number))
+            self._loop.later(_MERGE_TIME, partial(self._forward, number))
         self._reached_all[number] = reached_all or self._reached_all.get(number, False)
 
-    def _pass_on(self, number: int) -> None:
+    def _forward(self, number: int) -> None:
         if self._reached_all.pop(number):
             return
         processes, missed = self._tasks.processes(), []
         for task, plan in self._plans.items():
             if task in self._tasks.running and plan.program and task != CHECKPOINTER_TASK:
-                # It would kill any other, such as the shell around the script that is to save.
+                # It would kill a process without a handler, such as the shell around the script.
                 catching = [each for each in processes[task] if has_handler(each.pid, number)]
                 send_signal(catching, number)
                 missed += [task] * (not catching)

@@ -1,4 +1,4 @@
-"""The messages between processes, in a file for each pair of speakers.
+"""The messages between processes, in a file for each kind of connection.
 
 They are plain data, and import nothing else of tfcluster. Import them from here, since the decoder
 knows only the kinds that have been defined.

@@ -24,13 +24,15 @@ class Dialed(Message):
 
 @dataclass
 class HeartbeatReply(Message):
+    """`sent` is the `Heartbeat`'s, and `heard` this host's time when that arrived."""
+
     sent: float
     heard: float
 
 
 @dataclass
 class BarrierMembers(Message):
-    """Numbers the members of a barrier that spans hosts, for this host's `EnterBarrier`s."""
+    """Gives a number to the members of a barrier that spans hosts, for use in `EnterBarrier`."""
 
     number: int
     members: list[str]
@@ -38,7 +40,7 @@ class BarrierMembers(Message):
 
 @dataclass
 class EnterBarrier(Message):
-    """An `Arrive` at such a barrier. `waiter` numbers the waiter's connection."""
+    """An `Arrive` at such a barrier. `waiter` is the number of the task's connection."""
 
     task: str
     waiter: int
@@ -125,7 +127,7 @@ class Interrupted(Message):
 
     number: int
     host: str = ""
-    """Whose agent got it, if not the launcher or one on its machine."""
+    """The host whose agent got it. Empty for the launcher's own machine."""
 
 
 @dataclass

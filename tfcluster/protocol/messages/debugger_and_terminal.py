@@ -7,7 +7,7 @@ from tfcluster.protocol.messages.message import Message
 
 @dataclass
 class DebuggerStopped(Message):
-    """`stop` names this one stop. `reason` is "breakpoint", "exception" or "attached"."""
+    """`stop` is a random id of this stop. `reason` is "breakpoint", "exception" or "attached"."""
 
     task: str
     stop: str
@@ -16,6 +16,8 @@ class DebuggerStopped(Message):
 
 @dataclass
 class DebuggerOutput(Message):
+    """What pdb printed. With `asks`, it now waits for a `DebuggerInput`."""
+
     task: str
     stop: str
     asks: bool
@@ -33,7 +35,7 @@ class DebuggerInput(Message):
 
 @dataclass
 class DebuggerResumed(Message):
-    """`how` is "step", "armed" if it has breakpoints ahead, "free" or "died"."""
+    """`how` is "step", "armed" (it runs with breakpoints set), "free" (without) or "died"."""
 
     task: str
     stop: str

@@ -14,7 +14,7 @@ class TaskPlan(Message):
 
     task: str
     program: str | None
-    """The command's first word. None for a resident task."""
+    """The command's first word. None for a resident task, which runs functions instead."""
     server: bool
     port: int | None
     threads: int | None
@@ -25,7 +25,7 @@ class TaskPlan(Message):
 
 @dataclass
 class Open(Message):
-    """Checks the planned tasks and holds their ports. Answered by `Opened` or `Refused`."""
+    """Checks the planned tasks and reserves their ports. Answered by `Opened` or `Refused`."""
 
     workdir: str
     """Empty for a temporary copy."""
@@ -75,7 +75,7 @@ class ClusterLayout(Message):
     clock_offset: float = 0
     """This host's clock minus the launcher's, which the agent fills in."""
     child: str = ""
-    """The agent's name for the process that gets this, unless that is the first of its task."""
+    """If the receiver is a child of its task's main process, the name that the agent gives it."""
 
 
 @dataclass
@@ -107,7 +107,10 @@ class DumpStacks(Message):
 
 @dataclass
 class Survey(Message):
-    """Asks what the tasks use and wait for. With `holdings`, also what each ps holds."""
+    """Asks for the tasks' CPU and memory use and their waits, for `tfcluster status`.
+
+    With `holdings`, each ps also counts the bytes of its variables.
+    """
 
     tasks: list[str]
     holdings: bool
@@ -131,7 +134,7 @@ class HoldTimeouts(Message):
 
 @dataclass
 class ListStrays(Message):
-    """Asks for the processes that tasks started and left running."""
+    """Asks for the stray processes: those that a command or a function left running."""
 
     request: int = 0
 
@@ -153,7 +156,7 @@ class Release(Message):
 
 @dataclass
 class BarrierAnswer(Message):
-    """An encoded message for those who came by `EnterBarrier`. Without one, they are hung up on."""
+    """An encoded message for the senders of `EnterBarrier`. Empty data disconnects them."""
 
     waiters: list[int]
     data: bytes

@@ -8,7 +8,13 @@ from tfcluster.protocol.messages.message import Message
 
 @dataclass
 class Hello(Message):
-    """Opens a connection. `role` is "resident", "member", "probe" or "visitor"."""
+    """Opens a connection. `role` says what it is for:
+
+    resident   the main connection of a resident task, which gets calls and all that a member gets
+    member     any other process that uses tfcluster, which gets the layout and peer updates
+    probe      the probe of a Python process, which from here on carries raw commands and stacks
+    barrier    one barrier wait at a time
+    """
 
     task: str
     pid: int
@@ -108,7 +114,7 @@ class RoundBroken(Message):
     quitter: str | None
     """The waiter whose timeout broke the round. None if the missing tasks have left."""
     states: dict[str, dict[str, Any]]
-    """The `PeerState` of each missing task, since news by another connection may lag."""
+    """The `PeerState` of each missing task, since peer updates on another connection may lag."""
 
 
 @dataclass

@@ -66,7 +66,7 @@ class Receiver:
         self.files: list[Path] = []
         self.problem = ""
         self._empty_folders = empty_folders
-        self._draft: Path | None = None
+        self._partial: Path | None = None
         self._file: IO[bytes] | None = None
 
     def take(self, piece: File) -> None:
@@ -79,31 +79,31 @@ class Receiver:
             self.close()
 
     def close(self) -> None:
-        """Removes a file that has not come in full."""
+        """Removes a file that has not arrived in full."""
         if self._file:
             self._file.close()
-        if self._draft:
-            self._draft.unlink(missing_ok=True)
-        self._file = self._draft = None
+        if self._partial:
+            self._partial.unlink(missing_ok=True)
+        self._file = self._partial = None
 
     def _write(self, path: Path, piece: File) -> None:
         if stat.S_ISDIR(piece.mode):
             if self._empty_folders:
                 path.mkdir(parents=True, exist_ok=True)
             return
-        if not self._draft:
+        if not self._partial:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._draft = path.with_name(f".tfcluster-{secrets.token_hex(6)}")
+            self._partial = path.with_name(f".tfcluster-{secrets.token_hex(6)}")
         if stat.S_ISLNK(piece.mode):
-            self._draft.symlink_to(os.fsdecode(piece.data))
+            self._partial.symlink_to(os.fsdecode(piece.data))
         else:
             if not self._file:
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                self._file = os.fdopen(os.open(self._draft, flags, piece.mode & 0o777), "wb", 0)
+                self._file = os.fdopen(os.open(self._partial, flags, piece.mode & 0o777), "wb", 0)
             rest = memoryview(piece.data)
             while rest:
                 rest = rest[self._file.write(rest) :]
         if piece.last:
-            self._draft.replace(path)
+            self._partial.replace(path)
             self.files.append(path)
             self.close()

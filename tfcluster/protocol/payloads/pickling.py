@@ -16,7 +16,7 @@ import cloudpickle
 from tfcluster.errors import NotPicklable
 from tfcluster.protocol.payloads.pieces import Pieces
 
-# cloudpickle's list of modules to send by value is global, and we only borrow it.
+# cloudpickle's list of modules to send by value is global. We add to it only while we pickle.
 _registry_lock = threading.RLock()
 _CACHED = type(functools.cache(len))
 
@@ -36,13 +36,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _CallPickler(_Pickler):
-    def __init__(self, file: Pieces, borrowed: contextlib.ExitStack) -> None:
+    def __init__(self, file: Pieces, cleanup: contextlib.ExitStack) -> None:
         super().__init__(file)
-        self._borrowed = borrowed
+        self._cleanup = cleanup
 
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, ModuleType) and _goes_by_value(obj):
-            contents = {k: v for k, v in vars(obj).items() if not _is_machinery(k, v)}
+            contents = {k: v for k, v in vars(obj).items() if not _is_internal(k, v)}
             return ModuleType, (obj.__name__,), contents
         if isinstance(obj, functools.cached_property):  # which holds a lock before Python 3.12
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
@@ -58,7 +58,7 @@ class _CallPickler(_Pickler):
                 and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
             ):
                 cloudpickle.register_pickle_by_value(module)
-                self._borrowed.callback(cloudpickle.unregister_pickle_by_value, module)
+                self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
         return super().reducer_override(obj)
 
 
@@ -119,8 +119,8 @@ def _load_code(data: bytes, source: list[str]) -> Any:
 
 def _pack(value: object) -> list[bytes]:
     file = Pieces(copy=True)
-    with _registry_lock, contextlib.ExitStack() as borrowed:
-        _dump(_CallPickler(file, borrowed), value)
+    with _registry_lock, contextlib.ExitStack() as cleanup:
+        _dump(_CallPickler(file, cleanup), value)
     return file.pieces
 
 
@@ -167,9 +167,9 @@ def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> An
     return functools.lru_cache(**parameters)(function)
 
 
-def _is_machinery(name: str, value: object) -> bool:
-    ours = name.startswith(("@", "__")) and name != "__file__"
-    return ours or type(value).__module__.startswith("_pytest.")
+def _is_internal(name: str, value: object) -> bool:
+    special = name.startswith(("@", "__")) and name != "__file__"
+    return special or type(value).__module__.startswith("_pytest.")
 
 
 def _goes_by_value(module: ModuleType) -> bool:

@@ -1,4 +1,4 @@
-"""Takes connections on a Unix socket, from this user only."""
+"""Accepts connections on a Unix socket, from this user only."""
 
 import socket
 from collections.abc import Callable
@@ -9,14 +9,17 @@ from tfcluster.system.linux import is_own_user
 
 class Acceptor:
     def __init__(
-        self, loop: EventLoop, listener: socket.socket, admit: Callable[[socket.socket], None]
+        self,
+        loop: EventLoop,
+        listener: socket.socket,
+        on_connection: Callable[[socket.socket], None],
     ) -> None:
-        self._loop, self._listener, self._admit = loop, listener, admit
+        self._loop, self._listener, self._on_connection = loop, listener, on_connection
         listener.setblocking(False)
         self._listen()
 
     def accept(self) -> None:
-        """Admits all that are waiting."""
+        """Accepts all that are waiting."""
         while True:
             try:
                 connection, _ = self._listener.accept()
@@ -27,7 +30,7 @@ class Acceptor:
                 self._loop.later(0.1, self._listen)
                 return
             if is_own_user(connection):
-                self._admit(connection)
+                self._on_connection(connection)
             else:
                 connection.close()
 

@@ -24,15 +24,15 @@ class Channel:
     ) -> None:
         self.on_message = on_message
         self.on_drained: Callback | None = None
-        self.backlog = 0
-        self.received = 0
+        self.backlog = 0  # bytes that are not yet written
+        self.received = 0  # bytes
         self.closed = False
         self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
         self._on_close = on_close
         self._decoder = Decoder()
         self._unsent: deque[memoryview] = deque()
-        self._held: list[bytes] = []
-        self._release: Timer | None = None
+        self._deferred: list[bytes] = []
+        self._flush_timer: Timer | None = None
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
         loop.on_readable(read_fd, self.read)
@@ -40,19 +40,19 @@ class Channel:
     def send(self, message: Message) -> None:
         self.send_encoded(encode(message))
 
-    def hold(self, message: Message, seconds: float) -> None:
+    def defer(self, message: Message, seconds: float) -> None:
         """Sends it in one write with the next message, or by itself after `seconds`."""
-        self._held += encode(message)
-        if not self._release:
-            self._release = self._loop.later(seconds, lambda: self.send_encoded([]))
+        self._deferred += encode(message)
+        if not self._flush_timer:
+            self._flush_timer = self._loop.later(seconds, lambda: self.send_encoded([]))
 
     def send_encoded(self, buffers: list[bytes]) -> None:
         if self.closed:
             return
-        if self._release:
-            self._release.cancel()
-            buffers = [b"".join([*self._held, *buffers[:1]]), *buffers[1:]]
-            self._held, self._release = [], None
+        if self._flush_timer:
+            self._flush_timer.cancel()
+            buffers = [b"".join([*self._deferred, *buffers[:1]]), *buffers[1:]]
+            self._deferred, self._flush_timer = [], None
         waiting = bool(self._unsent)
         if not waiting and len(buffers) == 1:  # the usual case, which needs no queue
             try:

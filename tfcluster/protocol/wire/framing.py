@@ -1,4 +1,7 @@
-"""Messages as bytes: two lengths, a JSON list of the kind and its fields, then raw data."""
+"""Messages as bytes: two lengths, a JSON list of the kind and its fields, then raw data.
+
+`task/probe.py` and `task/debugger.py` may not import this, and write the same format by hand.
+"""
 
 import json
 import struct
@@ -32,7 +35,7 @@ _TYPES = {kind: [_json_types(f.type) for f in fields(kind) if f.name != "data"] 
 
 
 class ProtocolError(ValueError):
-    """The other end sent something that is no message."""
+    """The other end sent something that is not a message."""
 
 
 def encode(message: Message) -> list[bytes]:
