@@ -11,6 +11,7 @@ import types
 
 import numpy as np
 import pytest
+from effort import scaled
 from waiting import until
 
 import tfcluster
@@ -140,16 +141,17 @@ def test_tensors_arrive_as_arrays_and_autograph_finds_the_source(cluster):
     assert (scalar.tolist(), vector.tolist()) == (2.0, [1, 2])
 
 
-def test_a_gigabyte_comes_back_and_large_arguments_go_out(cluster):
-    (array,) = cluster.run(lambda task: np.arange(2**27, dtype=np.int64), on="worker:0")
-    assert (array.nbytes, array.flags.writeable) == (2**30, True)
-    assert np.array_equal(array[::4099], np.arange(0, 2**27, 4099))
+def test_a_huge_result_comes_back_and_large_arguments_go_out(cluster):
+    size = scaled(2**24, 2**27)  # 128 MB, or a gigabyte
+    (array,) = cluster.run(lambda task: np.arange(size, dtype=np.int64), on="worker:0")
+    assert (array.nbytes, array.flags.writeable) == (8 * size, True)
+    assert np.array_equal(array[::4099], np.arange(0, size, 4099))
     part = array[: 2**22]
     assert cluster.run(lambda task, part: int(part.sum()), part) == [int(part.sum())] * 2
 
 
 @pytest.mark.parametrize("error", [ValueError("no data"), SystemExit(3), KeyboardInterrupt()])
-def test_the_first_failure_is_heard_at_once_and_the_cluster_stays_usable(cluster, error):
+def test_the_first_failure_is_raised_at_once_and_the_cluster_stays_usable(cluster, error):
     def work(task):
         if task.index == 1:
             raise error
@@ -177,11 +179,14 @@ def test_a_failure_is_blamed_and_not_the_barrier_that_it_broke(cluster):
 
 def test_a_timeout_holds_after_a_signal_handler_that_outlasts_it(cluster):
     before = signal.signal(signal.SIGUSR1, lambda *_: time.sleep(1))
-    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+    timer = threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    timer.start()
     try:
         with pytest.raises(tfcluster.ClusterTimeout):
             cluster.run(sleep, timeout=1)
     finally:
+        timer.cancel()
+        timer.join()  # without the handler, its signal would kill pytest
         signal.signal(signal.SIGUSR1, before)
 
 

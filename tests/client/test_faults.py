@@ -33,6 +33,7 @@ def test_kill_fails_the_tasks_calls_and_spares_the_cluster(tf_cluster):
 
 
 @pytest.mark.parametrize("before", ["kill", "pause", "resume"])
+@pytest.mark.tfcluster(ps=1)
 def test_restart_gives_a_new_process_on_the_same_address(tf_cluster, before):
     ps = tf_cluster["ps:0"]
     pid = ps.pid
@@ -45,6 +46,7 @@ def test_restart_gives_a_new_process_on_the_same_address(tf_cluster, before):
     assert "first life" in ps.logs()
 
 
+@pytest.mark.tfcluster(worker=2)
 def test_a_paused_task_answers_once_it_is_resumed(tf_cluster):
     worker = tf_cluster["worker:0"]
     worker.pause()
@@ -56,6 +58,7 @@ def test_a_paused_task_answers_once_it_is_resumed(tf_cluster):
     worker.pause()  # and closing copes with that
 
 
+@pytest.mark.tfcluster(worker=2)
 def test_a_call_that_cannot_be_interrupted_is_named_by_the_next(tf_cluster):
     def block(task):
         import tensorflow as tf

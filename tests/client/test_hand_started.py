@@ -1,16 +1,18 @@
 """Tasks that have nothing but TF_CONFIG."""
 
+import socket
+
 import pytest
 
 import tfcluster
 from tfcluster.task.identity import read_tf_config
 
-# The launcher only holds the ports and spares each task an import. The task forgets it first.
+# The launcher only reserves the ports and spares each task an import. The task forgets it first.
 WORK = """
     for name in [name for name in os.environ if name.startswith(("TFCLUSTER_", "grpc_"))]:
         del os.environ[name]
     os.environ["TF_CONFIG"] = os.environ["TF_CONFIG"].replace("127.0.0.1", "localhost")
-    os.environ.update(http_proxy="http://127.0.0.1:1", no_proxy="")
+    os.environ.update(http_proxy=sys.argv[1], no_proxy="")
     import tfcluster
     task = tfcluster.current_task()
     if task.job == "ps":
@@ -24,9 +26,17 @@ WORK = """
 """
 
 
+@pytest.fixture
+def dead_proxy():
+    """The URL of a port that refuses every connection."""
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{sock.getsockname()[1]}"
+
+
 @pytest.mark.parametrize("jobs", [{"ps": 1, "worker": 2}, {"worker": 2}], ids=["ps", "no ps"])
-def test_shared_state_needs_only_tf_config(tf_cluster_factory, script, tmp_path, jobs):
-    job = {"command": script(WORK), "preload": True}
+def test_shared_state_needs_only_tf_config(tf_cluster_factory, script, tmp_path, dead_proxy, jobs):
+    job = {"command": f"{script(WORK)} {dead_proxy}", "preload": True}
     jobs = {name: {**job, "replicas": count} for name, count in jobs.items()}
     with tf_cluster_factory(**jobs, workdir=tmp_path) as cluster:
         cluster.wait(120)

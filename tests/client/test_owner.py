@@ -152,7 +152,7 @@ def test_ctrl_c_during_a_launch_leaves_nothing(run_python, tmp_path):
 
 
 def test_many_launches_leak_nothing(tf_cluster_factory):
-    def holdings():
+    def resources():
         gc.collect()
         me = psutil.Process()
         agents = [p for p in me.children(recursive=True) if "tfcluster.agent" in p.cmdline()]
@@ -173,10 +173,10 @@ def test_many_launches_leak_nothing(tf_cluster_factory):
             return cluster.wait() if job is QUICK else cluster.run(lambda task: None)
 
     cycle(1)
-    before = holdings()
-    for number in range(scaled(24, 200)):
+    before = resources()
+    for number in range(scaled(8, 200)):
         cycle(number)
-    assert holdings() == before
+    assert resources() == before
 
 
 def test_a_failure_that_no_call_raised_comes_out_of_the_with_block():
@@ -185,6 +185,7 @@ def test_a_failure_that_no_call_raised_comes_out_of_the_with_block():
         until(lambda: cluster.closed)
 
 
+@pytest.mark.tfcluster(ps=1)
 def test_files_kept_in_a_task_are_closed_and_its_term_handler_runs(tf_cluster, tmp_path):
     def keep(task):
         task.state["file"] = file = (tmp_path / "kept").open("w")

@@ -1,6 +1,9 @@
 import time
 
+import psutil
 import pytest
+
+from tfcluster.system.addresses import port_of
 
 
 @pytest.mark.tfcluster(chief=1, worker=2, ps=1, evaluator=1)
@@ -22,6 +25,12 @@ def test_parameter_server_strategy_works_from_a_function_on_the_chief(tf_cluster
     ((count, device),) = tf_cluster.run(train, on="chief", timeout=120)
     assert count == 20
     assert device.startswith("/job:ps")
+    # The strategy's own server is on the chief's port, which is the one that the agent watches.
+    chief = tf_cluster["chief:0"]
+    sockets = psutil.Process(chief.pid).net_connections()
+    assert [each.laddr.port for each in sockets if each.status == "LISTEN"] == [
+        port_of(chief.address)
+    ]
 
 
 @pytest.mark.tfcluster(worker={"replicas": 2, "server": False}, timeouts={"stop": 120})

@@ -1,17 +1,21 @@
 import sys
 
-SUITE = """
-import os, subprocess, psutil, pytest
+import pytest
 
+SUITE = """
+import os, subprocess, time, psutil, pytest
+
+BARE = {"server": False}  # its fork server finds an empty TensorFlow
 seen = []
 
+@pytest.mark.tfcluster(ps=BARE, worker=BARE)
 @pytest.mark.parametrize("round", [0, 1])
 def test_fresh_and_warm(tf_cluster, round):
     seen.append(tf_cluster.run(lambda task: (os.getpid(), os.getppid()), on="ps")[0])
     assert len({pid for pid, _ in seen}) == len(seen)
     assert len({parent for _, parent in seen}) == 1
 
-@pytest.mark.tfcluster(worker=1)
+@pytest.mark.tfcluster(worker=BARE)
 def test_assertion(tf_cluster):
     def check(task):
         print("a clue from the task")
@@ -20,11 +24,11 @@ def test_assertion(tf_cluster):
 
     tf_cluster.run(check)
 
-@pytest.mark.tfcluster(worker=1)
+@pytest.mark.tfcluster(worker=BARE)
 def test_leak_in_a_task(tf_cluster):
     tf_cluster.run(lambda task: subprocess.Popen(["sleep", "601"]).pid)
 
-@pytest.mark.tfcluster(worker=1)
+@pytest.mark.tfcluster(worker=BARE)
 def test_leak_in_the_test(tf_cluster):
     seen.append(subprocess.Popen(["sleep", "602"]))
 
@@ -37,21 +41,22 @@ def test_bad_marker(tf_cluster):
     pass
 
 def test_leak_in_a_cluster_of_its_own(tf_cluster_factory):
-    with tf_cluster_factory(worker=1) as cluster:
+    with tf_cluster_factory(worker=BARE) as cluster:
         cluster.run(lambda task: subprocess.Popen(["sleep", "603"]).pid)
 
-@pytest.mark.tfcluster(timeouts={"stop": 1})
-def test_unheard_crash(tf_cluster):
+@pytest.mark.tfcluster(ps=BARE, timeouts={"stop": 1})
+def test_unnoticed_crash(tf_cluster):
     os.kill(tf_cluster["ps:0"].pid, 9)
     while not tf_cluster.closed:
-        pass
+        time.sleep(0.01)
 
+@pytest.mark.tfcluster(worker=BARE)
 def test_skip(tf_cluster):
     tf_cluster.run(lambda task: pytest.importorskip("no_such_module"))
 
 @pytest.fixture(scope="module")
 def wide(tf_cluster_factory):
-    return tf_cluster_factory(ps=1)  # never closed
+    return tf_cluster_factory(ps=BARE)  # never closed
 
 def test_wide_passes(wide):
     wide.run(lambda task: print("from an earlier", "test"), on="ps")
@@ -64,7 +69,11 @@ def test_wide_fails(wide):
 
 def test_a_suite_that_uses_the_plugin(program, tmp_path):
     (tmp_path / "test_suite.py").write_text(SUITE)
-    screen = program(sys.executable, "-m", "pytest", "--strict-markers").finish(1, 200).screen
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty/tensorflow.py").touch()
+    env = {"PYTHONPATH": str(tmp_path / "empty")}
+    run = program(sys.executable, "-m", "pytest", "--strict-markers", env=env)
+    screen = run.finish(1, 200).screen
     assert "5 failed, 5 passed, 1 skipped, 2 errors" in screen
     assert "ps:0 was killed by SIGKILL" in screen
     assert ": sleep 603" in screen
@@ -89,3 +98,9 @@ def test_a_suite_that_does_not_use_it_loads_almost_nothing(program, tmp_path):
         "    assert ours == ['tfcluster', 'tfcluster.errors', 'tfcluster.pytest_plugin']\n"
     )
     assert "1 passed" in program(sys.executable, "-m", "pytest").finish().screen
+
+
+@pytest.mark.tfcluster(timeouts={"stop": 1})
+def test_a_marker_with_only_settings_keeps_the_default_jobs(tf_cluster):
+    assert {task.name for task in tf_cluster} == {"ps:0", "worker:0", "worker:1"}
+    assert tf_cluster.spec.timeouts.stop == 1

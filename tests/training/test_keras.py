@@ -1,8 +1,23 @@
+"""Keras under `mean` and `Sync`. All tests use one cluster, each with a model name of its own."""
+
+from unittest import mock
+
 import numpy as np
 import pytest
 
-DICE = np.random.default_rng(0)
-X, Y = DICE.normal(size=(12, 8, 4)).astype("float32"), DICE.integers(3, size=(12, 8))
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(12, 8, 4)).astype("float32"), RNG.integers(3, size=(12, 8))
+
+
+@pytest.fixture(scope="module")
+def cluster(tf_cluster_factory):
+    with tf_cluster_factory(ps=2, chief=1, worker=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def name(request):
+    return request.node.name
 
 
 def model_of(seed, *middle, built=True):
@@ -20,14 +35,14 @@ def weights_of(model):
 
 
 @pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "tf.function"])
-def test_mean_with_adam_matches_one_process_on_the_joined_batch(tf_cluster, in_graph):
+def test_mean_with_adam_matches_one_process_on_the_joined_batch(cluster, name, in_graph):
     def train(task, together):
         import keras
         import tensorflow as tf
 
         model, optimizer = model_of(0), keras.optimizers.Adam(0.05)
         optimizer.build(model.trainable_variables)
-        shared = together and task.share(model.variables)
+        shared = together and task.share(model.variables, name, among="worker")
 
         def step(x, y):
             with tf.GradientTape() as tape:
@@ -46,59 +61,64 @@ def test_mean_with_adam_matches_one_process_on_the_joined_batch(tf_cluster, in_g
             shared.leave(wait=True)
         return weights_of(model)
 
-    (alone,) = tf_cluster.run(train, False, on="worker:0")
-    for weights in tf_cluster.run(train, True, timeout=120):
+    (alone,) = cluster.run(train, False, on="worker:0")
+    for weights in cluster.run(train, True, timeout=120):
         np.testing.assert_allclose(weights, alone, atol=1e-4)
 
 
-def test_the_callback_with_sgd_matches_one_process_on_the_joined_batch(tf_cluster):
+def test_the_callback_with_sgd_matches_one_process_on_the_joined_batch(cluster, name):
     def fit(task, together):
         import tfcluster
 
         model, share = model_of(0), slice(task.index, None, 2) if together else slice(None)
         x, y = X[:, share], Y[:, share]
-        callbacks = [tfcluster.keras.Sync()] if together else []
+        callbacks = [tfcluster.keras.Sync(name=name, among="worker")] if together else []
         model.fit(x.reshape(-1, 4), y.ravel(), x.shape[1], 2, 0, callbacks, shuffle=False)
         return weights_of(model)
 
-    (alone,) = tf_cluster.run(fit, False, on="worker:0")
-    for weights in tf_cluster.run(fit, True, timeout=120):
+    (alone,) = cluster.run(fit, False, on="worker:0")
+    for weights in cluster.run(fit, True, timeout=120):
         np.testing.assert_allclose(weights, alone, atol=1e-5)
 
 
 @pytest.mark.parametrize(
-    "options", [{"every": 3}, {"mode": "async"}, {"mode": "async", "staleness": 1}], ids=str
+    "options",
+    [
+        {"every": 3},
+        pytest.param({"mode": "async"}, marks=pytest.mark.thorough),
+        {"mode": "async", "staleness": 1},
+    ],
+    ids=["every 3", "async", "staleness"],
 )
-@pytest.mark.tfcluster(ps=2, worker=3)
-def test_all_end_with_the_same_weights_whoever_stops_early(tf_cluster, options):
+def test_all_end_with_the_same_weights_whoever_stops_early(cluster, name, options):
     def fit(task):
         import keras
 
         import tfcluster
 
-        middle = keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)
-        model, found = model_of(task.index, *middle, built=task.index > 0), []
+        middle = keras.layers.BatchNormalization(), keras.layers.Dropout(0.1, seed=task.rank)
+        model, found = model_of(task.rank, *middle, built=task.rank > 0), []
         stop = keras.callbacks.EarlyStopping("loss", min_delta=99, restore_best_weights=True)
-        callbacks = [stop] * (task.index == 2) + [tfcluster.keras.Sync(**options)]
-        x, y = X[: 4 + 3 * task.index].reshape(-1, 4), Y[: 4 + 3 * task.index].ravel()
+        callbacks = [stop] * (task.rank == 2) + [tfcluster.keras.Sync(name=name, **options)]
+        x, y = X[: 4 + 3 * task.rank].reshape(-1, 4), Y[: 4 + 3 * task.rank].ravel()
         for _ in range(2):
-            epochs = model.fit(x, y, 8, 4, 0, callbacks).epoch
+            epochs = model.fit(x, y, 8, 3, 0, callbacks).epoch
             found.append(weights_of(model))
         seed = middle[1].seed_generator.state.numpy()[0]
         return np.array(found), len(epochs), seed
 
-    weights, epochs, seeds = zip(*tf_cluster.run(fit, timeout=200), strict=True)
-    assert epochs[:2] == (4, 4)
-    assert epochs[2] < 4
+    weights, epochs, seeds = zip(
+        *cluster.run(fit, on=["chief", "worker"], timeout=200), strict=True
+    )
+    assert epochs[:2] == (3, 3)
+    assert epochs[2] < 3
     assert np.isfinite(weights).all()
     assert not np.array_equal(*weights[0])
     assert all(np.array_equal(each, weights[0]) for each in weights)
     assert len(set(seeds)) == 3
 
 
-def test_weights_that_are_set_at_the_end_are_averaged_and_a_later_fit_starts_from_its_own(
-    tf_cluster,
-):
+def test_weights_that_are_set_at_the_end_are_averaged_and_a_later_fit_starts_from_its_own(cluster):
     def fit(task):
         import keras
 
@@ -108,12 +128,12 @@ def test_weights_that_are_set_at_the_end_are_averaged_and_a_later_fit_starts_fro
             model.set_weights([np.full_like(weight, value) for weight in model.get_weights()])
 
         def restore_best(logs):
-            task.barrier("trained").wait()
+            task.barrier("trained", "worker").wait()
             sync._replica.pull()
-            task.barrier("pulled").wait()
+            task.barrier("pulled", "worker").wait()
             fill(task.index + 1)
 
-        model, sync = model_of(0), tfcluster.keras.Sync("async", every=5)
+        model, sync = model_of(0), tfcluster.keras.Sync("async", every=5, among="worker")
         best = keras.callbacks.LambdaCallback(on_train_end=restore_best)
         model.fit(X[0], Y[0], 2, 3, 0, [best, sync])
         averaged = weights_of(model)
@@ -122,12 +142,12 @@ def test_weights_that_are_set_at_the_end_are_averaged_and_a_later_fit_starts_fro
         model.fit(X[0], Y[0], 2, 1, 0, [sync])
         return averaged, weights_of(model), task.variable("model").read()
 
-    for averaged, second, on_the_ps in tf_cluster.run(fit, timeout=120):
+    for averaged, second, on_the_ps in cluster.run(fit, timeout=120):
         np.testing.assert_allclose(averaged, 1.5, atol=1e-5)
         assert set(second) == set(on_the_ps) == {7}
 
 
-def test_every_counts_batches_and_layers_that_are_built_late_are_shared(tf_cluster):
+def test_every_counts_batches_and_layers_that_are_built_late_are_shared(cluster, name):
     def fit(task):
         import keras
 
@@ -145,15 +165,15 @@ def test_every_counts_batches_and_layers_that_are_built_late_are_shared(tf_clust
             def call(self, x):
                 return self.late(self.early(x))
 
-        model, rounds, sync = Model(), [], Replica.sync
-        Replica.sync = lambda self: rounds.append(sync(self))
+        model, sync = Model(), tfcluster.keras.Sync(every=4, name=name, among="worker")
         model.build((None, 4))
         model.compile(
             "sgd", keras.losses.SparseCategoricalCrossentropy(True), steps_per_execution=4
         )
-        model.fit(X.reshape(-1, 4), Y.ravel(), 6, 1, 0, [tfcluster.keras.Sync(every=4)])
-        return len(rounds), weights_of(model).tolist()
+        with mock.patch.object(Replica, "sync", autospec=True, side_effect=Replica.sync) as spy:
+            model.fit(X.reshape(-1, 4), Y.ravel(), 6, 1, 0, [sync])
+        return spy.call_count, weights_of(model).tolist()
 
-    first, second = tf_cluster.run(fit, timeout=120)
+    first, second = cluster.run(fit, timeout=120)
     assert first == second
     assert first[0] == 3  # of 16 batches, the first four built the model

@@ -35,7 +35,9 @@ def test_each_task_sees_its_own_gpus_and_those_that_share_grow(run_spec, gpu_hos
 
 
 @pytest.mark.parametrize("where", ["launcher", "spec"])
-def test_the_users_own_setting_names_the_gpus_to_choose_from(run_spec, gpu_host, where):
+def test_the_users_own_setting_names_the_gpus_to_choose_from(
+    tf_cluster_factory, gpu_host, monkeypatch, where
+):
     pool = {"CUDA_VISIBLE_DEVICES": "0,2"}
     outer, env = (pool, {}) if where == "launcher" else ({"CUDA_VISIBLE_DEVICES": "1"}, pool)
     jobs = {
@@ -43,7 +45,11 @@ def test_the_users_own_setting_names_the_gpus_to_choose_from(run_spec, gpu_host,
         "evaluator": job(0.5, env={"TF_FORCE_GPU_ALLOW_GROWTH": "false"}),
         "chief": {"command": SHOW},
     }
-    assert shown(run_spec(jobs, environ=gpu_host(*FOUR, **outer), env=env)) == {
+    for name, value in gpu_host(*FOUR, **outer).items():
+        monkeypatch.setenv(name, value)
+    with tf_cluster_factory(**jobs, env=env, wait_for=list(jobs)) as cluster:
+        cluster.wait()
+    assert {task.name: task.logs().strip() for task in cluster} == {
         "worker:0": f"{uuid(0x83)}/2/",
         "evaluator:0": f"{uuid(0x02)}/0/false",
         "chief:0": "0,2//",

@@ -8,7 +8,7 @@ from fake_nvml import gpu, uuid
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tfcluster.agent.gpus import assignment as choosing
+from tfcluster.agent.gpus import assignment
 from tfcluster.agent.gpus.assignment import assign_gpus
 from tfcluster.agent.gpus.nvml import Gpu, Inventory, read_inventory
 from tfcluster.agent.gpus.visible import visible_gpus
@@ -119,7 +119,7 @@ def test_fractions_share_with_growth_and_never_with_a_whole_task(gpu_host):
     ],
 )
 def test_fractions_fill_as_few_gpus_as_hold_them(monkeypatch, four, counts, used):
-    monkeypatch.setattr(choosing, "read_inventory", lambda environ: four)
+    monkeypatch.setattr(assignment, "read_inventory", lambda environ: four)
     assert len(set(labels({}, *counts))) == used
 
 
@@ -128,7 +128,7 @@ def test_fractions_fill_as_few_gpus_as_hold_them(monkeypatch, four, counts, used
 def test_no_gpu_is_ever_overbooked(counts):
     cards = [Gpu(number, f"GPU-{number}", "T4", number % 5) for number in range(16)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choosing, "read_inventory", lambda environ: Inventory(cards, [], []))
+        patch.setattr(assignment, "read_inventory", lambda environ: Inventory(cards, [], []))
         given_out = [each.split(",") for each in labels({}, *counts)]
     load = Counter()
     for count, own in zip(counts, given_out, strict=True):
@@ -191,11 +191,11 @@ def test_a_count_that_is_neither_whole_nor_a_fraction_is_refused(count):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cure"),
+    ("fault", "advice"),
     [("9", "Driver Not Loaded.*nvidia-smi"), ("18", "Restart the host"), ("crash", "NVML crashed")],
 )
-def test_a_broken_driver_is_an_error_with_a_cure(gpu_host, fault, cure):
-    with pytest.raises(LaunchError, match=f"chosen for worker:0.*{cure}"):
+def test_a_broken_driver_is_an_error_with_advice(gpu_host, fault, advice):
+    with pytest.raises(LaunchError, match=f"chosen for worker:0.*{advice}"):
         labels(gpu_host(FAKE_NVML_INIT=fault), 1)
 
 

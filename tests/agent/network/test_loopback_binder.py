@@ -12,6 +12,31 @@ PORT = """
     config = json.loads(os.environ["TF_CONFIG"])
     port = int(config["cluster"][config["task"]["type"]][config["task"]["index"]].split(":")[1])
 """
+COMMAND_WITH_A_SERVER = """
+    import tensorflow as tf
+    server = tf.distribute.Server({"evaluator": [sys.argv[1]]})
+    unrelated = socket.create_server(("", 0))
+    print("unrelated", unrelated.getsockname()[1])
+    signal.pause()
+"""
+COORDINATOR = """
+    import psutil, tensorflow as tf, tfcluster
+    assert tf.add(1, 1) == 2  # this process can no longer fork TensorFlow
+    evaluator = {"command": "python command.py {address}", "preload": True}
+    with tfcluster.launch(ps=1, worker=2, evaluator=evaluator) as cluster:
+        strategy = tf.distribute.ParameterServerStrategy(cluster.resolver())
+        coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
+        with strategy.scope():
+            count = tf.Variable(0)
+        step = tf.function(lambda: count.assign_add(1))
+        for _ in range(10):
+            coordinator.schedule(step)
+        coordinator.join()
+        (own,) = [c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+        ports = [task.address.rpartition(":")[2] for task in cluster]
+        print("counted", int(count), count.device, "ports", own, *ports, flush=True)
+        sys.stdin.read()
+"""
 
 
 @pytest.fixture
@@ -28,31 +53,30 @@ def unprivileged(network):
 def reaches(network, port, from_outside=True):
     source = network["outsider"] if from_outside else network.launcher
     address = network.launcher.address if from_outside else "127.0.0.1"
-    command = [*source.enter, sys.executable, "-c", CONNECT, address, str(port)]
+    command = [*source.enter, sys.executable, "-IS", "-c", CONNECT, address, str(port)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 or "ConnectionRefusedError" in result.stderr, result.stderr
     return result.returncode == 0
 
 
-def test_no_tensorflow_server_of_a_cluster_can_be_reached_from_outside(network, run_spec, script):
-    command = script("""
-        import tensorflow as tf
-        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        tf.distribute.ParameterServerStrategy(resolver)
-        own = socket.create_server(("", 0))
-        print("ports", own.getsockname()[1], *sys.argv[1:])
-        signal.pause()
-    """)
-    chief = {"command": command + " {ps_hosts} {worker_hosts} {address}", "preload": True}
-    run = run_spec({"chief": chief, "worker": 1, "ps": 1}, prefix=unprivileged(network))
-    own, *ports = (word.rpartition(":")[2] for word in run.expect("ports (.*)")[0].split())
-    assert reaches(network, own), "the probe must be able to get through"
-    assert [reaches(network, port) for port in ports] == [False] * 3
-    assert [reaches(network, port, from_outside=False) for port in ports] == [True] * 3
-    assert "Warning" not in run.screen
+def test_no_tensorflow_server_can_be_reached_from_outside_whoever_starts_it(
+    network, program, script
+):
+    """tfcluster starts those of the ps and the workers, a command one, and a strategy the last."""
+    script(COMMAND_WITH_A_SERVER, "command.py")
+    script(COORDINATOR, "coordinator.py")
+    argv = [*unprivileged(network), sys.executable, "coordinator.py"]
+    owner = program(*argv, stdin=subprocess.PIPE, env={"http_proxy": "http://127.0.0.1:1"})
+    ports = owner.expect(r"counted 10 /job:ps\S+ ports (.*)")[0].split()
+    (unrelated,) = owner.expect(r"unrelated (\d+)")
+    assert reaches(network, unrelated), "a port that is not a task's must stay open"
+    until(lambda: not any(reaches(network, port) for port in ports))  # two are found by polling
+    assert [reaches(network, port, from_outside=False) for port in ports] == [True] * 5
+    owner.process.stdin.close()
+    assert "Warning" not in owner.finish().screen
 
 
-def test_an_early_intruder_is_cut_off_and_a_second_server_guarded(
+def test_an_early_intruder_is_cut_off_and_a_second_server_is_bound_too(
     network, run_spec, script, program, tmp_path
 ):
     command = script(
@@ -74,7 +98,7 @@ def test_an_early_intruder_is_cut_off_and_a_second_server_guarded(
     run = run_spec({"worker": {"command": command}}, prefix=unprivileged(network))
     (port,) = run.expect(r"port (\d+)")
     agent = run.agents()[1]
-    agent.suspend()  # which holds open the moment between listening and being guarded
+    agent.suspend()  # which prolongs the moment between listening and being bound to loopback
     (tmp_path / "go").touch()
     until(lambda: f":{int(port):04X} 00000000:0000 0A" in open(f"/proc/{agent.pid}/net/tcp").read())  # noqa: SIM115
     stay = (
@@ -90,42 +114,23 @@ def test_an_early_intruder_is_cut_off_and_a_second_server_guarded(
     until(lambda: not reaches(network, port))
 
 
-def test_a_refusal_is_warned_of_once(network, run_spec, script):
+def test_a_refusal_is_warned_of_once(network, run_spec, script, tmp_path):
     command = script(
         PORT
         + """
     import ctypes
     ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # not dumpable, so nobody may take its descriptors
     server = socket.create_server(("", port))
-    time.sleep(1)
+    print("listening")
+    while not os.path.exists("warned"):
+        time.sleep(0.05)
+    time.sleep(0.3)  # in which a second warning would come
     """
     )
     jobs = {"worker": {"replicas": 3, "command": command}}
-    screen = run_spec(jobs, prefix=unprivileged(network)).finish().screen
-    assert screen.count("Warning: This system would not tie the cluster's ports to loopback") == 1
-
-
-def test_the_launching_process_coordinates_and_its_own_server_is_guarded(network, program, script):
-    command = script("""
-        import psutil, tensorflow as tf, tfcluster
-        assert tf.add(1, 1) == 2  # this process can no longer fork TensorFlow
-        with tfcluster.launch(ps=1, worker=2) as cluster:
-            strategy = tf.distribute.ParameterServerStrategy(cluster.resolver())
-            coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
-            with strategy.scope():
-                count = tf.Variable(0)
-            step = tf.function(lambda: count.assign_add(1))
-            for _ in range(10):
-                coordinator.schedule(step)
-            coordinator.join()
-            (port,) = [c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"]
-            print("counted", int(count), count.device, "port", port, flush=True)
-            sys.stdin.read()
-    """)  # noqa: E501
-    argv = [*unprivileged(network), sys.executable, command.split()[1]]
-    owner = program(*argv, stdin=subprocess.PIPE, env={"http_proxy": "http://127.0.0.1:1"})
-    (port,) = owner.expect(r"counted 10 /job:ps\S+ port (\d+)")
-    assert not reaches(network, port)
-    assert reaches(network, port, from_outside=False)
-    owner.process.stdin.close()
-    owner.finish()
+    run = run_spec(jobs, prefix=unprivileged(network))
+    warning = "Warning: This system would not tie the cluster's ports to loopback"
+    run.expect(r"\| listening", 3)
+    run.expect(warning)
+    (tmp_path / "warned").touch()
+    assert run.finish().screen.count(warning) == 1

@@ -1,4 +1,4 @@
-"""A held port is free for the task's server and for nobody else, whatever the kernel."""
+"""A reserved port is free for the task's server and for nobody else, whatever the kernel."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ import pytest
 from tfcluster.agent.network import ports
 from tfcluster.errors import LaunchError
 
-HOLD_AND_SERVE = """
+RESERVE_AND_SERVE = """
 import os, socket
 from tfcluster.system.loopback import confine, is_exposed
 from tfcluster.agent.network.ports import ReservedPorts
@@ -24,7 +24,8 @@ for _ in range(2):  # the second server is that of a restart
     with socket.create_server(("", port)) as server:
         socket.create_connection(("127.0.0.1", port), timeout=60).close()
         server.accept()[0].close()
-for take in (lambda: ReservedPorts().reserve({"ps:0": port}), lambda: socket.socket().bind(("", port))):
+another_launch = lambda: ReservedPorts().reserve({"ps:0": port})
+for take in (another_launch, lambda: socket.socket().bind(("", port))):
     try:
         take()
     except (LaunchError, OSError):
@@ -69,13 +70,13 @@ def kernel(monkeypatch):
         pytest.param(lambda had_reuse: False, False, id="no port is shared"),
     ],
 )
-def test_a_server_can_bind_a_held_port_and_another_launch_cannot(kernel, admits, reserves):
+def test_a_server_can_bind_a_reserved_port_and_another_launch_cannot(kernel, admits, reserves):
     kernel(admits)
-    held, wanted = ports.ReservedPorts(), None
+    reserved, wanted = ports.ReservedPorts(), None
     for _ in ("a free port", "the same one, pinned"):
         try:
-            held.reserve({"worker:0": wanted})
-            wanted = held.of["worker:0"]
+            reserved.reserve({"worker:0": wanted})
+            wanted = reserved.of["worker:0"]
             socket.create_server(("", wanted)).close()
             with pytest.raises(LaunchError, match=f"ps:0 cannot have port {wanted}: it is in use"):
                 ports.ReservedPorts().reserve({"ps:0": wanted})
@@ -83,15 +84,17 @@ def test_a_server_can_bind_a_held_port_and_another_launch_cannot(kernel, admits,
                 with socket.socket() as rival, pytest.raises(OSError, match="in use"):
                     rival.bind(("", wanted))
         finally:
-            held.release()
+            reserved.release()
 
 
 def test_on_gvisor_itself(program, tmp_path):
     if not shutil.which("runsc") or os.geteuid():
         pytest.skip("needs gVisor's runsc, and root")
-    sandbox = ["runsc", f"--root={tmp_path}/runsc", "--network=none", "--ignore-cgroups", "do"]
+    # In a mount namespace of its own, so that a killed runsc can leave no mount on this machine.
+    sandbox = ["unshare", "--mount", "runsc"]
+    sandbox += [f"--root={tmp_path}/runsc", "--network=none", "--ignore-cgroups", "do"]
     if program(*sandbox, "true").process.wait(60):
         pytest.skip("gVisor does not run on this machine")
-    run = program(*sandbox, sys.executable, "-c", HOLD_AND_SERVE)
+    run = program(*sandbox, sys.executable, "-c", RESERVE_AND_SERVE)
     assert run.process.wait(60) == 0, run.screen
     assert run.screen.count("refused") == 2

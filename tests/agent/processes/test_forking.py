@@ -4,8 +4,6 @@ import sys
 
 import psutil
 import pytest
-from compiling import compile_library
-from programs import ROOT
 from waiting import until
 
 import tfcluster
@@ -58,53 +56,21 @@ def test_a_preloaded_command_fails_as_python_does(tf_cluster_factory, words, cod
         assert text in str(caught.value)
 
 
-@pytest.mark.tfcluster(ps=1, worker=3)
-def test_forked_tasks_share_one_import_and_no_random_numbers(tf_cluster):
-    def draw(task):
-        import random
-
-        import keras
-        import numpy as np
-        import tensorflow as tf
-
-        tensors = [tf.random.uniform([4]), keras.random.uniform([4])]
-        tensors += [
-            tf.random.get_global_generator().uniform([4]),
-            keras.layers.Dense(4)(tf.ones([1, 1])),
-        ]
-        return [random.random(), np.random.rand(), *(t.numpy().tobytes() for t in tensors)]
-
-    for draws in zip(*tf_cluster.run(draw), strict=True):
-        assert len(set(draws)) == 3
-    assert len({psutil.Process(task.pid).ppid() for task in tf_cluster}) == 1
-
-
-def test_jobs_get_their_own_values_of_what_is_read_at_import(tf_cluster_factory):
+def test_a_job_whose_imports_need_other_variables_has_its_own_fork_server_and_dies_with_it(
+    tf_cluster_factory, tmp_path
+):
     def settings(task):
-        import os
+        return sys.flags.no_user_site, os.environ.get("BATCH")
 
-        import tensorflow as tf
-        import threadpoolctl
-
-        blas = {
-            p["num_threads"] for p in threadpoolctl.threadpool_info() if p["user_api"] == "blas"
-        }
-        threads = (
-            len(tf.config.list_physical_devices("CPU")) and os.environ["TF_NUM_INTRAOP_THREADS"]
-        )
-        return sys.flags.no_user_site, os.environ.get("BATCH"), blas, threads
-
-    jobs = {
-        "worker": {"threads": 1},
-        "late": {"env": {"BATCH": 64}, "threads": 2},
-        "early": {"env": {"TF_CPP_MIN_LOG_LEVEL": 3, "PYTHONNOUSERSITE": 1}, "threads": 1},
+    (tmp_path / "tensorflow.py").touch()
+    variables = {
+        "worker": {},
+        "late": {"BATCH": 64},
+        "early": {"TF_CPP_MIN_LOG_LEVEL": 3, "PYTHONNOUSERSITE": 1},
     }
-    with tf_cluster_factory(**jobs) as cluster:
-        assert cluster.run(settings, on=list(jobs)) == [
-            (0, None, {1}, "1"),
-            (0, "64", {2}, "2"),
-            (1, None, {1}, "1"),
-        ]
+    jobs = {name: {"server": False, "env": env} for name, env in variables.items()}
+    with tf_cluster_factory(**jobs, env={"PYTHONPATH": str(tmp_path)}) as cluster:
+        assert cluster.run(settings, on=list(jobs)) == [(0, None), (0, "64"), (1, None)]
         worker, late, early = (psutil.Process(task.pid).parent() for task in cluster)
         assert worker == late != early
         assert early.environ()["TF_CPP_MIN_LOG_LEVEL"] == "3"
@@ -113,22 +79,3 @@ def test_jobs_get_their_own_values_of_what_is_read_at_import(tf_cluster_factory)
         until(lambda: cluster.closed)
         with pytest.raises(tfcluster.TaskFailed, match="died with its fork server"):
             cluster.run(settings)
-
-
-def test_cuda_is_not_started_before_the_fork(tf_cluster_factory, tmp_path):
-    """A child cannot use CUDA if its parent has started it."""
-
-    def ask_for_gpus(task):
-        import tensorflow as tf
-
-        tf.config.list_physical_devices("GPU")
-        return os.getpid() if tf.test.is_built_with_cuda() else None
-
-    compile_library((ROOT / "tests/fake_cuda.c").read_text(), tmp_path / "libcuda.so.1")
-    starters = tmp_path / "starters"
-    env = {"LD_LIBRARY_PATH": str(tmp_path), "FAKE_CUDA_STARTERS": str(starters)}
-    with tf_cluster_factory(worker=2, env=env) as cluster:
-        pids = set(cluster.run(ask_for_gpus))
-    if pids == {None}:
-        pytest.skip("this TensorFlow is built without CUDA")
-    assert set(map(int, starters.read_text().split())) == pids

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -90,12 +91,15 @@ def test_autographs_files_go_with_a_resident_task(tf_cluster_factory, scratch):
     assert list(scratch.iterdir()) == []
 
 
-def test_a_scripts_own_modules_still_come_first(run_spec, tmp_path):
+def test_a_scripts_own_modules_still_come_first(tf_cluster_factory, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/random.py").write_text("print('my own')")
     (tmp_path / "code/train.py").write_text("import random")
-    run = run_spec({"worker": {"command": "python code/train.py"}})
-    assert run.finish().lines_of("worker:0") == ["my own"]
+    with tf_cluster_factory(
+        worker={"command": "python code/train.py"}, workdir=tmp_path
+    ) as cluster:
+        cluster.wait()
+    assert cluster["worker:0"].logs() == "my own\n"
 
 
 def test_without_a_temporary_folder_there_is_no_list(monkeypatch):
@@ -134,10 +138,12 @@ def test_another_users_list_is_not_obeyed(listed, monkeypatch):
 def test_data_that_is_still_mounted_in_a_temporary_folder_is_spared(listed, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/precious").touch()
-    if subprocess.run(["mount", "--bind", tmp_path / "data", listed / "inner"]).returncode:
+    # The mount is in a namespace of its own, so it ends with the command.
+    mount = ["unshare", "--mount", "sh", "-c", 'mount --bind data listed/inner && exec "$@"', "sh"]
+    if subprocess.run([*mount, "true"], cwd=tmp_path).returncode:
         pytest.skip("needs the right to mount")
-    try:
-        remove_leftovers("token")
-    finally:
-        subprocess.run(["umount", listed / "inner"], check=True)
+    code = "from tfcluster.system.leftovers import remove_leftovers; remove_leftovers('token')"
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    subprocess.run([*mount, sys.executable, "-c", code], cwd=tmp_path, env=env, check=True)
+    assert not os.path.exists(folder_for("token")), "the list was not worked through"
     assert (tmp_path / "data/precious").exists()
