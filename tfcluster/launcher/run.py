@@ -12,7 +12,7 @@ from tfcluster.backends.choice import agents_for
 from tfcluster.backends.local import AgentPool
 from tfcluster.clock import Clock
 from tfcluster.errors import ClusterTimeout, LaunchError, SpecError, TaskFailed, TFClusterError
-from tfcluster.launcher.hosts import orders
+from tfcluster.launcher.hosts import spec_messages
 from tfcluster.launcher.hosts.barriers import CrossHostBarriers
 from tfcluster.launcher.hosts.fleet import Answers, Fleet, Question
 from tfcluster.launcher.hosts.inspector import inspect
@@ -60,7 +60,7 @@ class Run:
         """Closed last, once the summary is written."""
         self._agents = agents_for(spec, agents)
         self.loop = EventLoop()
-        placement = orders.with_own_tasks(spec, self._agents.placement)
+        placement = spec_messages.with_own_tasks(spec, self._agents.placement)
         remote = self._agents.is_remote
         ears = self._on_message, self._on_lost
         self.fleet = Fleet(self.loop, placement, self._agents.silence, remote, *ears)
@@ -270,7 +270,7 @@ class Run:
                 self._refuse(error)
                 return
             self.logs.folder = self.folder.logs
-        self.layout = orders.layout(self.spec, addresses, str(self.logs.folder or ""))
+        self.layout = spec_messages.layout(self.spec, addresses, str(self.logs.folder or ""))
         self.barriers = CrossHostBarriers(self.loop, self.fleet.send_to, self.layout.logs)
         if not all_on_loopback(self.layout.addresses):
             self.warn(_OPEN_PORTS)
@@ -287,7 +287,9 @@ class Run:
         match decision:
             case e.StartTask():
                 self.logs.begin(decision.task, decision.attempt)
-                self.send(orders.start(self.spec, self.layout, decision.task, decision.attempt))
+                self.send(
+                    spec_messages.start(self.spec, self.layout, decision.task, decision.attempt)
+                )
             case e.Inspect():
                 inspect(decision, self.ask, self.barriers.rounds.waits, self.dispatch)
             case e.Say():

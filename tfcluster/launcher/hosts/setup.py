@@ -8,7 +8,7 @@ from pathlib import Path
 from tfcluster.backends.agents import Agents
 from tfcluster.clock import running_time
 from tfcluster.errors import LaunchError, SpecError, TFClusterError
-from tfcluster.launcher.hosts import orders
+from tfcluster.launcher.hosts import spec_messages
 from tfcluster.launcher.hosts.fleet import Fleet
 from tfcluster.names import list_tasks
 from tfcluster.protocol import messages as m
@@ -60,8 +60,8 @@ class HostSetup:
             return
         self._fleet.connect(host, read_fd, write_fd)
         for task in self._tasks[host]:
-            self._fleet.send_to(host, orders.plan(self._spec, task))
-        order = orders.opening(self._spec, host, self._password)
+            self._fleet.send_to(host, spec_messages.plan(self._spec, task))
+        order = spec_messages.opening(self._spec, host, self._password)
         self._fleet.send_to(host, order)
         if order.copy:
             send_folder(self._loop, self._fleet.channels[host], self._spec.workdir, _is_copied)
@@ -108,7 +108,9 @@ class HostSetup:
         if not self._remote:
             return True
         networks = {opened.network for opened in self._opened.values()}
-        if len(networks) > 1 or any(orders.address(self._spec, h) != "auto" for h in self._tasks):
+        if len(networks) > 1 or any(
+            spec_messages.address(self._spec, h) != "auto" for h in self._tasks
+        ):
             return False
         return not self._has_visitors or networks == {network_identity()}
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from tfcluster.launcher.policy.alarms import Alarms
 from tfcluster.launcher.policy.diagnosis import PS_UNDER_MIRRORED, waits_in_mirrored_strategy
 from tfcluster.launcher.policy.events import Decision, Inspected, Say
 from tfcluster.launcher.policy.inspections import INSPECTION_TIMEOUT, Inspections
 from tfcluster.launcher.policy.records import Outcome
 from tfcluster.launcher.policy.roster import Roster
 from tfcluster.launcher.policy.stalls import Stall, Waits
+from tfcluster.launcher.policy.timers import Alarms
 from tfcluster.names import list_tasks
 from tfcluster.spec import Spec
 

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable
 from functools import partial
 
-from tfcluster.launcher.policy.alarms import Alarms
 from tfcluster.launcher.policy.events import Decision, Inspect, Inspected
+from tfcluster.launcher.policy.timers import Alarms
 
 INSPECTION_TIMEOUT = 5.0
 

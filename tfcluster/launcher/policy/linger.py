@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from tfcluster.launcher.policy.alarms import Alarms
 from tfcluster.launcher.policy.events import Decision, Say
 from tfcluster.launcher.policy.records import TaskRecord
 from tfcluster.launcher.policy.roster import Roster
+from tfcluster.launcher.policy.timers import Alarms
 from tfcluster.names import list_tasks
 from tfcluster.spec import Spec
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from tfcluster.launcher.policy.alarms import Alarms
 from tfcluster.launcher.policy.events import Decision, Say
 from tfcluster.launcher.policy.records import TaskRecord
 from tfcluster.launcher.policy.roster import Roster
+from tfcluster.launcher.policy.timers import Alarms
 from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, job_of, list_tasks
 from tfcluster.protocol.messages import Signal
 

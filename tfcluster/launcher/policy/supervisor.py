@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 
 from tfcluster.launcher.policy import events as e
-from tfcluster.launcher.policy.alarms import Alarms
 from tfcluster.launcher.policy.blame import describe_fault, find_stall
 from tfcluster.launcher.policy.deadlines import Deadlines
 from tfcluster.launcher.policy.diagnosis import FALSE_CRASH, is_consequence, said_to_have_crashed
@@ -14,6 +13,7 @@ from tfcluster.launcher.policy.linger import Linger
 from tfcluster.launcher.policy.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.policy.roster import Roster
 from tfcluster.launcher.policy.shutdown import Shutdown
+from tfcluster.launcher.policy.timers import Alarms
 from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec
