@@ -13,7 +13,7 @@ from backends.services import eventually
 from programs import TFCLUSTER
 from waiting import TIMEOUT, until
 
-from tfcluster.backends.allocation import Allocation, Share
+from tfcluster.backends.allocation import Allocation, NodeShare
 from tfcluster.backends.client import Queries
 from tfcluster.spec import spec_from_dict
 from tfcluster.system.event_loop import EventLoop
@@ -310,11 +310,11 @@ def test_outside_an_allocation_it_says_how_to_get_one(run_inside):
 @pytest.mark.parametrize(
     ("nodes", "jobs", "expected"),
     [
-        ([Share(8, 0)] * 2, {"ps": 1, "worker": 4}, "a b a b a"),
-        ([Share(1, 0), Share(3, 0)], {"worker": 4}, "b b a b"),
-        ([Share(2, 0)] * 2, {"worker": 3, "ps": {"hosts": ["a"]}}, "b a b a"),
-        ([Share(8, 1)] * 2, {"chief": {"gpus": 1}, "ps": 1, "worker": {"gpus": 1}}, "a a b"),
-        ([Share(8, 1), Share(1, 2)], {"chief": {"gpus": 1}, "worker": {"gpus": 2}}, "a b"),
+        ([NodeShare(8, 0)] * 2, {"ps": 1, "worker": 4}, "a b a b a"),
+        ([NodeShare(1, 0), NodeShare(3, 0)], {"worker": 4}, "b b a b"),
+        ([NodeShare(2, 0)] * 2, {"worker": 3, "ps": {"hosts": ["a"]}}, "b a b a"),
+        ([NodeShare(8, 1)] * 2, {"chief": {"gpus": 1}, "ps": 1, "worker": {"gpus": 1}}, "a a b"),
+        ([NodeShare(8, 1), NodeShare(1, 2)], {"chief": {"gpus": 1}, "worker": {"gpus": 2}}, "a b"),
     ],
 )
 def test_tasks_go_where_the_job_has_room(nodes, jobs, expected):

@@ -10,7 +10,7 @@ class Agents(Protocol):
     placement: dict[str, str]
     """The host of each task of the spec."""
     is_remote: bool
-    silence: float
+    heartbeat_timeout: float
     """The seconds after which a host that says nothing counts as lost."""
 
     def start(
@@ -28,14 +28,14 @@ class Agents(Protocol):
     def explain_loss(self, host: str) -> str:
         """Why the connection to a host's agent may have ended."""
 
-    def explain_silence(self) -> str:
-        """What became of a host that was dropped, and what to do."""
+    def explain_heartbeat_timeout(self) -> str:
+        """What became of a host whose heartbeats timed out, and what to do."""
 
     def ask_scheduler(self, then: Callable[[str | None], None]) -> None:
         """`then` gets why a scheduler is ending the run, if one is: at once, or within seconds."""
 
     def drop(self, host: str) -> None:
-        """Gives up on a host that is silent."""
+        """Gives up on a host whose heartbeats timed out."""
 
     def close(self, reusable: bool) -> None:
         """Returns when no process of the agents is left on this machine."""

@@ -17,7 +17,7 @@ from tfcluster.names import job_of
 from tfcluster.spec import Spec
 from tfcluster.spec.hosts import place_pinned
 
-_SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*)(.*)$", re.MULTILINE)
+_NODE_SHARE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S*)(.*)$", re.MULTILINE)
 _GPUS = re.compile(r"\bgpu(?::[^:(,\s]+)?:(\d+)")
 _STATE = re.compile(r"^ +JobState=(\S+) Reason=(\S+)", re.MULTILINE)
 _PREEMPTED = re.compile(r"^ +(?:PreemptEligibleTime=\S+ )?PreemptTime=(?!None)", re.MULTILINE)
@@ -29,7 +29,7 @@ _ALIVE = ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALI
 
 
 @dataclass(frozen=True)
-class Share:
+class NodeShare:
     """What a job has of one node."""
 
     cpus: int
@@ -39,7 +39,7 @@ class Share:
 @dataclass(frozen=True)
 class Allocation:
     job: str
-    nodes: dict[str, Share]
+    nodes: dict[str, NodeShare]
     restarts: int = 0
     """How often the job had been requeued when this run began."""
 
@@ -54,8 +54,8 @@ class Allocation:
         # A heterogeneous job has a record for each part, and steps run in the first.
         record = _scontrol(timeout, "--details", "job", job).partition("\nJobId=")[0]
         nodes = {}
-        for names, cpus, rest in _SHARE.findall(record):
-            share = Share(_count(cpus), sum(map(int, _GPUS.findall(rest))))
+        for names, cpus, rest in _NODE_SHARE.findall(record):
+            share = NodeShare(_count(cpus), sum(map(int, _GPUS.findall(rest))))
             nodes.update(dict.fromkeys(_expand(names, timeout), share))
         if ending := _ending(job, record, _restarts(record)):
             raise LaunchError(f"{ending} Start a new job, or leave the shell of the old one.")

@@ -12,5 +12,5 @@ def agents_for(spec: Spec, pool: AgentPool) -> Agents:
     """Starts nothing. Raises SpecError or LaunchError if the back end cannot be used."""
     if spec.backend == "local":
         return LocalAgents(spec, pool)
-    way = OpenSsh(spec) if spec.backend == "ssh" else Srun(spec)
-    return RemoteAgents(way, spec.timeouts.heartbeat)
+    connector = OpenSsh(spec) if spec.backend == "ssh" else Srun(spec)
+    return RemoteAgents(connector, spec.timeouts.heartbeat)

@@ -18,8 +18,8 @@ class ClientProcess:
 
     def __init__(self, loop: EventLoop, argv: list[str], environ: dict[str, str]) -> None:
         self._loop = loop
-        self.chatter = b""
-        """What came before the greeting."""
+        self.login_output = b""
+        """What it printed before the agent's greeting, such as a login's messages."""
         self._errors = b""
         self._signalled = False
         self.socket, theirs = socket.socketpair()
@@ -58,7 +58,7 @@ class ClientProcess:
             self.socket.shutdown(socket.SHUT_WR)  # a fork of ours may hold a copy
 
     def wait(self, until: float) -> None:
-        """Until its output ends, which goes nowhere now but must not block it."""
+        """Waits for its exit, and discards its output meanwhile so that it cannot block."""
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             while (left := until - time.monotonic()) > 0:
                 self.socket.settimeout(left)

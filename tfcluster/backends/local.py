@@ -19,7 +19,7 @@ _EXIT_TIMEOUT = 3.0
 
 
 class LocalAgent:
-    """A running agent. `socket` is its stdin and stdout, and so its lifeline."""
+    """A running agent. `socket` is its stdin and stdout, and it stops when that closes."""
 
     def __init__(self, imports: str) -> None:
         self._token = secrets.token_hex(12)
@@ -27,7 +27,7 @@ class LocalAgent:
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "tfcluster.agent", self._token, str(os.getpid())],
-                # Here it finds this very tfcluster, and no module of the user's can shadow ours.
+                # Here it imports this copy of tfcluster, which no module of the user's can shadow.
                 cwd=Path(__file__).resolve().parents[2],
                 env={**os.environ, "TFCLUSTER_AGENT": self._token, "TFCLUSTER_IMPORTS": imports},
                 stdin=theirs.fileno(),
@@ -97,8 +97,8 @@ class LocalAgents:
 
     def __init__(self, spec: Spec, pool: AgentPool) -> None:
         self.placement, self._pool = place_tasks(spec), pool
-        # On one machine only a frozen agent is silent. A spell of swapping must not look so.
-        self.silence = max(spec.timeouts.heartbeat, spec.timeouts.sync)
+        # On one machine only a frozen agent is silent. A spell of swapping must not pass for that.
+        self.heartbeat_timeout = max(spec.timeouts.heartbeat, spec.timeouts.sync)
         self._agent: LocalAgent | None = None
 
     def start(
@@ -120,10 +120,10 @@ class LocalAgents:
             "it. If nobody killed it, the system probably ran out of memory: see `dmesg`."
         )
 
-    def explain_silence(self) -> str:
+    def explain_heartbeat_timeout(self) -> str:
         return (
-            f"The agent that ran this host's tasks was frozen for {self.silence:g} s, so it was "
-            "killed with them. If it was only slow, raise timeouts.sync."
+            f"The agent that ran this host's tasks was frozen for {self.heartbeat_timeout:g} s, "
+            "so it was killed with them. If it was only slow, raise timeouts.sync."
         )
 
     def ask_scheduler(self, then: Callable[[str | None], None]) -> None:

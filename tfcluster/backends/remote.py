@@ -1,4 +1,11 @@
-"""Agents on other hosts, each behind a local client such as ssh whose stdio is its lifeline."""
+"""Agents on other hosts, each reached over the stdio of a local client such as ssh.
+
+1. The client runs `BOOT` on the host. The agent prints a greeting with its version, after whatever
+   the login prints. A login that a busy server drops is tried again.
+2. If the versions match, the client's stdio becomes the connection to the launcher.
+3. When that closes, for whatever reason, the agent stops its tasks and exits.
+4. If a client failed instead, a second login kills what the agent left on its host.
+"""
 
 import contextlib
 import random
@@ -20,13 +27,13 @@ BOOT = (
     "import sys; sys.path[:] = filter(None, sys.path); import tfcluster.agent.remote as a; a.main()"
 )
 
-_AT_ONCE = 64  # handshakes: more would only make each of them slower
+_LOGINS_AT_ONCE = 64  # more would only make each of them slower
 _TRIES = 6
 _QUOTED_LINES = 4
 _EXIT_TIMEOUT = 5.0
 
 
-class Way(Protocol):
+class Connector(Protocol):
     """How one back end reaches a host."""
 
     name: str
@@ -55,7 +62,7 @@ class Way(Protocol):
 @dataclass
 class _JumpHost:
     first: str
-    """The host that tries it out."""
+    """The host whose login goes first."""
     works: bool = False
     failed: str = ""
     """A host behind it whose login has failed."""
@@ -70,15 +77,15 @@ class RemoteAgents:
 
     is_remote = True
 
-    def __init__(self, way: Way, silence: float) -> None:
-        self.placement, self.silence = way.placement, silence
-        self._way = way
-        self._queue = deque((host, 1) for host in dict.fromkeys(way.placement.values()))
+    def __init__(self, connector: Connector, heartbeat_timeout: float) -> None:
+        self.placement, self.heartbeat_timeout = connector.placement, heartbeat_timeout
+        self._connector = connector
+        self._queue = deque((host, 1) for host in dict.fromkeys(connector.placement.values()))
         self._jump_hosts: dict[str, _JumpHost | None] = {}
         """Of each host that is prepared."""
         self._jump_hosts_by_name: dict[str, _JumpHost] = {}
         self._ending: str | None = None
-        self._askers: list[Callable[[str | None], None]] = []
+        self._ending_callbacks: list[Callable[[str | None], None]] = []
         self._clients: dict[str, ClientProcess] = {}
         self._connecting: set[str] = set()
         self._tokens: dict[str, str] = {}
@@ -92,45 +99,47 @@ class RemoteAgents:
         warn: Callable[[str], None],
     ) -> None:
         self._loop, self._on_up, self._on_failure, self._warn = loop, on_up, on_failure, warn
-        self._queries = Queries(loop, self._way.environ)
+        self._queries = Queries(loop, self._connector.environ)
         self._connect_more()
 
     def explain_delay(self, host: str) -> str:
         if (jump := self._jump_hosts.get(host)) and host in jump.waiting:
             return f"It was waiting for the login to {jump.first}, through the same jump host."
         client = self._clients.get(host)
-        if client and client.chatter.strip():
+        if client and client.login_output.strip():
             return (
                 "The login began, and then stalled. Check that its shell's start-up files wait for "
-                f"nothing.{_quoted(client.chatter.decode(errors='replace') + client.errors)}"
+                f"nothing.{_quoted(client.login_output.decode(errors='replace') + client.errors)}"
             )
         advice = "Check that it is up, and that its login waits for no input."
         return advice + _quoted(client.errors if client else "")
 
     def explain_loss(self, host: str) -> str:
         client = self._clients[host]
-        client.wait(time.monotonic() + 0.2)  # for its last words
+        client.wait(time.monotonic() + 0.2)  # for the rest of its error output
         advice = "Check whether it went down, or ran out of memory (`dmesg`)."
         return f"The connection to its agent has ended. {advice}{_quoted(client.errors)}"
 
-    def explain_silence(self) -> str:
+    def explain_heartbeat_timeout(self) -> str:
         return (
-            f"It has been silent for {self.silence:g} s: it is down or cut off, and its tasks end "
-            "themselves. Check on it. If it was only slow, raise timeouts.heartbeat."
+            f"It has been silent for {self.heartbeat_timeout:g} s: it is down or cut off, and its "
+            "tasks end themselves. Check on it. If it was only slow, raise timeouts.heartbeat."
         )
 
     def ask_scheduler(self, then: Callable[[str | None], None]) -> None:
         def answer(ending: str | None) -> None:
-            self._ending, askers, self._askers = ending, self._askers, []
-            for asker in askers:
-                asker(ending)
+            self._ending, callbacks, self._ending_callbacks = ending, self._ending_callbacks, []
+            for callback in callbacks:
+                callback(ending)
 
         if self._ending:
             then(self._ending)
             return
-        self._askers.append(then)
-        if len(self._askers) == 1:  # every node can fail at once, and one question does for all
-            self._way.ask_scheduler(self._queries, answer)
+        self._ending_callbacks.append(then)
+        if (
+            len(self._ending_callbacks) == 1
+        ):  # every node can fail at once, and one question does for all
+            self._connector.ask_scheduler(self._queries, answer)
 
     def drop(self, host: str) -> None:
         self._clients[host].signal(signal.SIGTERM)
@@ -142,14 +151,14 @@ class RemoteAgents:
         # A client that we had to signal has a host that does not answer.
         unclean = [host for host, client in clients.items() if client.failed_by_itself]
         if unclean and not self._ending:
-            self._sweep(unclean[:_AT_ONCE])
+            self._kill_leftovers(unclean[:_LOGINS_AT_ONCE])
 
-    def _sweep(self, hosts: list[str]) -> None:
+    def _kill_leftovers(self, hosts: list[str]) -> None:
         """If an agent and its watchdog were both killed, nobody there has ended the daemons."""
         for host in hosts:
             with contextlib.suppress(OSError):
-                argv = self._way.command(host, self._tokens[host], "sweep")
-                self._clients[host] = ClientProcess(self._loop, argv, self._way.environ)
+                argv = self._connector.command(host, self._tokens[host], "sweep")
+                self._clients[host] = ClientProcess(self._loop, argv, self._connector.environ)
         self._end_clients()
 
     def _end_clients(self) -> None:
@@ -157,7 +166,7 @@ class RemoteAgents:
             client.hang_up()
             if host in self._connecting:
                 client.signal(signal.SIGTERM)
-        # An agent that hears the end stops its tasks, and only then does its client exit.
+        # An agent whose input has ended stops its tasks, and only then does its client exit.
         for timeout in (_EXIT_TIMEOUT, 1):
             until = time.monotonic() + timeout
             for client in self._clients.values():
@@ -168,12 +177,12 @@ class RemoteAgents:
             self._clients.popitem()[1].close()
 
     def _connect_more(self) -> None:
-        while self._queue and len(self._connecting) < _AT_ONCE:
+        while self._queue and len(self._connecting) < _LOGINS_AT_ONCE:
             host, attempt = self._queue.popleft()
             jump = self._jump_hosts.get(host)
             if host not in self._jump_hosts:
                 self._connecting.add(host)
-                self._way.prepare(host, self._queries, partial(self._on_prepared, host))
+                self._connector.prepare(host, self._queries, partial(self._on_prepared, host))
             elif jump and jump.failed:
                 self._on_failure(
                     host,
@@ -194,16 +203,16 @@ class RemoteAgents:
         self._loop.later(0, self._connect_more)  # a direct call could recurse once for each host
 
     def _connect(self, host: str, attempt: int) -> None:
-        argv = self._way.command(host, self._tokens.setdefault(host, secrets.token_hex(12)))
+        argv = self._connector.command(host, self._tokens.setdefault(host, secrets.token_hex(12)))
         try:
-            client = self._clients[host] = ClientProcess(self._loop, argv, self._way.environ)
+            client = self._clients[host] = ClientProcess(self._loop, argv, self._connector.environ)
         except OSError as error:
             cure = "Check that it is installed here, and `ulimit -n` and `ulimit -u`."
             self._on_failure(host, f"{argv[0]} could not start: {error.strerror}. {cure}")
             self._settle_jump_host(host, logged_in=False)
             return
         self._connecting.add(host)
-        self._loop.on_readable(client.socket.fileno(), partial(self._listen, host, attempt))
+        self._loop.on_readable(client.socket.fileno(), partial(self._read_greeting, host, attempt))
 
     def _settle_jump_host(self, host: str, logged_in: bool) -> None:
         if jump := self._jump_hosts[host]:
@@ -212,32 +221,32 @@ class RemoteAgents:
             self._queue.extend((other, 1) for other in jump.waiting)
             jump.waiting.clear()
 
-    def _listen(self, host: str, attempt: int) -> None:
+    def _read_greeting(self, host: str, attempt: int) -> None:
         client = self._clients[host]
         try:
             data = client.socket.recv(1 << 16)
         except OSError:
             data = b""
-        greeting = find_greeting(client.chatter + data)
-        client.chatter = (client.chatter + data)[-KEPT_OUTPUT:]
+        greeting = find_greeting(client.login_output + data)
+        client.login_output = (client.login_output + data)[-KEPT_OUTPUT:]
         if data and not greeting:
             return
         self._loop.on_readable(client.socket.fileno(), None)
         self._connecting.remove(host)
         if greeting:
             self._settle_jump_host(host, logged_in=True)
-            self._greet(host, greeting, client.socket.fileno())
+            self._check_greeting(host, greeting, client.socket.fileno())
         else:
             self._fail(host, attempt)
         self._connect_more()
 
-    def _greet(self, host: str, theirs: Greeting, fd: int) -> None:
+    def _check_greeting(self, host: str, theirs: Greeting, fd: int) -> None:
         ours = own_greeting()
         if (theirs.version, theirs.build) != (ours.version, ours.build):
             self._on_failure(
                 host,
-                f"{self._way.python} has tfcluster {theirs.version} (build {theirs.build}), which "
-                f"is different from this machine's {ours.version} (build {ours.build}). "
+                f"{self._connector.python} has tfcluster {theirs.version} (build {theirs.build}), "
+                f"which is different from this machine's {ours.version} (build {ours.build}). "
                 f"{self._install_advice()}",
             )
             return
@@ -254,14 +263,14 @@ class RemoteAgents:
         client.wait(time.monotonic() + 0.5)
         errors = client.errors
         client.close()
-        if attempt < _TRIES and self._way.is_busy(errors):
+        if attempt < _TRIES and self._connector.is_busy(errors):
             pause = random.SystemRandom().uniform(0.05, 0.1) * 2**attempt
             self._loop.later(pause, partial(self._retry, host, attempt + 1))
             return
-        clients_own = self._way.diagnose(host, errors)
-        self._settle_jump_host(host, logged_in=not clients_own)
-        problem = clients_own or self._diagnose(errors, client.process.returncode)
-        quote = _quoted(errors or client.chatter.decode(errors="replace"))
+        client_problem = self._connector.diagnose(host, errors)
+        self._settle_jump_host(host, logged_in=not client_problem)
+        problem = client_problem or self._diagnose(errors, client.process.returncode)
+        quote = _quoted(errors or client.login_output.decode(errors="replace"))
         self.ask_scheduler(lambda ending: self._on_failure(host, (ending or problem) + quote))
 
     def _retry(self, host: str, attempt: int) -> None:
@@ -269,7 +278,7 @@ class RemoteAgents:
         self._connect_more()
 
     def _diagnose(self, errors: str, code: int) -> str:
-        python = self._way.python
+        python = self._connector.python
         if "No module named 'tfcluster'" in errors:
             return f"tfcluster is not installed for {python}. {self._install_advice()}"
         if "No module named 'tfcluster." in errors:
@@ -277,7 +286,8 @@ class RemoteAgents:
         if "Traceback (most recent" in errors:
             return f"The tfcluster of {python} does not start. {self._install_advice()}"
         if code in (126, 127) or "execve()" in errors:
-            return f"{python} cannot be run. Set {self._way.name}.python to one that has tfcluster."
+            key = f"{self._connector.name}.python"
+            return f"{python} cannot be run. Set {key} to one that has tfcluster."
         return (
             f"The agent did not start (exit status {code}). Check that "
             f"`{python} -m tfcluster --version` works there."
@@ -286,7 +296,7 @@ class RemoteAgents:
     def _install_advice(self) -> str:
         return (
             "Install the same tfcluster there as here, or set "
-            f"{self._way.name}.python to an interpreter that has it."
+            f"{self._connector.name}.python to an interpreter that has it."
         )
 
 

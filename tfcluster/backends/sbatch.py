@@ -15,7 +15,7 @@ from tfcluster.names import job_of, task_name
 from tfcluster.spec import Spec, by_host
 from tfcluster.spec.hosts import place_pinned
 
-_END = "END_OF_SPEC"
+_HEREDOC_END = "END_OF_SPEC"
 _GPUS = r"-G|--gpus|--ntasks-per-gpu|--(gres|tres-per-task)[= ].*gpu"
 # The user's options that take the place of one of ours. Slurm would refuse or add up some pairs.
 _REPLACED_BY = {
@@ -29,7 +29,7 @@ _REPLACED_BY = {
     "--gpus-per-node": _GPUS,
 }
 # An option outranks its own variable, but Slurm would add these to it, or refuse the pair.
-_RIVAL_VARIABLES = {
+_CONFLICTING_VARIABLES = {
     r"SBATCH_(GPUS(_PER_\w+)?=|(GRES|TRES_PER_TASK)=.*gpu)": _GPUS,
     r"SBATCH_CPUS_PER_GPU=": _REPLACED_BY["--cpus-per-task"],
 }
@@ -48,8 +48,8 @@ def batch_script(spec: Spec, sbatch_args: Sequence[str]) -> str:
     lines += [" ".join(["#SBATCH", *map(_quoted, option)]) for option in options]
     lines += ["", *(f"# {notice}" for notice in notices(spec))]
     # With exec the launcher gets the job's signals, and its exit status is the job's.
-    lines += [f"exec -- {shlex.quote(python)} -m tfcluster run /dev/stdin <<'{_END}'"]
-    return "\n".join([*lines, data + _END, ""])
+    lines += [f"exec -- {shlex.quote(python)} -m tfcluster run /dev/stdin <<'{_HEREDOC_END}'"]
+    return "\n".join([*lines, data + _HEREDOC_END, ""])
 
 
 def implied_options(spec: Spec, sbatch_args: Sequence[str]) -> list[str]:
@@ -65,15 +65,15 @@ def implied_options(spec: Spec, sbatch_args: Sequence[str]) -> list[str]:
 def environment_for(options: Sequence[str], inherited: Mapping[str, str]) -> dict[str, str]:
     """Leaves out sbatch's variables that ask for the same as `options`, in another way."""
     given = [" ".join(each) for each in _options(options)]
-    rivals = [
+    conflicting = [
         variables
-        for variables, kind in _RIVAL_VARIABLES.items()
+        for variables, kind in _CONFLICTING_VARIABLES.items()
         if any(re.match(kind, each) for each in given)
     ]
     return {
         name: value
         for name, value in inherited.items()
-        if not any(re.match(variables, f"{name}={value}") for variables in rivals)
+        if not any(re.match(variables, f"{name}={value}") for variables in conflicting)
     }
 
 

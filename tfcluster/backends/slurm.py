@@ -71,7 +71,7 @@ class Srun:
         options = ["--export=ALL", "--mpi=none"]
         if not self._has("--hint"):  # which srun refuses beside any binding
             options.append("--cpu-bind=none")  # the tasks share all of the job's CPUs on a node
-        # Unasked, a step gets one task's GPUs, or is refused for wanting those of every node.
+        # Without --gpus a step gets one task's GPUs, or is refused for wanting those of every node.
         if (gpus := self._allocation.nodes[host].gpus) and not self._has("-G|--gpus|--gres"):
             options.append(f"--gpus={gpus}")
         return options

@@ -24,9 +24,10 @@ _REQUIRED = (
 _REQUIRED_IF_KNOWN = {"StdinNull": "no", "ForkAfterAuthentication": "no", "SessionType": "default"}
 _LONGEST_CONNECT = 30
 _FLAGS = "-[46AaCfGgKkMNnqsTtVvXxYy]*"  # those that take no value may share one dash
-# Behind a proxy ssh knows no address. One that works, but cannot go on, adds "open failed".
+# What ssh says when its proxy ends. If the proxy works but cannot reach the host, "open failed"
+# comes with it.
 _PROXY_ENDED = "Connection closed by UNKNOWN"
-# Only older clients name the function.
+# sshd closed the connection before the login. Only older clients print the first form.
 _DROPPED = r"kex_exchange_identification.*|MaxStartups|Connection (closed|reset) by \S+ port"
 
 _FAILURES = {
@@ -52,7 +53,7 @@ _FAILURES = {
     ),
 }
 # No more can be known, since the client does not show the reason that sshd gives.
-_TURNED_AWAY = (
+_CLOSED_BEFORE_LOGIN = (
     "The connection was closed before the login. sshd does that when it is busy (MaxStartups), and "
     "for up to 10 minutes after failed logins from the same address (PerSourcePenalties). Wait, "
     "and check that `{ssh}` works."
@@ -75,15 +76,14 @@ class OpenSsh:
                 "host. Remove it."
             )
         self._required: dict[str, list[str]] = {}
-        self._connect_timeout = connect = max(
-            1, min(_LONGEST_CONNECT, int(spec.timeouts.start / 2))
-        )
+        connect = max(1, min(_LONGEST_CONNECT, int(spec.timeouts.start / 2)))
+        self._connect_timeout = connect
         # Keep-alives end a client whose launcher was killed while the network was down.
         alive = math.ceil(spec.timeouts.heartbeat / 2)
         self._defaults = [f"ConnectTimeout={connect}", f"ServerAliveInterval={alive}"]
         self._defaults.append("LogLevel=INFO")  # a config may hide why a login failed
         if not re.search(rf"(?im)^({_FLAGS}(?-i:[LRD])|(-o)?\w+Forward\b)", "\n".join(self._args)):
-            # Those in a config are for one login by hand, and would collide with it.
+            # A config's forwardings are meant for a login by hand, and would take its ports.
             self._defaults.append("ClearAllForwardings=yes")
 
     def prepare(self, host: str, queries: Queries, then: Callable[[str], None]) -> None:
@@ -117,7 +117,7 @@ class OpenSsh:
     def diagnose(self, host: str, output: str) -> str | None:
         by_hand = shlex.join(["ssh", *self._args, host])
         found = (text for pattern, text in _FAILURES.items() if re.search(pattern, output))
-        problem = next(found, _TURNED_AWAY if re.search(_DROPPED, output) else "")
+        problem = next(found, _CLOSED_BEFORE_LOGIN if re.search(_DROPPED, output) else "")
         problem = problem.replace("{ssh}", by_hand)
         if problem and _PROXY_ENDED in output and "open failed" not in output:
             return f"Its jump host or proxy failed. {problem}"

@@ -2,10 +2,10 @@
 
 From the top down, each importing only what is below it:
 
-    detached.py       `tfcluster up`
+    detached.py       `tfcluster up`: a launcher in the background
     foreground.py     `tfcluster run`: the signals and the final report
     inspection/       the control socket, debugger prompts, tmux and timelines, which observe a run
-    run.py            one run: carries events to the policy, and its decisions out
+    run.py            one run: feeds events to the policy, and carries out its decisions
     hosts/  output/   the connections to the agents; the console, logs and reports
     policy/           all decisions, without I/O
 

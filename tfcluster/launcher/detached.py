@@ -1,4 +1,10 @@
-"""`tfcluster up`: runs a spec in a process that outlives the command, and its terminal."""
+"""`tfcluster up`: runs a spec in a process that outlives the command, and its terminal.
+
+1. The command forks the launcher, and prints the messages that it sends over a socket pair.
+2. Once every task is ready, the launcher sends the cluster's name and addresses.
+3. The command answers `Release`, and exits. If it dies before that, the launcher sees the socket
+   close and stops the run, so no cluster is left that the user was never told of.
+"""
 
 import contextlib
 import os
@@ -29,14 +35,11 @@ from tfcluster.system.addresses import host_of, port_of
 from tfcluster.system.signals import WARNINGS, handle
 
 _SETTLING_TIME = 1.0  # a command counts as ready once it runs, though it may be about to fail
-_LOOK_MS = 50
+_POLL_MS = 50
 
 
 def start_detached(spec: Spec, run_dir: Path | None) -> tuple[int, str, m.Addresses]:
-    """Returns an exit status, and the name and addresses if the cluster is up.
-
-    Until then the launcher's messages are printed here, and it stops if this process does.
-    """
+    """Returns an exit status, and the name and addresses if the cluster is up."""
     _refuse_taken(spec.name)
     ours, theirs = socket.socketpair()
     sys.stdout.flush()
@@ -61,7 +64,7 @@ def _await_servers(spec: Spec, launcher: BlockingChannel) -> dict[str, Any]:
     up, since = None, 0.0
     commands = [name for name, job in spec.jobs.items() if job.command]
     while True:
-        if up is None or launcher.wait(_LOOK_MS if commands else 0):
+        if up is None or launcher.wait(_POLL_MS if commands else 0):
             match message := launcher.receive():
                 case m.Notice():
                     print(message.text, end="", file=sys.stderr, flush=True)
@@ -73,12 +76,12 @@ def _await_servers(spec: Spec, launcher: BlockingChannel) -> dict[str, Any]:
         waited = time.monotonic() - since
         if commands and waited < _SETTLING_TIME:
             continue
-        # Any other command may never start a server.
+        # Only a ps is waited for, since any other command may never start a server.
         own = up["cluster"]["ps"] if "ps" in commands else []
-        silent = [task_name("ps", i) for i, address in enumerate(own) if not _listens(address)]
-        if silent and waited > spec.timeouts.start:
-            print(f"tfcluster: Warning: {list_tasks(silent)} has no server yet.", file=sys.stderr)
-        elif silent:
+        missing = [task_name("ps", i) for i, address in enumerate(own) if not _listens(address)]
+        if missing and waited > spec.timeouts.start:
+            print(f"tfcluster: Warning: {list_tasks(missing)} has no server yet.", file=sys.stderr)
+        elif missing:
             continue
         return up
 
@@ -101,9 +104,11 @@ def _refuse_taken(name: str) -> None:
 
 
 class _Detached:
-    def __init__(self, starter: socket.socket) -> None:
-        self._starter: BlockingChannel | None = BlockingChannel(starter)
-        self._fd = starter.fileno()
+    """The forked launcher. Its `parent` is the socket to the `up` command."""
+
+    def __init__(self, parent: socket.socket) -> None:
+        self._parent: BlockingChannel | None = BlockingChannel(parent)
+        self._fd = parent.fileno()
         self._announced = False
 
     def run(self, spec: Spec, run_dir: Path | None) -> NoReturn:
@@ -130,12 +135,12 @@ class _Detached:
 
     def _launch(self, spec: Spec, folder: RunFolder) -> int:
         console = Console(spec.tasks, err=BackgroundWriter(self._write))
-        self._run = run = Run(spec, console, folder, AgentPool(), has_visitors=True)
+        self._run = run = Run(spec, console, folder, AgentPool(), has_clients=True)
         ControlServer(run, Prompts(run, spec.timeouts.sync), "up")
         if run.name != spec.name:
             _refuse_taken(spec.name)  # by another `up` in the same instant
         run.observers.append(self._on_event)
-        run.loop.on_readable(self._fd, self._on_starters_word)
+        run.loop.on_readable(self._fd, self._on_parent_readable)
         return narrate_and_execute(run, folder)
 
     def _on_event(self, event: e.Event | e.Conclude) -> None:
@@ -144,27 +149,29 @@ class _Detached:
             with contextlib.suppress(OSError), open(run.folder.launcher_log, "wb") as log:
                 os.dup2(log.fileno(), 2)
         elif isinstance(event, e.Conclude):
-            self._tell(m.RunEnded(event.outcome.status))
+            self._send_to_parent(m.RunEnded(event.outcome.status))
         elif not self._announced and not run.supervisor.outcome and run.supervisor.all_ready:
             self._announced = True
-            self._tell(m.ControlResponse({"name": run.name, "cluster": run.layout.addresses}))
+            self._send_to_parent(
+                m.ControlResponse({"name": run.name, "cluster": run.layout.addresses})
+            )
 
-    def _on_starters_word(self) -> None:
-        """It lets the cluster go, or has ended without."""
+    def _on_parent_readable(self) -> None:
+        """The command has sent `Release`, or has died."""
         self._run.loop.on_readable(self._fd, None)
-        starter, self._starter = self._starter, None
-        assert starter is not None
+        parent, self._parent = self._parent, None
+        assert parent is not None
         try:
-            starter.receive()
+            parent.receive()
         except EOFError:
             self._run.dispatch(m.Interrupted(signal.SIGHUP))
 
     def _write(self, text: str) -> None:
         with contextlib.suppress(OSError):
             os.write(2, text.encode(errors="replace"))
-        self._tell(m.Notice(text))
+        self._send_to_parent(m.Notice(text))
 
-    def _tell(self, message: m.Message) -> None:
+    def _send_to_parent(self, message: m.Message) -> None:
         with contextlib.suppress(OSError):
-            if starter := self._starter:
-                starter.send(message)
+            if parent := self._parent:
+                parent.send(message)

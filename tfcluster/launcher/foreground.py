@@ -1,4 +1,4 @@
-"""Runs a spec for the command line: it owns the signals, and has the last word on the screen."""
+"""Runs a spec for the command line: handles the signals, and prints the final report."""
 
 import os
 import signal
@@ -69,8 +69,8 @@ def narrate_and_execute(run: Run, folder: RunFolder) -> int:
         raise
     seconds, roster = time.monotonic() - began, run.supervisor.roster
     where = f" Logs and summary: {_shortest(folder.path)}" if run.logs.folder else ""
-    last_word = describe_ending(run.name, seconds, outcome, roster, run.logs, where)
-    console.close(last_word, outcome.is_bad)
+    report = describe_ending(run.name, seconds, outcome, roster, run.logs, where)
+    console.close(report, outcome.is_bad)
     return outcome.exit_code
 
 
@@ -85,7 +85,7 @@ def _signals_go_to(run: Run) -> Iterator[None]:
     previous = handle(
         (*STOP_SIGNALS, *WARNINGS), lambda number, _: run.loop.post(partial(on_signal, number))
     )
-    # The console's thread may be the one that gets a signal, and that wakes nobody by itself.
+    # A signal may be delivered to the console's thread, which would leave the event loop asleep.
     wake_fd = os.dup(run.loop.wake_fd)
     signal.set_wakeup_fd(wake_fd, warn_on_full_buffer=False)
     try:
@@ -116,8 +116,8 @@ def _suspend_on(tstp: int, run: Run) -> None:
         run.fleet.ask(Signal(tasks, "SIGSTOP"), partial(stop_self, tasks))
 
     def stop_self(tasks: list[str], _: object) -> None:
-        run.fleet.expect_silence()
-        with tstp_allowed():  # it stops here, unless a CONT has come or no shell could send one
+        run.fleet.announce_suspension()
+        with tstp_allowed():  # it stops here, unless CONT has come or it is no shell's job
             pass
         run.fleet.send(Signal(tasks, "SIGCONT"))
         run.hold(False, "the shell")

@@ -20,7 +20,7 @@ from tfcluster.launcher.hosts.setup import HostSetup
 from tfcluster.launcher.hosts.teardown import HostTeardown
 from tfcluster.launcher.output.console import Console
 from tfcluster.launcher.output.folder import RunFolder
-from tfcluster.launcher.output.lines import TIMEOUT
+from tfcluster.launcher.output.lines import UNFINISHED_LINE_TIMEOUT
 from tfcluster.launcher.output.logs import Logs
 from tfcluster.launcher.output.report import describe_outcome
 from tfcluster.launcher.policy import events as e
@@ -49,9 +49,9 @@ class Run:
         folder: RunFolder | None,
         agents: AgentPool,
         until_closed: bool = False,
-        has_visitors: bool = False,
+        has_clients: bool = False,
     ) -> None:
-        """`has_visitors` says that processes other than the tasks will use the servers."""
+        """`has_clients` says that processes other than the tasks will use the servers."""
         self.spec, self.console, self.folder = spec, console, folder
         self.name = spec.name
         """What the command line knows it by, which differs if another run has that name."""
@@ -62,27 +62,35 @@ class Run:
         self.loop = EventLoop()
         placement = spec_messages.with_own_tasks(spec, self._agents.placement)
         remote = self._agents.is_remote
-        ears = self._on_message, self._on_lost
-        self.fleet = Fleet(self.loop, placement, self._agents.silence, remote, *ears)
+        self.fleet = Fleet(
+            self.loop,
+            placement,
+            self._agents.heartbeat_timeout,
+            remote,
+            self._on_message,
+            self._on_lost,
+        )
         self.logs = Logs(self.warn)
         self.layout = m.ClusterLayout({}, {}, 0)
         self.observers: list[Callable[[e.Event | e.Conclude], None]] = []
         """Called with each event once the supervisor has had it."""
-        self.news_readers: list[Callable[[m.PeerUpdate | m.HoldTimeouts], None]] = []
+        self.update_listeners: list[Callable[[m.PeerUpdate | m.HoldTimeouts], None]] = []
+        """Called with the updates that go to every task."""
         self.on_result: Callable[[m.PayloadPart | m.CallResult], None] = lambda _: None
         self.supervisor = Supervisor(spec, self.logs.path, self.logs.tail, until_closed)
         if remote:
             self.supervisor.roster.place(placement)
-        self.has_visitors = has_visitors or until_closed or not spec.wait_for
+        self.has_clients = has_clients or until_closed or not spec.wait_for
         self.barriers = CrossHostBarriers(self.loop, self.fleet.send_to, "")
-        self._closing: HostTeardown | None = None
-        self._in_copies = spec.backend == "ssh" and spec.ssh.copy and not spec.ssh.workdir
+        self._teardown: HostTeardown | None = None
+        self._in_temporary_copies = spec.backend == "ssh" and spec.ssh.copy and not spec.ssh.workdir
         self._warned: set[str] = set()
         self._holders: set[str] = set()
         self._backlog: deque[e.Event] = deque()
-        self._alarm: Timer | None = None
+        """The events that wait for the answer to `_ask_scheduler`."""
+        self._tick_timer: Timer | None = None
         self._line_timer: Timer | None = None
-        self._refusal: TFClusterError | None = None
+        self._setup_error: TFClusterError | None = None
         self._finished = False
 
     def execute(self) -> Outcome:
@@ -95,17 +103,17 @@ class Run:
         for notice in self.spec.notices:
             self.console.say(notice)
         try:
-            self._converse()
+            self._run_loop()
         finally:
             self._finished = True
             self.loop.close()
             self.logs.close()
-        if self._refusal:
-            raise self._refusal
+        if self._setup_error:
+            raise self._setup_error
         outcome = self.supervisor.outcome
         assert outcome is not None
-        if not outcome.exit_code and self._closing and self._closing.losses:
-            outcome = self.supervisor.outcome = Outcome("failed", 1, None, self._closing.losses[0])
+        if not outcome.exit_code and self._teardown and self._teardown.losses:
+            outcome = self.supervisor.outcome = Outcome("failed", 1, None, self._teardown.losses[0])
         if self.folder and self.logs.folder:
             try:
                 self.folder.write_summary(outcome, self.supervisor.roster, time.monotonic() - began)
@@ -116,30 +124,38 @@ class Run:
     def dispatch(self, event: e.Event) -> None:
         if self._finished:
             if isinstance(event, m.Interrupted) and event.number == signal.SIGINT:
-                self.loop.stop()  # rather than wait for files
+                self.loop.stop()  # Ctrl-C does not wait for the hosts to send their files back
             return
         if _is_from_user(event):
             self._handle(event)
             if self.supervisor.outcome:
-                self._on_schedulers_word(len(self._backlog), None)
+                self._on_scheduler_answer(len(self._backlog), None)
         elif self._backlog:
             self._backlog.append(event)
-        elif _is_trouble(event) and not self.supervisor.outcome:
+        elif _may_be_from_scheduler(event) and not self.supervisor.outcome:
             self._backlog.append(event)
             self._ask_scheduler()
         else:
             self._handle(event)
 
     def _ask_scheduler(self) -> None:
-        """Its signals would pass for failures, so events wait in their order until it answers."""
-        self._agents.ask_scheduler(partial(self._on_schedulers_word, len(self._backlog)))
+        """Asks whether a scheduler is ending the job, since its signals check like task failures.
 
-    def _on_schedulers_word(self, asked_about: int, why: str | None) -> None:
+        Events queue up until it answers.
+        """
+        self._agents.ask_scheduler(partial(self._on_scheduler_answer, len(self._backlog)))
+
+    def _on_scheduler_answer(self, asked_about: int, why: str | None) -> None:
+        """The answer holds for the first `asked_about` events of the backlog."""
         if why and not self.supervisor.outcome:
             self.console.say(why)
             self._handle(m.Interrupted(signal.SIGTERM))
         while self._backlog and not self._finished:
-            if asked_about <= 0 and _is_trouble(self._backlog[0]) and not self.supervisor.outcome:
+            if (
+                asked_about <= 0
+                and _may_be_from_scheduler(self._backlog[0])
+                and not self.supervisor.outcome
+            ):
                 self._ask_scheduler()  # the answer may be older than this event
                 return
             asked_about -= 1
@@ -153,21 +169,21 @@ class Run:
         for decision in self.supervisor.handle(event, self.clock()):
             self._carry_out(decision)
         if self.supervisor.deadline != before or isinstance(event, e.Tick):
-            self._set_alarm()
+            self._schedule_tick()
         self._notify(event)
 
-    def _set_alarm(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+    def _schedule_tick(self) -> None:
+        if self._tick_timer:
+            self._tick_timer.cancel()
         if (deadline := self.supervisor.deadline) is not None:
             seconds = deadline - self.clock()
             if seconds <= 0 or not self.clock.held:
-                self._alarm = self.loop.later(seconds, lambda: self.dispatch(e.Tick()))
+                self._tick_timer = self.loop.later(seconds, lambda: self.dispatch(e.Tick()))
 
     def hold(self, held: bool, holder: str = "the debugger") -> None:
         """Stops or restarts the clock of every deadline in the cluster, but for the heartbeat.
 
-        It stands while any holder wants that. A suspended host holds it under its own name.
+        It stays stopped while anyone holds it. A suspended host holds it under its own name.
         """
         (self._holders.add if held else self._holders.discard)(holder)
         held = bool(self._holders)
@@ -175,7 +191,7 @@ class Run:
             self.clock.hold(held)
             self.barriers.rounds.hold(held)
             self.send(m.HoldTimeouts(held))
-            self._set_alarm()
+            self._schedule_tick()
 
     def send(self, message: m.Message) -> None:
         if not self._finished:
@@ -183,11 +199,11 @@ class Run:
             if isinstance(message, m.PeerUpdate):
                 self.barriers.rounds.on_news(message)
             if isinstance(message, (m.PeerUpdate, m.HoldTimeouts)):
-                for reader in self.news_readers:
-                    reader(message)
+                for listener in self.update_listeners:
+                    listener(message)
 
     def announce_end(self, process: str) -> None:
-        """Of one that is no task, so that its lock or half-made update does not hold up others."""
+        """Says that a client or a task's child has gone, so its lock or update blocks nobody."""
         gone = PeerState(alive=False, gone=True, departures=1, reason="disconnected")
         self.send(m.PeerUpdate(process, asdict(gone)))
 
@@ -213,23 +229,28 @@ class Run:
             text = "The cluster has been closed. Launch a new one."
         return LaunchError(text)
 
-    def _converse(self) -> None:
+    def _run_loop(self) -> None:
         # For the logs and the hosts. If that is too many, an agent or the back end will say so.
         allow_open_files(256 + len(self.spec.tasks) + 2 * len({*self.fleet.placement.values()}))
-        ends = self._begin, self._refuse
-        self._opening = HostSetup(
-            self.spec, self.loop, self._agents, self.fleet, *ends, self.has_visitors
+        self._setup = HostSetup(
+            self.spec,
+            self.loop,
+            self._agents,
+            self.fleet,
+            self._begin,
+            self._fail_setup,
+            self.has_clients,
         )
         try:
-            self._agents.start(self.loop, self._opening.on_up, self._opening.on_failure, self.warn)
+            self._agents.start(self.loop, self._setup.on_up, self._setup.on_failure, self.warn)
             self.loop.run()
         finally:
             for host in list(self.fleet.channels):
                 self.fleet.disconnect(host)
-            if self._closing:
-                self._closing.close()
+            if self._teardown:
+                self._teardown.close()
             self._agents.close(
-                reusable=bool(self._closing and self._closing.complete)
+                reusable=bool(self._teardown and self._teardown.complete)
                 and all(task.now.cleared for task in self.supervisor.roster)
                 and not self.fleet.has_open_questions
             )
@@ -253,9 +274,9 @@ class Run:
             case m.Notice():
                 self.warn(message.text)
             case m.Opened() | m.Refused() | m.Dialed():
-                self._opening.on_message(host, message)
-            case m.Released() | m.File() | m.Copied() if self._closing:
-                self._closing.on_message(host, message)
+                self._setup.on_message(host, message)
+            case m.Released() | m.File() | m.Copied() if self._teardown:
+                self._teardown.on_message(host, message)
             case m.Exited() | m.Cleared() | m.Raised() | m.DebuggerStopped() | m.DebuggerOutput():
                 self.console.show_unfinished(message.task)
                 self.dispatch(message)
@@ -267,20 +288,20 @@ class Run:
             try:
                 self.folder.create()
             except SpecError as error:
-                self._refuse(error)
+                self._fail_setup(error)
                 return
             self.logs.folder = self.folder.logs
         self.layout = spec_messages.layout(self.spec, addresses, str(self.logs.folder or ""))
         self.barriers = CrossHostBarriers(self.loop, self.fleet.send_to, self.layout.logs)
         if not all_on_loopback(self.layout.addresses):
             self.warn(_OPEN_PORTS)
-        if self._in_copies and not self.folder:
+        if self._in_temporary_copies and not self.folder:
             self.warn("Files that the tasks write will not come back. Give `run_dir` to get them.")
         self.send(self.layout)
         self.dispatch(e.Begin())
 
-    def _refuse(self, error: TFClusterError) -> None:
-        self._refusal = error
+    def _fail_setup(self, error: TFClusterError) -> None:
+        self._setup_error = error
         self._finish()
 
     def _carry_out(self, decision: e.Decision) -> None:
@@ -306,36 +327,44 @@ class Run:
             observer(event)
 
     def _finish(self) -> None:
-        self._finished = self._opening.over = True
-        files = self.folder.files if self._in_copies and self.folder and self.logs.folder else None
-        self._closing = HostTeardown(self.loop, self.fleet, files, self.console.say)
+        self._finished = self._setup.over = True
+        files = (
+            self.folder.files
+            if self._in_temporary_copies and self.folder and self.logs.folder
+            else None
+        )
+        self._teardown = HostTeardown(self.loop, self.fleet, files, self.console.say)
 
     def _on_suspension(self, host: str, suspended: bool) -> None:
         self.fleet.set_suspended(host, suspended)
         self.hold(suspended, host)
 
-    def _on_lost(self, host: str, silent: bool) -> None:
+    def _on_lost(self, host: str, timed_out: bool) -> None:
         self.hold(False, host)
-        if silent:
+        if timed_out:
             self._agents.drop(host)
-        if self._closing:
-            self._closing.on_lost(host)
+        if self._teardown:
+            self._teardown.on_lost(host)
             return
-        reason = self._agents.explain_silence() if silent else self._agents.explain_loss(host)
-        if self._opening.over:
+        reason = (
+            self._agents.explain_heartbeat_timeout()
+            if timed_out
+            else self._agents.explain_loss(host)
+        )
+        if self._setup.over:
             tasks = [task for task, own in self.fleet.placement.items() if own == host]
             self.dispatch(e.AgentLost(reason, tasks))
         else:
-            self._opening.on_failure(host, reason)
+            self._setup.on_failure(host, reason)
 
     def _watch_lines(self) -> None:
-        def look() -> None:
+        def check() -> None:
             self._line_timer = None
             self.console.show_overdue()
             self._watch_lines()
 
         if self.console.holds_lines and not self._line_timer:
-            self._line_timer = self.loop.later(TIMEOUT / 4, look)
+            self._line_timer = self.loop.later(UNFINISHED_LINE_TIMEOUT / 4, check)
 
 
 def _is_from_user(event: e.Event) -> bool:
@@ -344,7 +373,7 @@ def _is_from_user(event: e.Event) -> bool:
     return isinstance(event, (e.Close, e.Kill, e.CallRaised, e.CallSent))
 
 
-def _is_trouble(event: e.Event) -> bool:
+def _may_be_from_scheduler(event: e.Event) -> bool:
     if isinstance(event, m.Exited):
         return event.code != 0
     return isinstance(event, (m.Raised, m.Interrupted, e.AgentLost))

@@ -1,7 +1,10 @@
 """The launcher's side of its connections to the agents, one for each host.
 
-`fleet` holds the connections. `setup` brings each host to where its tasks can start, and `teardown`
-releases it. `orders` turns a spec into messages. `barriers` settles the barriers that span hosts.
+    fleet             the connections, with their heartbeats and requests
+    setup, teardown   bring each host to where its tasks can start, and release it
+    spec_messages     turns a spec into the messages that an agent acts on
+    barriers          settles the barriers that span hosts
+    inspector         gets the tasks' stacks and waits, to explain a timeout
 
 Of `launcher/` it may import only `policy/`.
 """

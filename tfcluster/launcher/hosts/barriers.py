@@ -1,4 +1,7 @@
-"""Settles the barriers whose members are on several hosts: a message per task, one per host."""
+"""Settles the barriers whose members are on several hosts.
+
+Each arrival is a message from its host's agent. A round's answer is one message to each host.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,7 +23,7 @@ class CrossHostBarriers:
     def __init__(self, loop: EventLoop, send: Callable[[str, Message], None], logs: str) -> None:
         self.rounds: BarrierRounds[RemoteWaiter] = BarrierRounds(loop, self._answer, logs)
         self._send = send
-        self._distinct: dict[tuple[str, ...], tuple[int, list[str]]] = {}
+        self._groups_by_members: dict[tuple[str, ...], tuple[int, list[str]]] = {}
         self._groups: dict[tuple[str, int], tuple[int, list[str]]] = {}  # by a host's own number
 
     def on_message(self, host: str, message: BarrierMembers | EnterBarrier | LeaveBarrier) -> None:
@@ -30,8 +33,8 @@ class CrossHostBarriers:
                 key, waiter = (message.barrier, number), (host, message.waiter)
                 self.rounds.arrive(key, members, waiter, message)
             case BarrierMembers():
-                fresh = len(self._distinct), message.members
-                known = self._distinct.setdefault(tuple(message.members), fresh)
+                fresh = len(self._groups_by_members), message.members
+                known = self._groups_by_members.setdefault(tuple(message.members), fresh)
                 self._groups[host, message.number] = known
             case LeaveBarrier():
                 self.rounds.withdraw(message.task, (host, message.waiter))

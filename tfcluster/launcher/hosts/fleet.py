@@ -19,7 +19,7 @@ Question = m.Signal | m.DumpStacks | m.ListStrays | m.Survey | m.AttachDebugger
 
 _ANSWER_TIMEOUT = 4.0  # one silent host must not cost the answers of the others
 _CLOCK_SAMPLES = 16
-_FIRST_SAMPLES = 4
+_FIRST_SAMPLES = 4  # taken back to back, so that even a short run knows each host's clock
 _LONGEST_SUSPENSION = 86400.0
 
 
@@ -39,34 +39,36 @@ class Fleet:
         self,
         loop: EventLoop,
         placement: dict[str, str],
-        heartbeat: float,
+        heartbeat_timeout: float,
         remote: bool,
         on_message: Callable[[str, m.Message], None],
         on_lost: Callable[[str, bool], None],
     ) -> None:
-        """`on_lost` gets the host, and whether it fell silent rather than hung up."""
+        """`on_lost` gets the host, and whether its heartbeats timed out rather than it hung up."""
         self.placement = placement
         self.channels: dict[str, Channel] = {}
-        self._loop, self._heartbeat, self._remote = loop, heartbeat, remote
+        self._loop, self._heartbeat_timeout, self._remote = loop, heartbeat_timeout, remote
         self._on_message, self._on_lost = on_message, on_lost
         self._requests: dict[int, _PendingRequest] = {}
         self._numbers = itertools.count(1)
-        self._held_news: list[bytes] = []
-        self._silences: dict[str, FailureDetector] = {}
+        self._pending_updates: list[bytes] = []
+        self._failure_detectors: dict[str, FailureDetector] = {}
         self._clocks: dict[str, deque[tuple[float, float]]] = {}
-        self._keep_beating(heartbeat / LOOKS)
+        self._send_heartbeats(heartbeat_timeout / LOOKS)
 
     @property
     def has_open_questions(self) -> bool:
         return bool(self._requests)
 
     def connect(self, host: str, read_fd: int, write_fd: int) -> None:
-        hear, lose = partial(self._hear, host), partial(self._lose, host, False)
-        channel = self.channels[host] = Channel(self._loop, read_fd, write_fd, hear, lose)
-        self._silences[host] = FailureDetector(self._loop, channel, partial(self._lose, host, True))
+        receive, lose = partial(self._receive, host), partial(self._lose, host, False)
+        channel = self.channels[host] = Channel(self._loop, read_fd, write_fd, receive, lose)
+        self._failure_detectors[host] = FailureDetector(
+            self._loop, channel, partial(self._lose, host, True)
+        )
         self.set_suspended(host, False)
         if self._remote:
-            self._beat(host, self._heartbeat)
+            self._send_heartbeat(host, self._heartbeat_timeout)
 
     def disconnect(self, host: str) -> None:
         self.channels.pop(host).detach()
@@ -76,8 +78,8 @@ class Fleet:
         return min(self._clocks.get(host) or [(0.0, 0.0)])[1]
 
     def send_to(self, host: str, message: m.Message) -> None:
-        if self._held_news:
-            self._flush_news()
+        if self._pending_updates:
+            self._flush_updates()
         if channel := self.channels.get(host):
             channel.send(message)
 
@@ -85,24 +87,24 @@ class Fleet:
         """Sends to the hosts that the message is about."""
         match message:
             case m.PeerUpdate():
-                # Held to the end of this turn, so that a wave of exits is one write per host.
-                if not self._held_news:
-                    self._loop.later(0, self._flush_news)
-                self._held_news += encode(message)
+                # Sent when the loop is next idle, so that a wave of exits is one write per host.
+                if not self._pending_updates:
+                    self._loop.later(0, self._flush_updates)
+                self._pending_updates += encode(message)
             case m.Signal():
-                for host, tasks in self._split(message.tasks).items():
+                for host, tasks in self._by_host(message.tasks).items():
                     self.send_to(host, replace(message, tasks=tasks))
             case _ if task := getattr(message, "task", None):
                 self.send_to(self.placement[task], message)
             case _:
-                self._flush_news()
+                self._flush_updates()
                 self._broadcast(encode(message))
 
     def ask(self, question: Question, then: Callable[[Answers], None]) -> None:
         """Calls `then` later, with the answers of all hosts."""
         number = next(self._numbers)
         tasks = getattr(question, "tasks", None)
-        awaited = self._split([""] if tasks is None else tasks)
+        awaited = self._by_host([""] if tasks is None else tasks)
         request = self._requests[number] = _PendingRequest(then, awaited)
         for host, own in awaited.items():
             part = replace(question, request=number)
@@ -111,17 +113,19 @@ class Fleet:
             self.send_to(host, part)
         if self._remote or not awaited or isinstance(question, (m.Survey, m.DumpStacks)):
             timeout = _ANSWER_TIMEOUT * (1 if self._remote else 2) if awaited else 0
-            request.timer = self._loop.later(timeout, partial(self._conclude, number))
+            request.timer = self._loop.later(timeout, partial(self._complete, number))
 
-    def expect_silence(self) -> None:
-        """Before the launcher stops itself. The next heartbeat undoes it."""
+    def announce_suspension(self) -> None:
+        """Tells the agents to outwait a stop of the launcher. The next heartbeat undoes it."""
         for host in self.channels:
-            self._beat(host, _LONGEST_SUSPENSION)
+            self._send_heartbeat(host, _LONGEST_SUSPENSION)
 
     def set_suspended(self, host: str, suspended: bool) -> None:
-        self._silences[host].allow(_LONGEST_SUSPENSION if suspended else self._heartbeat)
+        self._failure_detectors[host].allow(
+            _LONGEST_SUSPENSION if suspended else self._heartbeat_timeout
+        )
 
-    def _split(self, tasks: list[str]) -> dict[str, list[str]]:
+    def _by_host(self, tasks: list[str]) -> dict[str, list[str]]:
         """The empty name, for processes of no task, goes to every host."""
         hosts: dict[str, list[str]] = {}
         for task in tasks:
@@ -134,14 +138,14 @@ class Fleet:
         for channel in self.channels.values():
             channel.send_encoded(buffers)
 
-    def _flush_news(self) -> None:
-        if self._held_news:
-            news, self._held_news = b"".join(self._held_news), []
-            self._broadcast([news])
+    def _flush_updates(self) -> None:
+        if self._pending_updates:
+            updates, self._pending_updates = b"".join(self._pending_updates), []
+            self._broadcast([updates])
 
-    def _hear(self, host: str, message: m.Message) -> None:
+    def _receive(self, host: str, message: m.Message) -> None:
         if isinstance(message, m.Reply):
-            self._settle(message.request, host, message.answers)
+            self._take_answers(message.request, host, message.answers)
         elif not isinstance(message, m.HeartbeatReply):
             self._on_message(host, message)
         elif self._remote:
@@ -149,16 +153,16 @@ class Fleet:
             samples = self._clocks.setdefault(host, deque(maxlen=_CLOCK_SAMPLES))
             samples.append((abs(trip), message.heard - message.sent - trip / 2))
             if len(samples) < _FIRST_SAMPLES:
-                self._beat(host, self._heartbeat)
+                self._send_heartbeat(host, self._heartbeat_timeout)
 
-    def _settle(self, number: int, host: str, answers: Answers) -> None:
+    def _take_answers(self, number: int, host: str, answers: Answers) -> None:
         request = self._requests.get(number)
         if request and request.awaited.pop(host, None) is not None:
             request.answers.update(answers)
             if not request.awaited:
-                self._conclude(number)
+                self._complete(number)
 
-    def _conclude(self, number: int) -> None:
+    def _complete(self, number: int) -> None:
         request = self._requests.pop(number)
         if request.timer:
             request.timer.cancel()
@@ -166,18 +170,18 @@ class Fleet:
             request.answers.update(_no_answer(host, tasks))
         request.then(request.answers)
 
-    def _lose(self, host: str, silent: bool) -> None:
+    def _lose(self, host: str, timed_out: bool) -> None:
         self.disconnect(host)
-        self._on_lost(host, silent)
+        self._on_lost(host, timed_out)
         for number, request in list(self._requests.items()):
-            self._settle(number, host, _no_answer(host, request.awaited.get(host, [])))
+            self._take_answers(number, host, _no_answer(host, request.awaited.get(host, [])))
 
-    def _keep_beating(self, period: float) -> None:
+    def _send_heartbeats(self, period: float) -> None:
         for host in self.channels:
-            self._beat(host, period * LOOKS)
-        self._loop.later(period, partial(self._keep_beating, period))
+            self._send_heartbeat(host, period * LOOKS)
+        self._loop.later(period, partial(self._send_heartbeats, period))
 
-    def _beat(self, host: str, timeout: float) -> None:
+    def _send_heartbeat(self, host: str, timeout: float) -> None:
         self.channels[host].send(m.Heartbeat(time.time(), self.clock_offset(host), timeout))
 
 

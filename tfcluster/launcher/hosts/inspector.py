@@ -1,4 +1,4 @@
-"""Asks the agents where tasks are, and whom they wait for."""
+"""Carries out an `Inspect`: asks the agents for the tasks' stacks, and whom they wait for."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,15 +10,15 @@ from tfcluster.protocol.messages import DumpStacks, Survey
 
 
 def inspect(
-    order: Inspect,
+    request: Inspect,
     ask: Callable[[Question, Callable[[Answers], None]], None],
     waits_across_hosts: Callable[[], dict[str, list[str]]],
     then: Callable[[Inspected], None],
 ) -> None:
     """The launcher keeps the barriers that span hosts, so no agent knows of waits at those."""
-    questions: list[Question] = [DumpStacks(order.tasks, order.idle_only)]
-    if order.with_waits:
-        questions.append(Survey(order.tasks, holdings=False))
+    questions: list[Question] = [DumpStacks(request.tasks, request.idle_only)]
+    if request.with_waits:
+        questions.append(Survey(request.tasks, holdings=False))
     answers: dict[type[Question], Answers] = {}
 
     def take(kind: type[Question], got: Answers) -> None:
@@ -29,11 +29,11 @@ def inspect(
         waits = {
             task: awaited_in_status([*across.get(task, ()), *seen["waiting_for"]])
             for task, seen in answers.get(Survey, {}).items()
-            # A text says why its host gave no answer. Such a task, or a paused one, would not go
-            # on even if its wait ended.
+            # A string means that its host gave no answer. Such a task, or a paused one, counts as
+            # waiting for nobody, since it would not go on even if its wait ended.
             if not isinstance(seen, str) and seen.get("state") != "paused"
         }
-        then(Inspected(order.number, answers[DumpStacks], waits))
+        then(Inspected(request.number, answers[DumpStacks], waits))
 
     for question in questions:
         ask(question, partial(take, type(question)))

@@ -1,4 +1,12 @@
-"""Brings every host to where its tasks can start: connected, checked, and with their ports held."""
+"""Brings every host to where its tasks can start: connected, checked, and with their ports held.
+
+1. Each agent that comes up gets its tasks' plans and `Open`, and the workdir if that is copied.
+2. It answers `Opened` with its address and ports, or `Refused`.
+3. Unless the cluster stays on loopback, each agent then `Dial`s the ports of the others, since
+   TensorFlow would wait behind a firewall for ever.
+
+No task has started by then, so after a failure there are only the agents to release.
+"""
 
 import itertools
 import secrets
@@ -20,14 +28,14 @@ from tfcluster.system.linux import network_identity
 
 _SHORTEST_LOCAL_TIMEOUT = 20.0  # a tiny `start` timeout should name tasks, and not the agent
 _DIAL_TIMEOUT = 10.0
-_ALL_PORTS_UP_TO = 1024  # connections. Beyond that, hosts share out each other's ports.
+_MOST_DIALS = 1024  # if every host trying every port would take more, each tries a share
 _OTHER_FAILURES_TIMEOUT = 5.0
 _MOST_PROBLEMS = 4
 _NOT_COPIED = {".git", ".tfcluster", "__pycache__"}
 
 
 class HostSetup:
-    """Ends in one call of `on_open`, with each task's address, or of `on_refusal`."""
+    """Ends in one call of `on_open`, with each task's address, or of `on_error`."""
 
     def __init__(
         self,
@@ -36,16 +44,16 @@ class HostSetup:
         agents: Agents,
         fleet: Fleet,
         on_open: Callable[[dict[str, str]], None],
-        on_refusal: Callable[[TFClusterError], None],
-        has_visitors: bool,
+        on_error: Callable[[TFClusterError], None],
+        has_clients: bool,
     ) -> None:
-        """`has_visitors` says that processes other than the tasks may use the servers."""
+        """`has_clients` says that processes other than the tasks may use the servers."""
         self.over = False
         self._spec, self._loop, self._agents, self._fleet = spec, loop, agents, fleet
-        self._on_open, self._on_refusal, self._has_visitors = on_open, on_refusal, has_visitors
+        self._on_open, self._on_error, self._has_clients = on_open, on_error, has_clients
         self._tasks = by_host(fleet.placement)
         self._awaited = set(self._tasks)
-        self._remote = spec.backend != "local"
+        self._remote = agents.is_remote
         self._password = secrets.token_hex(8) if self._remote else ""
         self._opened: dict[str, m.Opened] = {}
         self._addresses: dict[str, str] = {}
@@ -61,13 +69,13 @@ class HostSetup:
         self._fleet.connect(host, read_fd, write_fd)
         for task in self._tasks[host]:
             self._fleet.send_to(host, spec_messages.plan(self._spec, task))
-        order = spec_messages.opening(self._spec, host, self._password)
-        self._fleet.send_to(host, order)
-        if order.copy:
+        request = spec_messages.open_host(self._spec, host, self._password)
+        self._fleet.send_to(host, request)
+        if request.copy:
             send_folder(self._loop, self._fleet.channels[host], self._spec.workdir, _is_copied)
 
     def on_failure(self, host: str, problem: str, bad_spec: bool = False) -> None:
-        """Waits a moment for the other hosts, so that one error lists all that need a cure."""
+        """Waits a moment for the other hosts, so that one error lists all that failed."""
         if not self._problems:
             self._loop.later(_OTHER_FAILURES_TIMEOUT, self._refuse)
         self._problems.setdefault(problem, []).append(host)
@@ -109,10 +117,10 @@ class HostSetup:
             return True
         networks = {opened.network for opened in self._opened.values()}
         if len(networks) > 1 or any(
-            spec_messages.address(self._spec, h) != "auto" for h in self._tasks
+            spec_messages.address_setting(self._spec, h) != "auto" for h in self._tasks
         ):
             return False
-        return not self._has_visitors or networks == {network_identity()}
+        return not self._has_clients or networks == {network_identity()}
 
     def _dial(self) -> None:
         """Every host tries every host, and every job's port is tried from some other host.
@@ -122,13 +130,13 @@ class HostSetup:
         self._awaited = set(self._tasks)
         timeout = min(_DIAL_TIMEOUT, 0.8 * (self._deadline - running_time()))
         count = len(self._tasks)
-        everything = count == 1 or count * len(self._addresses) <= _ALL_PORTS_UP_TO
+        everything = count == 1 or count * len(self._addresses) <= _MOST_DIALS
         listed = by_host(self._agents.placement).values()
         for here, host in enumerate(self._tasks):
             targets: list[str] = []
             for there, tasks in enumerate(listed):
-                turn = (here - there - 1) % count % len(tasks)
-                targets += tasks if everything else tasks[turn :: count - 1]
+                first = (here - there - 1) % count % len(tasks)
+                targets += tasks if everything else tasks[first :: count - 1]
             addresses = {task: self._addresses[task] for task in targets}
             self._fleet.send_to(host, m.Dial(addresses, self._password, timeout))
 
@@ -165,11 +173,11 @@ class HostSetup:
             lines[_MOST_PROBLEMS:] = [f"It failed on {list_tasks(rest)} too."]
         if self._awaited:
             lines.append(f"There was no answer yet from {list_tasks(sorted(self._awaited))}.")
-        self._on_refusal((SpecError if self._bad_spec else LaunchError)("\n".join(lines)))
+        self._on_error((SpecError if self._bad_spec else LaunchError)("\n".join(lines)))
 
 
 def _is_copied(path: Path) -> bool:
-    """An environment holds absolute paths and programs for one machine."""
+    """Virtual and conda environments are not: they work only where they were made."""
     if path.name in _NOT_COPIED:
         return False
     return path.is_symlink() or not any((path / m).exists() for m in ("pyvenv.cfg", "conda-meta"))

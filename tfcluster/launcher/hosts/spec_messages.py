@@ -9,7 +9,7 @@ from tfcluster.spec import Spec, fill_command, parse_python_command, tf_config
 
 
 def with_own_tasks(spec: Spec, placement: dict[str, str]) -> dict[str, str]:
-    """Adds the tasks that the launcher supplies, beside the state that they serve."""
+    """Adds the checkpointer and the spare state server, on the host of the shared state."""
     home = placement.get("ps:0") or placement.get("chief:0") or next(iter(placement.values()))
     own = [CHECKPOINTER_TASK] * bool(spec.checkpoint) + [STATE_TASK] * ("ps" not in spec.jobs)
     return {**placement, **dict.fromkeys(own, home)}
@@ -33,16 +33,16 @@ def plan(spec: Spec, task: str) -> TaskPlan:
     )
 
 
-def opening(spec: Spec, host: str, password: str) -> Open:
+def open_host(spec: Spec, host: str, password: str) -> Open:
     here = str(spec.workdir)
     if spec.backend == "local":
         return Open(here, dict(os.environ), spec.malloc)
     copy = spec.backend == "ssh" and spec.ssh.copy
     there = (spec.backend == "ssh" and spec.ssh.workdir) or ("" if copy else here)
-    return Open(there, None, spec.malloc, here, copy, address(spec, host), password)
+    return Open(there, None, spec.malloc, here, copy, address_setting(spec, host), password)
 
 
-def address(spec: Spec, host: str) -> str:
+def address_setting(spec: Spec, host: str) -> str:
     """How a host is to choose the address that its peers use."""
     choice = (spec.ssh if spec.backend == "ssh" else spec.slurm).address
     name = host.rpartition("@")[2]
@@ -67,13 +67,9 @@ def start(spec: Spec, cluster: ClusterLayout, task: str, attempt: int) -> Start:
         alone: Addresses = {job_of(task): [cluster.state_servers[task]]}
         return Start(task, attempt, tf_config(task, alone), None, None)
     if task == CHECKPOINTER_TASK and (saves := spec.checkpoint):
-        checkpointer = [
-            "python",
-            "-m",
-            "tfcluster.task.checkpointer",
-            *map(str, (saves.dir, saves.every, saves.keep)),
-        ]
-        return Start(task, attempt, "", checkpointer, asdict(parse_python_command(checkpointer)))
+        options = map(str, (saves.dir, saves.every, saves.keep))
+        command = ["python", "-m", "tfcluster.task.checkpointer", *options]
+        return Start(task, attempt, "", command, asdict(parse_python_command(command)))
     job = spec.jobs[job_of(task)]
     argv = fill_command(job.command, task, cluster.addresses) if job.command else None
     preload = asdict(parse_python_command(argv)) if argv and job.preload else None

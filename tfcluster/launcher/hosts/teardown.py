@@ -1,4 +1,4 @@
-"""Releases the agents, and takes what the tasks wrote into temporary copies of the workdir."""
+"""Releases the agents, and fetches what the tasks wrote in temporary copies of the workdir."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -27,9 +27,9 @@ class HostTeardown:
             host: Receiver(files / host, empty_folders=False) for host in hosts if files
         }
         for host in hosts - self._awaited:
-            self._report(host, "it was lost")
+            self._end_copy(host, "it was lost")
         fleet.send(m.Release(return_files=files is not None))
-        self._watch()
+        self._check_deadline()
         if not self._awaited:
             loop.stop()
 
@@ -42,20 +42,20 @@ class HostTeardown:
             case m.File():
                 self._receivers[host].take(message)
             case m.Copied():
-                self._report(host, message.problem)
+                self._end_copy(host, message.problem)
             case m.Released():
                 self._forget(host)
 
     def on_lost(self, host: str) -> None:
         self._clean = False
-        self._report(host, "the connection ended")
+        self._end_copy(host, "the connection ended")
         self._forget(host)
 
     def close(self) -> None:
         for host in list(self._receivers):
-            self._report(host, "the copy was interrupted")
+            self._end_copy(host, "the copy was interrupted")
 
-    def _report(self, host: str, problem: str) -> None:
+    def _end_copy(self, host: str, problem: str) -> None:
         if receiver := self._receivers.pop(host, None):
             receiver.close()
             if problem := problem or receiver.problem:
@@ -72,6 +72,6 @@ class HostTeardown:
         if not self._awaited:
             self._loop.stop()
 
-    def _watch(self) -> None:
-        # While files come, the heartbeat is the deadline.
-        self._loop.later(_TIMEOUT, self._watch if self._receivers else self._loop.stop)
+    def _check_deadline(self) -> None:
+        # A copy may take any time. If its host hangs, the heartbeats time out.
+        self._loop.later(_TIMEOUT, self._check_deadline if self._receivers else self._loop.stop)

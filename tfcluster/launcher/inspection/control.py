@@ -29,8 +29,8 @@ class _ClientConnection:
     def __init__(self, sock: socket.socket, channel: Channel) -> None:
         self.socket, self.channel = sock, channel
         self.name = ""
-        """What a process that uses the shared state calls itself."""
-        self.seat: Viewer | None = None
+        """Set if it uses the shared state, as after `tfcluster.connect`."""
+        self.viewer: Viewer | None = None
 
 
 class ControlServer:
@@ -39,7 +39,7 @@ class ControlServer:
     def __init__(self, run: Run, prompts: Prompts, kind: str) -> None:
         """`kind` says what launched it: "run", "up" or "launch"."""
         self._run, self._prompts, self._kind = run, prompts, kind
-        self._visits: set[_ClientConnection] = set()
+        self._clients: set[_ClientConnection] = set()
         self._departed: deque[m.PeerUpdate] = deque(maxlen=REMEMBERED_VISITORS)
         self._began, self._launched_at = time.monotonic(), time.time()
         try:
@@ -47,43 +47,47 @@ class ControlServer:
         except OSError as error:
             run.warn(f"`tfcluster status` and the like cannot reach this run: {error.strerror}.")
             return
-        Acceptor(run.loop, self._listener, self._admit)
-        run.news_readers.append(self._pass_on)
+        Acceptor(run.loop, self._listener, self._accept)
+        run.update_listeners.append(self._forward)
         run.observers.append(self._on_event)
         run.cleanup.callback(self._close)
 
-    def _admit(self, sock: socket.socket) -> None:
+    def _accept(self, sock: socket.socket) -> None:
         fd = sock.fileno()
-        hear, part = lambda message: self._hear(visit, message), lambda: self._part(visit)
-        visit: _ClientConnection = _ClientConnection(
-            sock, Channel(self._run.loop, fd, fd, hear, part)
+        channel = Channel(
+            self._run.loop,
+            fd,
+            fd,
+            lambda message: self._on_message(client, message),
+            lambda: self._on_disconnect(client),
         )
-        self._visits.add(visit)
+        client: _ClientConnection = _ClientConnection(sock, channel)
+        self._clients.add(client)
 
-    def _hear(self, visit: _ClientConnection, message: m.Message) -> None:
+    def _on_message(self, client: _ClientConnection, message: m.Message) -> None:
         match message:
             case m.ControlRequest(verb=str(), task=str()):
                 try:
-                    self._serve(visit, message)
+                    self._serve(client, message)
                 except SpecError as error:
-                    visit.channel.send(m.Refused(str(error), bad_spec=True))
-            case m.DebuggerInput(stop=str()) if visit.seat:
-                self._prompts.on_typed(visit.seat, message)
+                    client.channel.send(m.Refused(str(error), bad_spec=True))
+            case m.DebuggerInput(stop=str()) if client.viewer:
+                self._prompts.on_typed(client.viewer, message)
             case m.Hello(task=str()) if message.task not in self._run.supervisor.roster:
-                visit.name = message.task
-                self._introduce(visit)
+                client.name = message.task
+                self._send_cluster_state(client)
             case m.NeedState() if self._run.layout.addresses:
                 self._run.dispatch(message)
             case m.Notice(text=str()):
                 self._run.warn(message.text)
             case _:
-                visit.channel.close()
+                client.channel.close()
 
-    def _serve(self, visit: _ClientConnection, request: m.ControlRequest) -> None:
+    def _serve(self, client: _ClientConnection, request: m.ControlRequest) -> None:
         run = self._run
 
         def answer(**more: Any) -> None:
-            visit.channel.send(m.ControlResponse({**self._describe(), **more}))
+            client.channel.send(m.ControlResponse({**self._describe(), **more}))
 
         running = [task.name for task in run.supervisor.roster if task.now.running]
         jobs = {name: range(job.replicas) for name, job in run.spec.jobs.items()}
@@ -106,10 +110,10 @@ class ControlServer:
                 run.dispatch(e.Close())
             case "debug" | "window" if len(chosen) > 1:
                 raise SpecError(f"Name one task to debug, such as {chosen[0]}.")
-            case "debug" | "window" if not visit.seat:
-                visit.seat = Viewer(visit.channel.send, chosen[0])
+            case "debug" | "window" if not client.viewer:
+                client.viewer = Viewer(client.channel.send, chosen[0])
                 answer(logs={chosen[0]: run.logs.readable_path(chosen[0])})
-                self._prompts.add_seat(visit.seat, break_in=request.verb == "debug")
+                self._prompts.add_viewer(client.viewer, break_in=request.verb == "debug")
             case _:
                 raise SpecError("That cluster runs another version of tfcluster. Use that one.")
 
@@ -126,46 +130,46 @@ class ControlServer:
             "folder": str(run.folder.path) if run.folder and run.logs.folder else None,
             "jobs": run.spec.replicas,
             "cluster": run.layout.addresses,
-            "reachable": run.has_visitors
+            "reachable": run.has_clients
             or run.spec.backend == "local"
             or not all_on_loopback(run.layout.addresses),
             "timeouts": asdict(run.spec.timeouts),
         }
 
-    def _introduce(self, visit: _ClientConnection) -> None:
+    def _send_cluster_state(self, client: _ClientConnection) -> None:
         if self._run.layout.addresses:
             for task in self._run.supervisor.roster:
-                visit.channel.send(m.PeerUpdate(task.name, asdict(task.peer)))
+                client.channel.send(m.PeerUpdate(task.name, asdict(task.peer)))
             for message in (*self._departed, m.HoldTimeouts(self._run.clock.held)):
-                visit.channel.send(message)
-            visit.channel.send(self._run.layout)
+                client.channel.send(message)
+            client.channel.send(self._run.layout)
 
     def _on_event(self, event: e.Event | e.Conclude) -> None:
         if isinstance(event, e.Begin):
-            for visit in filter(lambda visit: visit.name, self._visits):
-                self._introduce(visit)
+            for client in filter(lambda client: client.name, self._clients):
+                self._send_cluster_state(client)
 
-    def _pass_on(self, news: m.PeerUpdate | m.HoldTimeouts) -> None:
-        if isinstance(news, m.PeerUpdate) and news.task.startswith(VISITOR):
-            self._departed.append(news)
-        for visit in self._visits:
-            if visit.name:
-                visit.channel.send(news)
+    def _forward(self, update: m.PeerUpdate | m.HoldTimeouts) -> None:
+        if isinstance(update, m.PeerUpdate) and update.task.startswith(VISITOR):
+            self._departed.append(update)
+        for client in self._clients:
+            if client.name:
+                client.channel.send(update)
 
-    def _part(self, visit: _ClientConnection) -> None:
-        self._visits.discard(visit)
-        visit.socket.close()
-        if visit.seat:
-            self._prompts.remove_seat(visit.seat)
-        if visit.name:
-            self._run.announce_end(visit.name)
+    def _on_disconnect(self, client: _ClientConnection) -> None:
+        self._clients.discard(client)
+        client.socket.close()
+        if client.viewer:
+            self._prompts.remove_viewer(client.viewer)
+        if client.name:
+            self._run.announce_end(client.name)
 
     def _close(self) -> None:
         directory.stop_listening(self._run.name, self._listener)
         outcome = self._run.supervisor.outcome
         last = m.RunEnded(outcome.status if outcome else "failed")
-        for visit in self._visits:
-            with contextlib.suppress(OSError), visit.socket:
-                if not visit.channel.backlog:
-                    visit.socket.send(b"".join(encode(last)))
-                visit.socket.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold a copy
+        for client in self._clients:
+            with contextlib.suppress(OSError), client.socket:
+                if not client.channel.backlog:
+                    client.socket.send(b"".join(encode(last)))
+                client.socket.shutdown(socket.SHUT_RDWR)  # a fork of ours may hold a copy

@@ -23,7 +23,7 @@ def status_of_tasks(
     waits, rows = run.barriers.rounds.waits(), {}
     for task in run.supervisor.roster:
         seen = survey.get(task.name, {})
-        if isinstance(seen, str):  # why its host gave none
+        if isinstance(seen, str):  # its host gave no answer
             seen = {"state": "unreachable"}
         addresses = run.layout.addresses.get(job_of(task.name))
         rows[task.name] = {
@@ -45,13 +45,15 @@ def status_of_tasks(
 
 
 def _state(task: TaskRecord, seen: str | None) -> str:
-    life = task.now
-    if life.restart_due:
+    attempt = task.now
+    if attempt.restart_due:
         return "restarting"
-    if life.running and seen in ("paused", "unreachable"):
+    if attempt.running and seen in ("paused", "unreachable"):
         return seen
-    if life.running:
-        return "stopping" if life.ended_by else (seen or "running") if life.ready else "starting"
-    if life.lost_with:
+    if attempt.running:
+        return (
+            "stopping" if attempt.ended_by else (seen or "running") if attempt.ready else "starting"
+        )
+    if attempt.lost_with:
         return "lost"
-    return "done" if task.done else "stopped" if life.ended_by else "failed"
+    return "done" if task.done else "stopped" if attempt.ended_by else "failed"

@@ -14,7 +14,7 @@ _BANNERS = {
 
 
 def owns_keyboard() -> bool:
-    """Whether stdin is a terminal that this process may read. In the background it is stopped."""
+    """Whether stdin is a terminal that this process may read. A background job may not."""
     try:
         return os.tcgetpgrp(0) == os.getpgrp()
     except OSError:
@@ -29,7 +29,7 @@ class Terminal:
     ) -> None:
         self._loop, self._write, self._send = loop, write, send
         self._typed = b""
-        self._asker: m.DebuggerOutput | None = None
+        self._prompt: m.DebuggerOutput | None = None
         self._stepping: str | None = None
 
     def show(self, message: m.Message) -> None:
@@ -40,10 +40,10 @@ class Terminal:
             case m.DebuggerOutput():
                 self._write(message.data.decode(errors="replace"))
                 if message.asks:
-                    self._asker = message
+                    self._prompt = message
                     self._listen()
             case m.DebuggerResumed():
-                if self._asker:
+                if self._prompt:
                     self._write("\n")
                 self._stop_listening()
                 self._stepping = message.task if message.how == "step" else None
@@ -74,13 +74,13 @@ class Terminal:
         line, newline, self._typed = self._typed.partition(b"\n")
         if not newline or not os.isatty(0):  # a terminal has shown it already
             self._write(line.decode(errors="replace") + "\n")
-        asker = self._asker
+        prompt = self._prompt
         self._stop_listening()
-        if asker:
+        if prompt:
             self._send(
-                m.DebuggerInput(asker.task, asker.stop, line + b"\n" if line or newline else b"")
+                m.DebuggerInput(prompt.task, prompt.stop, line + b"\n" if line or newline else b"")
             )
 
     def _stop_listening(self) -> None:
-        self._asker = None
+        self._prompt = None
         self._loop.on_readable(0, None)

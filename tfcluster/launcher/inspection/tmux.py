@@ -21,9 +21,9 @@ from tfcluster.protocol.messages import DebuggerResumed, DebuggerStopped
 from tfcluster.system.signals import tstp_allowed
 
 _TIMEOUT = 10.0
-_LOOK_INTERVAL = 0.2
+_POLL_INTERVAL = 0.2
 _MOST_WINDOWS = 128
-# This very tfcluster, whatever the window's folder holds.
+# Imports this copy of tfcluster, even if the window's folder holds another.
 _BOOT = "import sys; sys.path[0] = sys.argv.pop(1); import tfcluster.cli as cli; cli.main()"
 _VIEWER = [sys.executable, "-c", _BOOT, str(Path(__file__).resolve().parents[3]), "debug", "--wait"]
 
@@ -61,7 +61,7 @@ class TmuxWindows:
             self._show_a_prompt()
 
     def _show_a_prompt(self) -> None:
-        """In another window it would look like a hang. One that is in use is not left."""
+        """Selects a window with a prompt, which would look like a hang if hidden, unless one is."""
         stopped = [task for task in self._windows if task in self._prompts.tasks]
         if self._shown not in stopped:
             self._shown = next(iter(stopped), None)
@@ -80,7 +80,7 @@ class TmuxWindows:
                 where = ["new-session", "-s", session]
             named = ["-d", "-P", "-F", "#{window_id}", "-n", task]
             self._windows[task] = _tmux(*where, *named, "--", *_VIEWER, run.name, task).strip()
-        self._prompts.expect_seats([*self._windows])
+        self._prompts.expect_viewers([*self._windows])
         if inside:
             run.console.say("Each task has a window in this tmux session.")
         elif not owns_keyboard() or not os.isatty(1):
@@ -92,7 +92,7 @@ class TmuxWindows:
 
     def _watch(self, session: str) -> None:
         if self._client and self._client.poll() is None:
-            self._run.loop.later(_LOOK_INTERVAL, lambda: self._watch(session))
+            self._run.loop.later(_POLL_INTERVAL, lambda: self._watch(session))
         else:
             self._run.console.cover(False)
             self._run.console.say(f"To see the windows again: tmux attach -t {session}")

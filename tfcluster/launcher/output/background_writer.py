@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 _CAPACITY = 1 << 20
 _WAIT_FOR_ROOM = 0.5
-_PIECE = 4096
+_WRITE_SIZE = 4096
 
 
 class BackgroundWriter:
@@ -23,7 +23,9 @@ class BackgroundWriter:
         self._skipped = 0
         self._open = True
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._pump, name="tfcluster-console", daemon=True)
+        self._thread = threading.Thread(
+            target=self._write_queued, name="tfcluster-console", daemon=True
+        )
         self._thread.start()
 
     def put(self, text: str, essential: bool = False) -> None:
@@ -64,7 +66,7 @@ class BackgroundWriter:
         self._queue.clear()
         self._changed.notify_all()
 
-    def _pump(self) -> None:
+    def _write_queued(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or not self._open)
@@ -75,7 +77,10 @@ class BackgroundWriter:
                 start = 0
                 while start < len(text):
                     # Whole lines in small writes, which another writer to a pipe cannot split.
-                    end = text.rfind("\n", start, start + _PIECE) + 1 or text.find("\n", start) + 1
+                    end = (
+                        text.rfind("\n", start, start + _WRITE_SIZE) + 1
+                        or text.find("\n", start) + 1
+                    )
                     self._write(text[start : end or None])
                     start = end or len(text)
                     self._progress += 1

@@ -10,7 +10,7 @@ from tfcluster.launcher.output.background_writer import (
     descriptor_writer,
     write_to_stdout,
 )
-from tfcluster.launcher.output.lines import TIMEOUT, LineBuffer, clean
+from tfcluster.launcher.output.lines import UNFINISHED_LINE_TIMEOUT, LineBuffer, clean
 from tfcluster.names import OWN_TASK_LABELS
 
 _TASK_COLOURS = ("36", "32", "33", "35", "34", "96", "92", "93", "95", "94")
@@ -21,7 +21,7 @@ _MOST_PUT_ASIDE = 1 << 19
 
 
 class Console:
-    """With no outlets it shows nothing."""
+    """`out` takes the tasks' lines, and `err` ours. Without them it shows nothing."""
 
     def __init__(
         self,
@@ -40,7 +40,8 @@ class Console:
         self._focus: str | None = None
         self._put_aside: list[str] = []
         self._size_aside = 0
-        self._unsaid: list[str] | None = None
+        self._deferred: list[str] | None = None
+        """Our own lines, while the screen is covered. None while it is not."""
 
     @classmethod
     def for_command_line(cls, tasks: Iterable[str]) -> "Console":
@@ -50,7 +51,7 @@ class Console:
             same = os.path.sameopenfile(1, 2)
         except OSError:
             same = False
-        # One outlet for one screen keeps the order, with the report last.
+        # One writer for one screen keeps the order, with the report last.
         err = out if same else BackgroundWriter(descriptor_writer(2))
         return cls(tasks, out, err, (_has_colour(1), _has_colour(2)))
 
@@ -70,7 +71,7 @@ class Console:
 
     @property
     def is_visible(self) -> bool:
-        return self._err is not None and self._unsaid is None
+        return self._err is not None and self._deferred is None
 
     def focus(self, task: str | None) -> None:
         """Puts the other tasks' lines aside, which would bury this one's prompt."""
@@ -83,13 +84,13 @@ class Console:
 
     def cover(self, covered: bool) -> None:
         """While another program has the screen, tasks' lines are skipped and ours wait."""
-        unsaid, self._unsaid = self._unsaid, [] if covered else None
-        for text in unsaid or ():
+        deferred, self._deferred = self._deferred, [] if covered else None
+        for text in deferred or ():
             self.write(text)
 
     def write(self, text: str) -> None:
-        if self._unsaid is not None:
-            self._unsaid.append(text)
+        if self._deferred is not None:
+            self._deferred.append(text)
         elif self._err:
             self._err.put(text, essential=True)
 
@@ -98,14 +99,14 @@ class Console:
             return
         buffer = self._buffers.setdefault(task, LineBuffer())
         self._print(task, buffer.feed(data))
-        if not buffer.has_news:
+        if not buffer.has_unshown:
             self._due.pop(task, None)
         elif task not in self._due or b"\n" in data:
             self._held_since[task] = time.monotonic()
-            self._due[task] = time.monotonic() + TIMEOUT
+            self._due[task] = time.monotonic() + UNFINISHED_LINE_TIMEOUT
         elif not buffer.is_progress_bar:  # a line that is still growing gets longer to finish
             latest = self._held_since[task] + _LONGEST_HOLD
-            self._due[task] = min(time.monotonic() + TIMEOUT, latest)
+            self._due[task] = min(time.monotonic() + UNFINISHED_LINE_TIMEOUT, latest)
 
     def show_overdue(self) -> None:
         for task in [task for task, due in self._due.items() if due <= time.monotonic()]:
@@ -125,18 +126,18 @@ class Console:
         if self._out:
             self._out.flush(timeout)
 
-    def close(self, last_word: str = "", alarming: bool = False) -> None:
-        """A pager that has both streams gets long to take the report, which is nowhere else."""
+    def close(self, report: str = "", alarming: bool = False) -> None:
+        """Waits long for a reader such as a pager to take the report, since no log has it."""
         self.focus(None)
         if self._out and self._out is not self._err and not self._out.close(_READER_TIMEOUT):
             self.say("Nobody reads stdout, so the end of the output is only in the logs.")
-        if last_word:
-            self.say(last_word, alarming)
+        if report:
+            self.say(report, alarming)
         if self._err:
-            self._err.close(_REPORT_TIMEOUT if last_word else _READER_TIMEOUT)
+            self._err.close(_REPORT_TIMEOUT if report else _READER_TIMEOUT)
 
     def _print(self, task: str, lines: str) -> None:
-        if self._out and self._unsaid is None and (lines := clean(lines, self._out_colour)):
+        if self._out and self._deferred is None and (lines := clean(lines, self._out_colour)):
             prefix, end = f"{OWN_TASK_LABELS.get(task, task):{self._width}} | ", "\n"
             if self._out_colour:
                 prefix = f"\x1b[{self._colours.get(task, '2')}m{prefix}\x1b[0m"

@@ -3,7 +3,7 @@
 import re
 
 LONGEST_LINE = 1 << 16
-TIMEOUT = 1.0
+UNFINISHED_LINE_TIMEOUT = 1.0
 """How long an unfinished line is held back, and how often a progress bar is shown."""
 
 _HARMLESS = re.compile(
@@ -73,7 +73,7 @@ class LineBuffer:
         self._shown = False
 
     @property
-    def has_news(self) -> bool:
+    def has_unshown(self) -> bool:
         return bool(self._held) and not self._shown
 
     @property
@@ -98,7 +98,7 @@ class LineBuffer:
 
     def flush(self) -> str:
         """Returns the unfinished line as it stands, unless that has been shown."""
-        if not self.has_news:
+        if not self.has_unshown:
             return ""
         self._shown = True
         return self._line().decode(errors="replace")

@@ -52,16 +52,15 @@ class Logs:
     def tail(self, task: str) -> str:
         return self._tails.get(task, b"").decode(errors="replace")
 
-    def read(self, task: str, limit: int | None = None) -> str:
-        """The whole log, or its last `limit` bytes. Any thread may call this."""
+    def read(self, task: str) -> str:
+        """For any thread. After a run without a folder, only the log's end is left."""
         with self._lock:
             if task in self._files:
-                data = _read_end(self._files[task], limit)
+                data = _read_end(self._files[task])
             elif self.folder and os.path.exists(self.path(task)):
-                with open(self.path(task), "rb") as file:
-                    data = _read_end(file, limit)
+                data = Path(self.path(task)).read_bytes()
             else:
-                data = self._kept.get(task, b"")[-(limit or 0) :]
+                data = self._kept.get(task, b"")
         return data.decode(errors="replace")
 
     def close(self) -> None:
@@ -78,7 +77,7 @@ class Logs:
         return tempfile.TemporaryFile(buffering=0)
 
 
-def _read_end(file: IO[bytes], limit: int | None) -> bytes:
+def _read_end(file: IO[bytes], limit: int | None = None) -> bytes:
     """Leaves the position at the end, where the next write belongs."""
     size = file.seek(0, os.SEEK_END)
     file.seek(max(0, size - limit) if limit else 0)

@@ -21,10 +21,10 @@ _MOST_CONSEQUENCES = 8
 def describe_ending(
     name: str, seconds: float, outcome: Outcome, roster: Roster, logs: Logs, more: str = ""
 ) -> str:
-    """The last word on a run. `more` goes on in its first line."""
+    """The final report of a run. `more` is added to its first line."""
     lines = [f"{name} {outcome.status.replace('_', ' ')} after {seconds:.1f} s.{more}"]
     lines += _describe_memory(roster)
-    lines += _describe_aftermath(outcome, roster, logs)
+    lines += _describe_other_tasks(outcome, roster, logs)
     if outcome.is_bad:
         label = "Root cause: " if outcome.status == "failed" else ""
         lines.append(label + describe_outcome(outcome, roster, logs))
@@ -47,16 +47,16 @@ def describe_outcome(outcome: Outcome, roster: Roster, logs: Logs) -> str:
 
 
 def describe_failure(task: TaskRecord, roster: Roster, logs: Logs) -> str:
-    life, output = task.now, logs.tail(task.name)
-    on_purpose = ", on purpose" if life.ended_by == "user" else ""
-    lines = [f"{task.name} {life.fate}{on_purpose}"]
-    traceback = readable_lines(life.traceback)
+    attempt, output = task.now, logs.tail(task.name)
+    on_purpose = ", on purpose" if attempt.ended_by == "user" else ""
+    lines = [f"{task.name} {attempt.fate}{on_purpose}"]
+    traceback = readable_lines(attempt.traceback)
     if log := _last_lines(readable_lines(output), traceback):
         lines += [f"Last lines of {task.name}:", _indented(log)]
     if traceback:
         lines += [f"Error in {task.name}:", _indented(traceback)]
-    hints = diagnosis.hints_for_failure(life, output)
-    if diagnosis.is_consequence(life, output) and (
+    hints = diagnosis.hints_for_failure(attempt, output)
+    if diagnosis.is_consequence(attempt, output) and (
         early := [other.name for other in roster if other.done]
     ):
         hints.append(f"It lost a peer, and {list_tasks(early)} had already exited with code 0.")
@@ -113,8 +113,7 @@ def _describe_memory(roster: Roster) -> Iterator[str]:
         yield f"Peak memory: {list_tasks(tasks)}"
 
 
-def _describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterator[str]:
-    """What became of the other tasks."""
+def _describe_other_tasks(outcome: Outcome, roster: Roster, logs: Logs) -> Iterator[str]:
     cause = outcome.cause if outcome.status == "failed" else None
     others = [task for task in roster if task.name != cause]
     if outcome.status == "interrupted":  # a scheduler's TERM can reach a task before ours does
@@ -123,9 +122,9 @@ def _describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterato
         (task for task in others if task.now.failed_at is not None),
         key=lambda task: task.now.failed_at or 0,
     )
-    noticed = [task for task in failed if cause and _missed_a_peer(task, logs.tail(task.name))]
-    rest = [task for task in failed if task not in noticed]
-    for title, tasks in [("Consequences:", noticed), ("Also failed:", rest)]:
+    secondary = [task for task in failed if cause and _is_secondary(task, logs.tail(task.name))]
+    rest = [task for task in failed if task not in secondary]
+    for title, tasks in [("Consequences:", secondary), ("Also failed:", rest)]:
         if tasks:
             yield title
             yield from (f"  {task.name} {task.now.fate}" for task in tasks[:_MOST_CONSEQUENCES])
@@ -140,7 +139,7 @@ def _describe_aftermath(outcome: Outcome, roster: Roster, logs: Logs) -> Iterato
         yield f"Had to be stopped: {', '.join(stopped)}"
 
 
-def _missed_a_peer(task: TaskRecord, output: str) -> bool:
+def _is_secondary(task: TaskRecord, output: str) -> bool:
     timed_out = bool(diagnosis.awaited_at_failure(task.now, output))
     return timed_out or diagnosis.is_consequence(task.now, output)
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from tfcluster.names import list_tasks
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_PLUMBING = re.compile(
+_HIDDEN_FILES = re.compile(
     r"<frozen |/(threading|runpy)\.py$"
     r"|/tfcluster/task/(fork_server|preloaded|(boot/)?resident|agent_link|probe|debugger)\.py$"
     r"|/tfcluster/task/temporary_files\.py$"
@@ -44,10 +44,13 @@ def _format_dump(dump: str, since: float) -> str:
 
 
 def _format_thread(text: str, since: float) -> str:
-    frames = [frame for frame in reversed(_FRAME.findall(text)) if not _PLUMBING.search(frame[0])]
+    frames = [
+        frame for frame in reversed(_FRAME.findall(text)) if not _HIDDEN_FILES.search(frame[0])
+    ]
     lines, inside = [], False
     for file, number, function in frames:
-        # Where a wait of ours is in its own loop says nothing, and would keep equal stacks apart.
+        # Only the outermost frame of the library is shown. Deeper ones differ from moment to
+        # moment, and would keep tasks in the same wait from sharing a section.
         was_inside, inside = inside, bool(_LIBRARY.search(file))
         if not (was_inside and inside):
             lines.append(f'  File "{file}", line {number}, in {function}')

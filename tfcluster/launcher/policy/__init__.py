@@ -1,8 +1,13 @@
 """Decides what happens in a run. It does no I/O and reads no clock, so tests can replay any run.
 
-`supervisor` takes `events` and gives decisions. It keeps each task's `records` in the `roster`, and
-its `deadlines`, `linger` and `shutdown` run on `alarms`. `blame`, `stalls`, `diagnosis` and
-`missing_scripts` find the task at fault.
+    supervisor        takes `events` and returns decisions; the rest are its parts
+    roster, records   what is known of each task and its current attempt
+    deadlines         the `start` and `run` timeouts
+    linger, shutdown  how a run ends
+    timers            timers on the clock that comes with the events
+    inspections       requests for the tasks' stacks that await an answer
+    blame, stalls     the task at fault for a timeout
+    diagnosis         what a failure's text shows, as does `missing_scripts`
 
 It imports nothing else of `launcher/`, and of `protocol/` only the messages.
 """

@@ -15,18 +15,18 @@ from tfcluster.launcher.policy.stalls import Stall, Waits, awaited_in_error, fol
 def find_stall(
     waiter: str, waits: Waits, roster: Roster, last_output: Callable[[str], str]
 ) -> Stall | None:
-    """Follows `waits`, and the timeouts that tasks have failed of."""
+    """Follows the `waits` of running tasks, and the timeouts that others have failed with."""
 
     def awaited_by(name: str) -> list[str]:
         awaited = waits.get(name) or _awaited_at_end(roster[name], last_output)
-        return [task for task in awaited if task in roster]  # a visitor is no task of the run
+        return [task for task in awaited if task in roster]  # not a client from `connect`
 
-    def only_noticed(name: str) -> bool:
+    def is_secondary(name: str) -> bool:
         if roster[name].now.failed_at is not None:
             return is_consequence(roster[name].now, last_output(name))
         return is_consequence_traceback(_error_of_last_call(roster[name]))
 
-    return follow_waits(waiter, awaited_by, only_noticed)
+    return follow_waits(waiter, awaited_by, is_secondary)
 
 
 def describe_fault(failed: TaskRecord, stall: Stall | None) -> str:
@@ -42,5 +42,5 @@ def _awaited_at_end(task: TaskRecord, last_output: Callable[[str], str]) -> list
 
 
 def _error_of_last_call(task: TaskRecord) -> str:
-    """Empty unless its function raised, and it has been sent no other."""
+    """Empty unless the last function sent to this resident task raised."""
     return task.peer.reason.removeprefix("raised ") if task.peer.gone and task.peer.alive else ""

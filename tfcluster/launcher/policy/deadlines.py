@@ -10,13 +10,13 @@ from tfcluster.launcher.policy.inspections import INSPECTION_TIMEOUT, Inspection
 from tfcluster.launcher.policy.records import Outcome
 from tfcluster.launcher.policy.roster import Roster
 from tfcluster.launcher.policy.stalls import Stall, Waits
-from tfcluster.launcher.policy.timers import Alarms
+from tfcluster.launcher.policy.timers import Timers
 from tfcluster.names import list_tasks
 from tfcluster.spec import Spec
 
 TIMED_OUT = 124
-_FIRST_CHECK = 20.0
-_LAST_CHECKS = 3
+_WARN_AFTER = 20.0
+_FINAL_CHECKS = 3
 
 
 class Deadlines:
@@ -24,38 +24,38 @@ class Deadlines:
         self,
         spec: Spec,
         roster: Roster,
-        alarms: Alarms,
+        timers: Timers,
         inspections: Inspections,
         find_stall: Callable[[str, Waits], Stall | None],
         decide: Callable[[Decision], None],
         conclude: Callable[[Outcome], None],
     ) -> None:
-        self._spec, self._roster, self._alarms = spec, roster, alarms
+        self._spec, self._roster, self._timers = spec, roster, timers
         self._decide, self._conclude = decide, conclude
         self._inspections, self._find_stall = inspections, find_stall
 
     def watch_run(self) -> None:
         if self._spec.timeouts.run is not None:
-            self._alarms.set("run", self._spec.timeouts.run, self._run_is_over)
+            self._timers.set("run", self._spec.timeouts.run, self._run_is_over)
 
     def watch_start(self) -> None:
-        self._alarms.set("start", self._spec.timeouts.start, self._start_is_over)
-        if self._may_hang_on_ps() and self._spec.timeouts.start > _FIRST_CHECK:
-            self._alarms.set("check", _FIRST_CHECK, partial(self._check_mirrored, self._warn))
+        self._timers.set("start", self._spec.timeouts.start, self._start_is_over)
+        if self._may_hang_on_ps() and self._spec.timeouts.start > _WARN_AFTER:
+            self._timers.set("check", _WARN_AFTER, partial(self._check_mirrored, self._warn))
 
     def _start_is_over(self) -> None:
         late = [task.name for task in self._roster if task.now.running and not task.now.ready]
         if late:
             self._expire("start", "not ready", late, late)
         elif self._may_hang_on_ps():
-            self._time_out_if_stuck(_LAST_CHECKS)
+            self._time_out_if_stuck(_FINAL_CHECKS)
 
     def _time_out_if_stuck(self, checks: int) -> None:
-        """More than once, since a task that happens to be busy is not looked at."""
+        """Checks more than once, since a check skips a task that is using the CPU just then."""
         self._check_mirrored(lambda got: self._time_out("start", "not ready", [*got.stacks], got))
         if checks > 1:
             again = partial(self._time_out_if_stuck, checks - 1)
-            self._alarms.set("check", INSPECTION_TIMEOUT, again)
+            self._timers.set("check", INSPECTION_TIMEOUT, again)
 
     def _run_is_over(self) -> None:
         running = [task.name for task in self._roster if task.now.running]
@@ -67,15 +67,18 @@ class Deadlines:
         return "ps" in jobs and "worker" in jobs and jobs["worker"].command is not None
 
     def _check_mirrored(self, then: Callable[[Inspected], None]) -> None:
-        """A command counts as ready once it runs, so this hang would have no deadline."""
+        """Looks for commands whose MultiWorkerMirroredStrategy waits for a ps that never joins.
 
-        def look(found: Inspected) -> None:
+        A command counts as ready once it runs, so this hang would otherwise have no deadline.
+        """
+
+        def on_stacks(found: Inspected) -> None:
             stacks = found.stacks.items()
             if stuck := {task: text for task, text in stacks if waits_in_mirrored_strategy(text)}:
                 then(replace(found, stacks=stuck))
 
         commands = [task.name for task in self._roster if task.now.running and not task.resident]
-        self._inspections.ask(commands, look, idle_only=True)
+        self._inspections.ask(commands, on_stacks, idle_only=True)
 
     def _warn(self, stuck: Inspected) -> None:
         self._decide(Say(f"{list_tasks([*stuck.stacks])} cannot get started. {PS_UNDER_MIRRORED}"))
@@ -83,8 +86,8 @@ class Deadlines:
     def _expire(self, which: str, state: str, late: list[str], inspected: list[str]) -> None:
         time_out = partial(self._time_out, which, state, late)
         self._inspections.ask(inspected, time_out, with_waits=which == "run")
-        # The inspection's own deadline goes with all other alarms if the cluster is restarted.
-        self._alarms.set(which, INSPECTION_TIMEOUT, partial(time_out, Inspected(0, {})))
+        # A restart of the cluster cancels the inspection's own timer, but not the one for "run".
+        self._timers.set(which, INSPECTION_TIMEOUT, partial(time_out, Inspected(0, {})))
 
     def _time_out(self, which: str, state: str, late: list[str], found: Inspected) -> None:
         seconds = getattr(self._spec.timeouts, which)

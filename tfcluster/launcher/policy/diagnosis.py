@@ -1,4 +1,7 @@
-"""Reads failures: which only noticed another, and which have a known cure."""
+"""Reads a failure's text: whether it is secondary, and whether it has a known cure.
+
+A secondary failure, or consequence, is one that only shows that a peer has gone.
+"""
 
 import re
 import shlex
@@ -9,8 +12,8 @@ from tfcluster.names import task_name
 from tfcluster.protocol.messages import OtherPython
 
 _PEER_ERRORS = "UnavailableError|AbortedError|PSUnavailableError|PeerLost|BarrierBroken"
-# Only TensorFlow's words: a task's own connection, say for a download, can be reset as well.
-_NOTICED = re.compile(
+# Not "connection reset": that also happens to a task's own connections, such as a download.
+_LOST_PEER = re.compile(
     rf"\b({_PEER_ERRORS}|UNAVAILABLE)\b"
     r"|Collective ops is aborted|[cC]oordination service .*(error|fail|unavailable)"
 )
@@ -78,31 +81,30 @@ _HINTS = {
 }
 
 
-def is_consequence(life: Attempt, last_output: str) -> bool:
-    """Whether the task failed of a peer's absence, rather than of a fault of its own."""
-    if life.traceback:
-        return is_consequence_traceback(life.traceback)
-    if life.signal_name not in (None, "SIGABRT"):
+def is_consequence(attempt: Attempt, last_output: str) -> bool:
+    """Whether the task failed because a peer had gone, rather than by a fault of its own."""
+    if attempt.traceback:
+        return is_consequence_traceback(attempt.traceback)
+    if attempt.signal_name not in (None, "SIGABRT"):
         return False
-    return bool(_NOTICED.search("\n".join(last_output.splitlines()[-_LINES_TO_READ:])))
+    return bool(_LOST_PEER.search(_tail(last_output)))
 
 
 def is_consequence_traceback(traceback: str) -> bool:
     kind, message = last_exception(traceback)
     if re.fullmatch(_PEER_ERRORS, kind.rpartition(".")[2]):
         return True
-    return kind.startswith("tensorflow.") and bool(_NOTICED.search(message))
+    return kind.startswith("tensorflow.") and bool(_LOST_PEER.search(message))
 
 
-def awaited_at_failure(life: Attempt, last_output: str) -> list[str]:
-    """The tasks that it waited for in vain, if that is what it failed of."""
-    if life.traceback:
-        return awaited_in_traceback(life.traceback)
-    if life.code != 1:  # not how an exception ends Python, so any timeout in the log was handled
+def awaited_at_failure(attempt: Attempt, last_output: str) -> list[str]:
+    """The tasks that it was waiting for, if it failed with a timeout."""
+    if attempt.traceback:
+        return awaited_in_traceback(attempt.traceback)
+    if attempt.code != 1:  # not how an exception ends Python, so any timeout in the log was handled
         return []
-    last_lines = "\n".join(last_output.splitlines()[-_LINES_TO_READ:])
-    error = last_lines.rpartition("Traceback (")[2].strip()
-    # Our own messages take one line, so one that more output follows was handled.
+    error = _tail(last_output).rpartition("Traceback (")[2].strip()
+    # Our timeouts take one line unless TensorFlow wraps them. If more follows, it was handled.
     is_wrapped = "tensorflow.python.framework.errors" in error
     return awaited_in_error(error if is_wrapped else error.rpartition("\n")[2])
 
@@ -138,17 +140,21 @@ def _describe_pythons(pythons: OtherPython) -> str:
     )
 
 
-def hints_for_failure(life: Attempt, last_output: str) -> list[str]:
-    if life.forced and life.busy_until and not life.traceback:
+def hints_for_failure(attempt: Attempt, last_output: str) -> list[str]:
+    if attempt.forced and attempt.busy_until and not attempt.traceback:
         return ["Its last save made no progress. Check on the ps tasks and the checkpoint's disk."]
-    if life.forced and not life.traceback:
+    if attempt.forced and not attempt.traceback:
         return ["It needed longer to finish than timeouts.stop allows. Raise that."]
-    if life.signal_name == "SIGKILL" and not life.ended_by and not life.traceback:
-        return [_SIGKILL_HINTS.get(life.oom, _OOM_NEARBY)]
-    text = life.traceback or "\n".join(last_output.splitlines()[-4 * _LINES_TO_READ :])
-    nearby = [_OOM_NEARBY] if life.oom == "nearby" and not life.ended_by else []
-    return hints_for_text(text, life.other_python) + nearby
+    if attempt.signal_name == "SIGKILL" and not attempt.ended_by and not attempt.traceback:
+        return [_SIGKILL_HINTS.get(attempt.oom, _OOM_NEARBY)]
+    text = attempt.traceback or _tail(last_output, 4 * _LINES_TO_READ)
+    nearby = [_OOM_NEARBY] if attempt.oom == "nearby" and not attempt.ended_by else []
+    return hints_for_text(text, attempt.other_python) + nearby
 
 
 def waits_in_mirrored_strategy(stacks: str) -> bool:
     return bool(re.search(r'collective_all_reduce_strategy\.py", line \d+ in _initialize', stacks))
+
+
+def _tail(output: str, lines: int = _LINES_TO_READ) -> str:
+    return "\n".join(output.splitlines()[-lines:])

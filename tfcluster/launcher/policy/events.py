@@ -9,7 +9,7 @@ from tfcluster.protocol.messages import Message
 
 @dataclass
 class Begin:
-    """The ports are held."""
+    """Every host is set up and holds its ports, so the tasks can start."""
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Close:
 
 @dataclass
 class Kill:
-    """A fault on purpose, which does not end the run."""
+    """The user kills a task, to inject a fault. That alone does not end the run."""
 
     task: str
     restart: bool = False
@@ -34,6 +34,8 @@ class Kill:
 
 @dataclass
 class CallRaised:
+    """A function raised in a resident task, which lives on."""
+
     task: str
     reason: str
     has_next_call: bool
@@ -41,6 +43,8 @@ class CallRaised:
 
 @dataclass
 class CallSent:
+    """A resident task gets a function, so its peers may count on it again."""
+
     task: str
 
 
@@ -68,7 +72,7 @@ class StartTask:
 
 @dataclass
 class Inspect:
-    """Asks for `Inspected`."""
+    """Asks for the tasks' stacks, and optionally whom they wait for. Answered by `Inspected`."""
 
     number: int
     tasks: list[str]

@@ -1,18 +1,21 @@
-"""The supervisor's open questions about where the tasks are, each with a deadline."""
+"""The supervisor's requests for the tasks' stacks that await an answer, each with a deadline.
+
+`hosts/inspector.py` gets the answers from the agents.
+"""
 
 import itertools
 from collections.abc import Callable
 from functools import partial
 
 from tfcluster.launcher.policy.events import Decision, Inspect, Inspected
-from tfcluster.launcher.policy.timers import Alarms
+from tfcluster.launcher.policy.timers import Timers
 
 INSPECTION_TIMEOUT = 5.0
 
 
 class Inspections:
-    def __init__(self, alarms: Alarms, decide: Callable[[Decision], None]) -> None:
-        self._alarms, self._decide = alarms, decide
+    def __init__(self, timers: Timers, decide: Callable[[Decision], None]) -> None:
+        self._timers, self._decide = timers, decide
         self._open: dict[int, Callable[[Inspected], None]] = {}
         self._numbers = itertools.count()
 
@@ -27,7 +30,7 @@ class Inspections:
         """Calls `then` once, with no findings if the agents do not answer in time."""
         number = next(self._numbers)
         self._open[number] = then
-        self._alarms.set(f"inspect {number}", INSPECTION_TIMEOUT, partial(self.give_up, number))
+        self._timers.set(f"inspect {number}", INSPECTION_TIMEOUT, partial(self.give_up, number))
         self._decide(Inspect(number, tasks, idle_only, with_waits))
         return number
 
@@ -35,6 +38,6 @@ class Inspections:
         self.on_answer(Inspected(number, {}))
 
     def on_answer(self, answer: Inspected) -> None:
-        self._alarms.cancel(f"inspect {answer.number}")
+        self._timers.cancel(f"inspect {answer.number}")
         if then := self._open.pop(answer.number, None):
             then(answer)

@@ -6,7 +6,7 @@ from functools import partial
 from tfcluster.launcher.policy.events import Decision, Say
 from tfcluster.launcher.policy.records import TaskRecord
 from tfcluster.launcher.policy.roster import Roster
-from tfcluster.launcher.policy.timers import Alarms
+from tfcluster.launcher.policy.timers import Timers
 from tfcluster.names import list_tasks
 from tfcluster.spec import Spec
 
@@ -16,11 +16,11 @@ class Linger:
         self,
         spec: Spec,
         roster: Roster,
-        alarms: Alarms,
+        timers: Timers,
         decide: Callable[[Decision], None],
         done: Callable[[], object],
     ) -> None:
-        self._spec, self._roster, self._alarms = spec, roster, alarms
+        self._spec, self._roster, self._timers = spec, roster, timers
         self._decide, self._done = decide, done
         self._allowed: dict[str, float] = {}
         self._passed = -1.0  # the longest allowance that has run out
@@ -30,7 +30,7 @@ class Linger:
         longest = max(self._spec.timeouts.linger, run_time_left)
         self._allowed = {t.name: min(self._spec.linger_of(t.name), longest) for t in self._roster}
         for seconds in set(self._allowed.values()):
-            self._alarms.set(f"linger {seconds}", seconds, partial(self._on_passed, seconds))
+            self._timers.set(f"linger {seconds}", seconds, partial(self._on_passed, seconds))
 
     @property
     def is_over(self) -> bool:

@@ -1,7 +1,7 @@
 """Tells from a failure that the command's script or module is not on this host.
 
-The command itself cannot tell: a shell, `env` or another script may stand before the path, and an
-earlier step may create the file.
+The command line cannot be checked beforehand: a shell, `env` or another script may stand before
+the path, and an earlier step may create the file.
 """
 
 import re
@@ -21,10 +21,10 @@ _NOT_THERE = re.compile(
 )
 
 
-def script_is_missing(life: Attempt, last_output: str) -> bool:
-    if life.traceback:
-        return bool(_NOT_THERE.match(exception_line(life.traceback)))
-    if life.signal_name:
+def script_is_missing(attempt: Attempt, last_output: str) -> bool:
+    if attempt.traceback:
+        return bool(_NOT_THERE.match(exception_line(attempt.traceback)))
+    if attempt.signal_name:
         return False
     lines = last_output.splitlines()[-_LINES_TO_READ:]
-    return life.code == _COMMAND_NOT_FOUND or any(map(_NOT_THERE.match, lines))
+    return attempt.code == _COMMAND_NOT_FOUND or any(map(_NOT_THERE.match, lines))

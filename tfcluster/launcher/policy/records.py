@@ -15,10 +15,10 @@ Status = Literal["succeeded", "failed", "timed_out", "interrupted"]
 
 @dataclass
 class Attempt:
-    """One life of a task."""
+    """One start of a task, until no process of it is left."""
 
     running: bool = False
-    """From the order to start until its main process has ended."""
+    """From the decision to start it until its main process has ended."""
     cleared: bool = True
     """No process of it is left."""
     ready: bool = False
@@ -29,12 +29,12 @@ class Attempt:
     failed_at: float | None = None
     ended_by: Literal["launcher", "user"] | None = None
     forced: bool = False
-    """It outlasted its grace, and got KILL."""
+    """It outlasted the grace period after TERM, and got KILL."""
     busy_until: float = 0.0
-    """When the piece of work that it last reported should be done."""
+    """Until then it is not killed: the end of the work that it last announced with `Progress`."""
     restart_due: bool = False
     lost_with: str = ""
-    """The host or agent that went while it ran, so that its end is not known."""
+    """The host or agent that was lost while it ran, so that its end is not known."""
     oom: OomEvidence = ""
     other_python: OtherPython | None = None
 
@@ -51,7 +51,7 @@ class Attempt:
 
     @property
     def fate(self) -> str:
-        """How it ended, to follow the task's name."""
+        """How it ended, as the rest of a sentence that begins with the task's name."""
         if self.traceback:
             return f"raised {exception_line(self.traceback)}"
         if self.lost_with:
@@ -76,15 +76,17 @@ class TaskRecord:
     peak_memory: int = 0
     """In bytes, over the attempts that have ended."""
     now: Attempt = field(default_factory=Attempt)
+    """The current attempt, or the last."""
     peer: PeerState = field(default_factory=PeerState)
+    """What the other tasks have been told of it."""
 
     @property
     def restarts(self) -> int:
         return max(0, self.starts - 1)
 
     @property
-    def must_stay(self) -> bool:
-        """Whether even code 0 calls for a restart. It cannot where the run waits for that code."""
+    def restarts_on_success(self) -> bool:
+        """Whether even code 0 calls for a restart. Never for a task that the run waits for."""
         return self.restart_on == "exit" and not self.waited_for
 
     @property

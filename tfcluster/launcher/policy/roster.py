@@ -38,7 +38,7 @@ class Roster:
             self._tasks[CHECKPOINTER_TASK] = TaskRecord(CHECKPOINTER_TASK, True, False, 0)
         if "ps" not in spec.jobs:
             self._tasks[STATE_TASK] = TaskRecord(STATE_TASK, True, False, 0)
-        self._ring = deque(self._tasks.values())
+        self._search_order = deque(self._tasks.values())
 
     def __getitem__(self, name: str) -> TaskRecord:
         return self._tasks[name]
@@ -47,18 +47,18 @@ class Roster:
         return name in self._tasks
 
     def __iter__(self) -> Iterator[TaskRecord]:
-        """The tasks that have ever been started, which the spare state server may not be."""
+        """The tasks that have been started. The spare state server starts only when needed."""
         return (task for task in self._tasks.values() if task.starts)
 
     def get(self, name: str) -> TaskRecord | None:
         return self._tasks.get(name)
 
     def any(self, holds: Callable[[TaskRecord], bool]) -> bool:
-        """Goes on from the last find, or a question after each exit would take quadratic time."""
-        for _ in range(len(self._ring)):
-            if self._ring[0].starts and holds(self._ring[0]):
+        """Resumes at the last match, since a full search after each exit would be quadratic."""
+        for _ in range(len(self._search_order)):
+            if self._search_order[0].starts and holds(self._search_order[0]):
                 return True
-            self._ring.rotate(-1)
+            self._search_order.rotate(-1)
         return False
 
     def place(self, hosts: dict[str, str]) -> None:
@@ -75,14 +75,14 @@ class Roster:
         task.now = Attempt(running=True, cleared=False)
         lost, log = bool(task.starts) and self.state_in_use, self._log_path(task.name)
         if task.starts:
-            self._tell(task, attempt=task.starts, alive=True, gone=False, lost_state=lost)
-        else:  # as everyone assumes. News of it would be a message from each task to each task.
+            self._publish(task, attempt=task.starts, alive=True, gone=False, lost_state=lost)
+        else:  # peers assume a first start, which saves a message for each pair of tasks
             task.peer = PeerState(log=log)
         self._decide(StartTask(task.name, task.starts))
         task.starts += 1
 
     def may_restart(self, task: TaskRecord) -> bool:
-        """Whether the way that the task has ended brings it back in place."""
+        """Whether the task alone is to be restarted, given how it ended and the restarts left."""
         if task.restart_on == "signal" and (task.now.exit_code or 0) < 128:
             return False
         return min(task.restarts_left, self._restarts_left) > 0
@@ -94,33 +94,34 @@ class Roster:
         task.now.restart_due = True
         return int(min(task.restarts_left, self._restarts_left))
 
-    def left(self, task: TaskRecord, reason: str, *, alive: bool, gone: bool = True) -> None:
+    def mark_departed(
+        self, task: TaskRecord, reason: str, *, alive: bool, gone: bool = True
+    ) -> None:
+        """Tells the peers to stop waiting for it. It is `alive` if it has only raised."""
         departures = task.peer.departures + 1
-        unwanted = (task.now.code != 0 or task.must_stay) and not task.now.ended_by
+        unwanted = (task.now.code != 0 or task.restarts_on_success) and not task.now.ended_by
         if unwanted:
             self._give_up_if_script_is_missing(task)
         returning = not alive and (task.now.restart_due or (unwanted and self.may_restart(task)))
-        self._tell(
+        self._publish(
             task, alive=alive, gone=gone, reason=reason, departures=departures, returning=returning
         )
 
-    def lose(self, task: TaskRecord) -> None:
-        """Nothing more will be heard of the task, and it cannot be started again."""
-        life = task.now
-        task.restarts_left, life.restart_due, life.cleared = 0, False, True
-        if life.running or not task.starts:
-            life.running, life.lost_with = (
-                False,
-                f"its host {task.host}" if task.host else "its agent",
-            )
-            self.left(task, life.fate, alive=False)
+    def mark_lost(self, task: TaskRecord) -> None:
+        """Its agent is lost, so its end stays unknown and it cannot be started again."""
+        attempt = task.now
+        task.restarts_left, attempt.restart_due, attempt.cleared = 0, False, True
+        if attempt.running or not task.starts:
+            attempt.running = False
+            attempt.lost_with = f"its host {task.host}" if task.host else "its agent"
+            self.mark_departed(task, attempt.fate, alive=False)
 
-    def came_back(self, task: TaskRecord) -> None:
+    def mark_returned(self, task: TaskRecord) -> None:
         if task.peer.gone and task.peer.alive:
-            self._tell(task, gone=False)
+            self._publish(task, gone=False)
 
     def _give_up_if_script_is_missing(self, task: TaskRecord) -> None:
-        """Only for a task with endless restarts that has used none. A counted few do no harm."""
+        """Only at the first failure of a task with endless restarts. A limit ends by itself."""
         endless = task.restarts_left >= ENDLESS_RESTARTS and self.may_restart(task)
         if not endless or not script_is_missing(task.now, self._last_output(task.name)):
             return
@@ -134,6 +135,6 @@ class Roster:
             )
             self._decide(Say(text))
 
-    def _tell(self, task: TaskRecord, **changes: Any) -> None:
+    def _publish(self, task: TaskRecord, **changes: Any) -> None:
         task.peer = replace(task.peer, **changes)
         self._decide(PeerUpdate(task.name, asdict(task.peer)))

@@ -79,12 +79,12 @@ def awaited_in_status(waits: list[str]) -> list[str]:
 
 
 def follow_waits(
-    waiter: str, awaited_by: Callable[[str], list[str]], only_noticed: Callable[[str], bool]
+    waiter: str, awaited_by: Callable[[str], list[str]], is_secondary: Callable[[str], bool]
 ) -> Stall | None:
     """None if `waiter` waited for no other task.
 
-    The nearest task that waits for nobody is at fault. One that `only_noticed` the timeout, and
-    failed of that, comes last: it was waiting as well, for whom is no longer known.
+    The nearest task that waits for nobody is at fault. One whose failure `is_secondary` is blamed
+    last: it was waiting too when the timeout broke its wait, and for whom is no longer known.
     """
     chains, ends = {waiter: [waiter]}, []
     for task in (found := [waiter]):
@@ -97,6 +97,6 @@ def follow_waits(
                 found.append(other)
     if len(found) == 1:
         return None
-    cause, *others = [task for task in ends if not only_noticed(task)] or ends[:1] or [found[1]]
+    cause, *others = [task for task in ends if not is_secondary(task)] or ends[:1] or [found[1]]
     beside = [task for task in others if chains[task][1] == chains[cause][1]]
     return Stall(chains[cause], beside, deadlock=not ends)

@@ -13,23 +13,25 @@ from tfcluster.launcher.policy.linger import Linger
 from tfcluster.launcher.policy.records import Outcome, TaskRecord, signal_name
 from tfcluster.launcher.policy.roster import Roster
 from tfcluster.launcher.policy.shutdown import Shutdown
-from tfcluster.launcher.policy.timers import Alarms
+from tfcluster.launcher.policy.timers import Timers
 from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, list_tasks
 from tfcluster.protocol import messages as m
 from tfcluster.spec import Spec
 from tfcluster.spec.model import ENDLESS_RESTARTS
 
-_CAUSE_TIMEOUT = 1.0  # for the real cause to show, when the first failure only noticed it
-_NEWS_TIME = 0.5  # for the other tasks to hear of a failure before they get TERM
+_CAUSE_TIMEOUT = 1.0  # for the real cause to show, when the first failure is secondary
+_PEER_UPDATE_TIME = 0.5  # for the other tasks to learn of a failure before they get TERM
 _EXIT_TIMEOUT = 3.0  # for a task that has raised to get through its exit handlers
 _LONGEST_BACK_OFF = 30.0
 
 
 class Supervisor:
-    """A run is live until it has an `outcome`, or while a failure is turned into a restart.
+    """A run is live until it has an `outcome`, or until a failure begins a restart of the cluster.
 
-    Success waits for `linger`, and a failure for the news to spread. Then comes the `Shutdown`,
-    and after it `Finish` or the next attempt.
+    1. After success, the other commands get their `Linger` time. After a failure, the task at
+       fault is found, and the others get a moment to learn of it.
+    2. A `Shutdown` stops every task.
+    3. Then comes `Finish`, or the cluster's next attempt.
     """
 
     def __init__(
@@ -45,31 +47,31 @@ class Supervisor:
         self._spec, self._last_output = spec, last_output
         self._decisions: list[e.Decision] = []
         self._decide = self._decisions.append
-        self._alarms = Alarms()
+        self._timers = Timers()
         self.roster = Roster(spec, log_path, self._decide, last_output)
-        self._inspections = Inspections(self._alarms, self._decide)
+        self._inspections = Inspections(self._timers, self._decide)
         self._find_stall = partial(find_stall, roster=self.roster, last_output=last_output)
         self._deadlines = Deadlines(
             spec,
             self.roster,
-            self._alarms,
+            self._timers,
             self._inspections,
             self._find_stall,
             self._decide,
             self._end,
         )
         self._blaming: int | None = None
-        """The inspection that is to show whose fault a timeout is. The attempt has failed."""
+        """The number of the pending inspection that is to show whose fault a timeout was."""
         self._shutdown: Shutdown | None = None
         self._cluster_restarts = 0
         self.restarting = False
-        self._interrupted = self._explained = False
-        self._linger = Linger(spec, self.roster, self._alarms, self._decide, self._stop)
+        self._interrupted = self._explained_false_crash = False
+        self._linger = Linger(spec, self.roster, self._timers, self._decide, self._stop)
 
     @property
     def deadline(self) -> float | None:
         """When to send a `Tick`."""
-        return self._alarms.next
+        return self._timers.next
 
     @property
     def work_is_done(self) -> bool:
@@ -86,13 +88,13 @@ class Supervisor:
         return self._shutdown is not None
 
     def handle(self, event: e.Event, now: float) -> list[e.Decision]:
-        self._alarms.now = now
+        self._timers.now = now
         match event:
             case e.Begin() if not self.outcome:
                 self._deadlines.watch_run()
                 self._start_all()
             case e.Tick():
-                self._alarms.ring()
+                self._timers.fire_due()
             case m.Started():
                 task = self.roster[event.task]
                 task.now.pid, task.now.ready = event.pid, task.now.ready or not task.resident
@@ -120,9 +122,11 @@ class Supervisor:
                 self._on_kill(self.roster[event.task], event.restart)
             case e.CallRaised():
                 task = self.roster[event.task]
-                self.roster.left(task, event.reason, alive=True, gone=not event.has_next_call)
+                self.roster.mark_departed(
+                    task, event.reason, alive=True, gone=not event.has_next_call
+                )
             case e.CallSent():
-                self.roster.came_back(self.roster[event.task])
+                self.roster.mark_returned(self.roster[event.task])
             case e.Inspected() if not self.outcome:
                 self._inspections.on_answer(event)
             case m.Interrupted():
@@ -152,19 +156,24 @@ class Supervisor:
         # Any other process of the task may be a helper, whose failure its parent deals with.
         if task.now.running and event.pid == task.now.pid:
             task.now.traceback = event.traceback
-            self.roster.left(task, task.now.fate, alive=True)
+            self.roster.mark_departed(task, task.now.fate, alive=True)
             self._on_failure(task)
 
     def _on_exited(self, task: TaskRecord, code: int) -> None:
-        life = task.now
-        life.running, life.code = False, code
-        self.roster.left(task, life.fate, alive=False)
+        attempt = task.now
+        attempt.running, attempt.code = False, code
+        self.roster.mark_departed(task, attempt.fate, alive=False)
         self._explain_false_crash(task)
-        if life.ended_by is None and (code != 0 or task.resident):
+        if attempt.ended_by is None and (code != 0 or task.resident):
             self._on_failure(task)
-        elif task.must_stay and self._live and not life.ended_by and self.roster.may_restart(task):
+        elif (
+            task.restarts_on_success
+            and self._live
+            and not attempt.ended_by
+            and self.roster.may_restart(task)
+        ):
             self._restart(task)
-        if life.restart_due:
+        if attempt.restart_due:
             self._decide(m.Signal([task.name], "SIGKILL"))  # its children may hold the port
         self._check_success()
 
@@ -172,8 +181,12 @@ class Supervisor:
         leader = "chief:0" if "chief:0" in self.roster else "worker:0"
         peers = said_to_have_crashed(self._last_output(task.name), leader)
         peers = [peer for peer in peers if peer != task.name and peer in self.roster]
-        if peers and not self._explained and all(self.roster[peer].done for peer in peers):
-            self._explained = True
+        if (
+            peers
+            and not self._explained_false_crash
+            and all(self.roster[peer].done for peer in peers)
+        ):
+            self._explained_false_crash = True
             self._decide(e.Say(FALSE_CRASH.format(task=task.name, peers=list_tasks(peers))))
 
     def _on_cleared(self, task: TaskRecord) -> None:
@@ -182,10 +195,10 @@ class Supervisor:
             self._shutdown.advance()
         elif self._live and task.now.restart_due:
             delay = 0 if task.now.ended_by == "user" else _back_off(task.restarts)
-            self._alarms.set(f"restart {task.name}", delay, partial(self._start, task))
+            self._timers.set(f"restart {task.name}", delay, partial(self._start, task))
 
     def _on_kill(self, task: TaskRecord, restart: bool) -> None:
-        self._alarms.cancel(f"restart {task.name}")
+        self._timers.cancel(f"restart {task.name}")
         task.now.restart_due = restart
         if task.now.running or task.now.failed_at is not None:
             task.now.ended_by = "user"
@@ -196,9 +209,9 @@ class Supervisor:
 
     def _check_success(self) -> None:
         if self._live and self.work_is_done and self._until_closed:
-            self._alarms.cancel("run")
+            self._timers.cancel("run")
         elif self._live and self.work_is_done:
-            run_time_left = self._alarms.left("run")
+            run_time_left = self._timers.time_left("run")
             self._conclude(Outcome("succeeded", 0))
             self._linger.begin(run_time_left)
         if self._live or self._shutdown or self._blaming is not None:
@@ -212,15 +225,15 @@ class Supervisor:
     def _on_failure(self, task: TaskRecord) -> None:
         if task.now.failed_at is not None:
             return
-        task.now.failed_at = self._alarms.now
+        task.now.failed_at = self._timers.now
         if not self._live or task.now.ended_by or (self.work_is_done and not task.resident):
             return
         if self.roster.may_restart(task):
             self._restart(task)
-        elif not self._only_noticed(task):
+        elif not self._is_secondary(task):
             self._fail(task)
         elif sum(t.now.failed_at is not None and not t.now.restart_due for t in self.roster) == 1:
-            self._alarms.set("blame", _CAUSE_TIMEOUT, partial(self._blame_the_absent, task))
+            self._timers.set("blame", _CAUSE_TIMEOUT, partial(self._blame_the_absent, task))
 
     def _restart(self, task: TaskRecord) -> None:
         left = self.roster.spend_restart(task)
@@ -229,32 +242,32 @@ class Supervisor:
         whom = task.name if stall else "it"
         self._decide(e.Say(f"{describe_fault(task, stall)}. Restarting {whom}{count}."))
         kill = partial(self._kill_if_stuck, task, task.starts)
-        self._alarms.set(f"exit {task.name}", _EXIT_TIMEOUT, kill)
+        self._timers.set(f"exit {task.name}", _EXIT_TIMEOUT, kill)
 
     def _kill_if_stuck(self, task: TaskRecord, starts: int) -> None:
         if task.starts == starts and task.now.running:
             self._decide(m.Signal([task.name], "SIGKILL"))
 
-    def _only_noticed(self, task: TaskRecord) -> bool:
+    def _is_secondary(self, task: TaskRecord) -> bool:
         return is_consequence(task.now, self._last_output(task.name))
 
-    def _blame_the_absent(self, witness: TaskRecord) -> None:
-        """A task that is down on purpose, or between two attempts, is what the witness noticed."""
+    def _blame_the_absent(self, secondary: TaskRecord) -> None:
+        """No primary failure has shown, so blames a task that the user killed or that restarts."""
         absent = (
             task
             for task in self.roster
             if (task.now.ended_by == "user" or task.now.restart_due)
             and task.now.exit_code
-            and not self._only_noticed(task)
+            and not self._is_secondary(task)
         )
-        self._fail(next(absent, witness))
+        self._fail(next(absent, secondary))
 
     def _fail(self, task: TaskRecord) -> None:
         if not self._find_stall(task.name, {}):
             self._end_attempt(task, e.Inspected(0, {}))
             return
         # Before anything is stopped, while the absent task is still where it was.
-        self._alarms.clear(keep="run")
+        self._timers.clear(keep="run")
         running = [other.name for other in self.roster if other.now.running and other is not task]
         end = partial(self._end_attempt, task)
         self._blaming = self._inspections.ask(running, end, with_waits=True)
@@ -270,42 +283,44 @@ class Supervisor:
         if self._cluster_restarts < self._spec.restarts:
             self._cluster_restarts += 1
             self.restarting = True
-            self._alarms.clear(keep="run")
+            self._timers.clear(keep="run")
             count = f"{self._cluster_restarts} of {self._spec.restarts}"
             fault = describe_fault(failed, stall)
             self._decide(e.Say(f"{fault}. Restarting the cluster ({count})."))
         else:
             cause, code = stall.cause if stall else failed.name, failed.now.exit_code or 1
             self._conclude(Outcome("failed", code, cause, stacks=found.stacks, stall=stall))
-        self._stop_after(failed, self._alarms.now + _EXIT_TIMEOUT)
+        self._stop_after(failed, self._timers.now + _EXIT_TIMEOUT)
         self._check_success()
 
     def _stop_after(self, cause: TaskRecord, latest: float) -> None:
-        def look() -> None:
-            if cause.now.running and self._alarms.now < latest:
+        """Stops the tasks once `cause` has exited, so that it keeps its own exit code."""
+
+        def check() -> None:
+            if cause.now.running and self._timers.now < latest:
                 self._stop_after(cause, latest)
             else:
                 self._stop()
 
-        self._alarms.set("pause", _NEWS_TIME, look)
+        self._timers.set("begin shutdown", _PEER_UPDATE_TIME, check)
 
     def _on_agent_lost(self, tasks: list[TaskRecord], reason: str) -> None:
         """No restart can help, since the tasks' addresses went with their host."""
         named = set(self._spec.tasks)
         own = [task.name for task in tasks if task.now.running and task.name in named]
         on_a_host = bool(tasks[0].host)
-        if on_a_host and self._can_spare(tasks):
+        if on_a_host and self._are_done_for_good(tasks):
             self._decide(e.Say(f"Warning: {tasks[0].host}, whose tasks are done, was lost."))
             return
         self._blame_at_once()
         for task in tasks:
-            self.roster.lose(task)
+            self.roster.mark_lost(task)
         if on_a_host:
             along = f", with {list_tasks(own)}" if own else ""
             reason = f"Lost the host {tasks[0].host}{along}. {reason}"
         outcome = Outcome("failed", 1, own[0] if on_a_host and own else None, reason)
-        if own and self._has_only_missed(own):
-            self.outcome = outcome  # a peer missed the host before its heartbeats did
+        if own and self._failure_follows_from(own):
+            self.outcome = outcome  # a task noticed the loss before the heartbeats did
         elif self.outcome:
             self._decide(e.Say(reason))
         if self._shutdown or self.outcome:
@@ -313,19 +328,19 @@ class Supervisor:
             self._stop().advance()
         else:
             self._conclude(outcome)
-            self._alarms.set("pause", _NEWS_TIME, self._stop)
+            self._timers.set("begin shutdown", _PEER_UPDATE_TIME, self._stop)
             self._check_success()
 
-    def _has_only_missed(self, lost: list[str]) -> bool:
-        """Whether the failure that ended the run may be no more than the absence of these tasks."""
+    def _failure_follows_from(self, lost: list[str]) -> bool:
+        """Whether the failure that ended the run may be a consequence of losing these tasks."""
         outcome = self.outcome
         if not outcome or outcome.headline or not outcome.cause:
             return False
         if stall := outcome.stall:
             return not {*stall.chain[:-1], *stall.others}.isdisjoint(lost)
-        return self._only_noticed(self.roster[outcome.cause])
+        return self._is_secondary(self.roster[outcome.cause])
 
-    def _can_spare(self, tasks: list[TaskRecord]) -> bool:
+    def _are_done_for_good(self, tasks: list[TaskRecord]) -> bool:
         may_start_again = self._until_closed or self._spec.restarts
         return not may_start_again and all(task.done and task.now.cleared for task in tasks)
 
@@ -352,40 +367,39 @@ class Supervisor:
 
     def _end(self, outcome: Outcome) -> None:
         self._blame_at_once()
-        resting = self.restarting and not self.outcome and all(t.now.cleared for t in self.roster)
+        backing_off = (
+            self.restarting and not self.outcome and all(t.now.cleared for t in self.roster)
+        )
         self._conclude(outcome)
-        if resting:
+        if backing_off:
             self._shutdown = None  # that one is over, and led to a restart that will not come
         self._stop()
 
     def _conclude(self, outcome: Outcome) -> None:
         if not self.outcome:
             self.outcome = outcome
-            self._alarms.clear(keep="stop")
+            self._timers.clear(keep="stop")
             self._decide(e.Conclude(outcome))
 
     def _stop(self) -> Shutdown:
         if not self._shutdown:
-            self._alarms.cancel("pause")
+            self._timers.cancel("begin shutdown")
             grace = self._spec.timeouts.stop
-            self._shutdown = Shutdown(self.roster, self._alarms, grace, self._decide, self._stopped)
+            self._shutdown = Shutdown(self.roster, self._timers, grace, self._decide, self._stopped)
             self._shutdown.advance()
         return self._shutdown
 
     def _stopped(self) -> None:
-        checkpointer = task.now if (task := self.roster.get(CHECKPOINTER_TASK)) else None
-        unsaved = (
-            checkpointer and checkpointer.ready and (checkpointer.code or checkpointer.lost_with)
-        )
+        task = self.roster.get(CHECKPOINTER_TASK)
+        unsaved = task and task.now.ready and (task.now.code or task.now.lost_with)
         if unsaved and self.outcome and not self.outcome.exit_code:
-            stall = self._find_stall(CHECKPOINTER_TASK, {})  # the result of the work is not saved
-            self.outcome = Outcome(
-                "failed", 1, stall.cause if stall else CHECKPOINTER_TASK, stall=stall
-            )
+            stall = self._find_stall(CHECKPOINTER_TASK, {})
+            cause = stall.cause if stall else CHECKPOINTER_TASK
+            self.outcome = Outcome("failed", 1, cause, stall=stall)  # the work's result is lost
         if self.outcome:
             self._decide(e.Finish())
         else:
-            self._alarms.set("rest", _back_off(self._cluster_restarts - 1), self._start_all)
+            self._timers.set("restart", _back_off(self._cluster_restarts - 1), self._start_all)
 
 
 def _back_off(restarts: int) -> float:
