@@ -8,8 +8,8 @@ import re
 import uuid
 
 import pytest
+from soak.injector import TIMEOUT, Saboteur
 from soak.plan import draw
-from soak.saboteur import TIMEOUT, Saboteur
 from soak.workload import WORKERS, ledger_faults, notes, saved_table
 from waiting import until
 
