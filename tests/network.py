@@ -10,6 +10,7 @@ test leaves nothing in the machine's namespace.
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -21,7 +22,7 @@ import pytest
 from tfcluster.system.processes import is_alive, kill_all
 
 SUBNET = "192.0.2"  # reserved for documentation
-_DRESS = """
+_SET_NAME_AND_MOUNTS = """
     set -e
     hostname "$1"; shift
     while [ "$1" != -- ]; do mount --no-mtab --bind "$1" "$2"; shift 2; done; shift
@@ -52,7 +53,10 @@ class Host:
         )
         assert self._holder.stdout.readline(), "could not make a network namespace"
         self.pid = self._holder.pid
-        self._namespace = _namespace_of(self.pid)
+        # While this is open, no other namespace can get the same number, even if the holder dies.
+        self._namespace_fd = os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY)
+        self.namespace = os.readlink(f"/proc/self/fd/{self._namespace_fd}")
+        assert self.namespace != _namespace_of(os.getpid()), "all that runs in it will be killed"
         self.enter = ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
 
     def enter_named(self, mounts=None):
@@ -62,18 +66,17 @@ class Host:
         """
         mounts = {"/etc/hosts": self._hosts_file, **(mounts or {})}
         pairs = [str(path) for target, source in mounts.items() for path in (source, target)]
-        private = ["unshare", "--mount", "--uts", "sh", "-c", _DRESS, "sh"]
+        private = ["unshare", "--mount", "--uts", "sh", "-c", _SET_NAME_AND_MOUNTS, "sh"]
         return [*self.enter, *private, self.name, *pairs, "--"]
 
     def processes(self):
         """Everything that runs on this host, however it got there."""
-        return [
-            process
-            for process in psutil.process_iter()
-            if process.pid != self.pid
-            and _namespace_of(process.pid) == self._namespace
-            and is_alive(process)
-        ]
+        return processes_on([self])
+
+    def process(self, pid):
+        """The process here that knows itself by this pid. A Slurm node has pids of its own."""
+        (process,) = [each for each in self.processes() if _own_pid(each.pid) == pid]
+        return process
 
     def configure(self, tool, lines):
         argv = {"ip": ["ip", "-batch", "-"], "nft": ["nft", "-f", "-"]}[tool]
@@ -83,6 +86,7 @@ class Host:
         kill_all(self.processes)
         self._holder.kill()
         self._holder.communicate()
+        os.close(self._namespace_fd)
 
 
 class Network:
@@ -116,15 +120,15 @@ class Network:
         return self.hosts[self._names.index(name)]
 
     def cut_off(self, host):
-        """Drops all that passes between this host and the others, without a word to either."""
+        """Drops all that passes between this host and the others, with no error on either side."""
         self._filter(host, "input", "iifname wire drop")
         self._filter(host, "output", "oifname wire drop")
 
     def block(self, host, ports="1024-65535", source=None, verdict="drop"):
         """A firewall on this host, against new connections from `source`, or from every host."""
         origin = f"ip saddr {source.address}" if source else ""
-        opening = "tcp flags & (syn | ack) == syn"
-        self._filter(host, "input", f"iifname wire {origin} tcp dport {ports} {opening} {verdict}")
+        is_new = "tcp flags & (syn | ack) == syn"
+        self._filter(host, "input", f"iifname wire {origin} tcp dport {ports} {is_new} {verdict}")
 
     def heal(self):
         while self._filtered:
@@ -145,6 +149,24 @@ class Network:
         for host in (self.launcher, *self.hosts):
             address = f"address add {host.address}/24 dev wire"
             host.configure("ip", [address, "link set wire up", "link set lo up"])
+
+
+def processes_on(hosts):
+    namespaces, holders = {host.namespace for host in hosts}, {host.pid for host in hosts}
+    found = []
+    for pid in psutil.pids():
+        if pid not in holders and _namespace_of(pid) in namespaces:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(pid))
+    # Asked again, since a pid may have passed to another process in between.
+    return [each for each in found if _namespace_of(each.pid) in namespaces and is_alive(each)]
+
+
+def _own_pid(pid):
+    try:
+        return int(re.search(r"(?m)^NSpid:.*\s(\d+)$", Path(f"/proc/{pid}/status").read_text())[1])
+    except OSError:
+        return None
 
 
 def _namespace_of(pid):

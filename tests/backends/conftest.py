@@ -9,6 +9,12 @@ from backends.sshd import Sshd
 
 
 @pytest.fixture(scope="session")
+def local_service():
+    with Service.running() as service:
+        yield service
+
+
+@pytest.fixture(scope="session")
 def sshd_service():
     with Sshd.running() as service:
         yield service
@@ -35,9 +41,9 @@ def slurm(slurm_service):
 
 
 @pytest.fixture
-def local():
-    with Service.running() as service:
-        yield service
+def local(local_service):
+    yield local_service
+    local_service.reset()
 
 
 @pytest.fixture(params=["local", "sshd", "slurm"])

@@ -1,19 +1,24 @@
 """What the real sshd and the real Slurm of these tests have in common."""
 
 import contextlib
+import os
+import shlex
+import shutil
 import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import psutil
-from network import Network
+import pytest
+from network import Network, processes_on
 from waiting import until
 
+import tfcluster
 from tfcluster.system.processes import describe, kill_all
 
-# Each look reads every process of the machine, or runs one of Slurm's commands.
-eventually = partial(until, pause=0.2)
+# Each check reads every process of the machine, or runs one of Slurm's commands.
+eventually = partial(until, pause=0.1)
 
 
 class Service:
@@ -55,15 +60,32 @@ class Service:
         """Returns the variables that a launcher needs, once there is room for its cluster."""
         return {}
 
-    def processes(self):
-        """All that runs on any host, the launcher's included, but the daemons."""
-        hosts = (self.network.launcher, *self.hosts)
-        return [each for host in hosts for each in host.processes() if each not in self._lasting]
+    def launch(self, environ=None, **spec):
+        """`tfcluster.launch` in this process, which saves starting a launcher.
+
+        This process is on none of the hosts, so the `CLIENTS` are made to run on the launcher's.
+        """
+        wrappers = self.folder / "clients"
+        if not wrappers.exists():
+            wrappers.mkdir()
+            for client in self.CLIENTS:
+                argv = shlex.join([*self.prefix, shutil.which(client)])
+                (wrappers / client).write_text(f'#!/bin/sh\nexec {argv} "$@"\n')
+                (wrappers / client).chmod(0o755)
+        with pytest.MonkeyPatch.context() as patch:  # a back end reads its variables only once
+            for name, value in (environ or {}).items():
+                patch.setenv(name, value)
+            patch.setenv("PATH", str(wrappers), prepend=os.pathsep)
+            return tfcluster.launch(echo=False, **{**self.settings(), **spec})
+
+    def processes(self, host=None):
+        """All but the daemons that runs on this host, or on any, the launcher's included."""
+        hosts = [host] if host else [self.network.launcher, *self.hosts]
+        return [each for each in processes_on(hosts) if each not in self._lasting]
 
     def strays(self, host=None):
         """Describes what runs and is no part of the service."""
-        there = host.processes() if host else self.processes()
-        return [describe(process) for process in there if not self._is_part(process)]
+        return [describe(each) for each in self.processes(host) if not self._is_part(each)]
 
     def assert_idle(self):
         """No process of a run may exist now, and soon no session either."""

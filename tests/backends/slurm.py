@@ -2,6 +2,9 @@
 
 It has its own munge key and socket, and commands find it through SLURM_CONF. Each node claims 4
 CPUs and 2 GPUs. Slurm hands them out and sets its variables, but confines nothing.
+
+Each daemon has a pid namespace of its own. Slurm runs as root and picks the processes to signal
+from /proc, so it must see no others. The namespace also ends the jobs if the tests are killed.
 """
 
 import os
@@ -36,6 +39,8 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 """
+# The shell stays, as the namespace's init, to reap orphans.
+_OWN_PIDS = ["unshare", "--pid", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit', "sh"]
 
 
 class Slurm(Service):
@@ -63,13 +68,15 @@ class Slurm(Service):
 
         files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
         options = [f"--{option}={folder}/munge.{suffix}" for option, suffix in files.items()]
-        launcher = self.network.launcher.enter_named()
+        launcher = [*self.network.launcher.enter_named(), *_OWN_PIDS]
         self._start("munged", [*launcher, "munged", "--foreground", "--force", *options], env)
         self._wait_until((folder / "munge.pid").exists)
         self._start("slurmctld", [*launcher, "slurmctld", "-D"], env)
         self._wait_until(lambda: "Running as primary controller" in self.logs())
         for host in self.hosts:
-            self._start(f"slurmd-{host.name}", [*host.enter_named(), "slurmd", "-D"], env)
+            self._start(
+                f"slurmd-{host.name}", [*host.enter_named(), *_OWN_PIDS, "slurmd", "-D"], env
+            )
         self._wait_until(self._is_free)
 
     def settings(self, **options):

@@ -1,7 +1,7 @@
 """OpenSSH's server on each host of a network. Nothing in ~/.ssh or /etc/ssh is read or written.
 
 A login has a home folder of its own, a folder that only its host sees at
-`Sshd.PRIVATE`, and none of the test's environment, as on a real host.
+`Sshd.PRIVATE`, and none of the test's environment but `programs.SITE`, as on a real host.
 """
 
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from backends.services import Service
 from network import require
+from programs import SITE
 
 _SERVER = """\
 HostKey {folder}/{host}.key
@@ -23,6 +24,7 @@ StrictModes no
 UsePAM no
 PidFile none
 MaxStartups 100
+SetEnv PYTHONPATH={site}
 Subsystem sftp internal-sftp
 """
 _CLIENT = """\
@@ -95,7 +97,8 @@ class Sshd(Service):
         )
         (own / "shadow").write_text("root:*:::::::\n")
         config = own / "sshd_config"
-        config.write_text(_SERVER.format(folder=self.folder, host=host.name, address=host.address))
+        fields = {"folder": self.folder, "host": host.name, "address": host.address, "site": SITE}
+        config.write_text(_SERVER.format(**fields))
         mounts = {"/run": own / "run", "/etc/passwd": own / "passwd", "/etc/shadow": own / "shadow"}
         mounts.update(self._more_mounts(own))
         argv = [*host.enter_named(mounts), shutil.which(self.SSHD), "-D", "-e", "-f", config]

@@ -20,15 +20,15 @@ def asked(given="", **data):
     return " ".join(re.findall(r"(?m)^#SBATCH (.*)$", script)).removeprefix("--job-name=cluster ")
 
 
-def carried(spec, folder):
+def received_spec(spec, folder):
     """Runs the script with an interpreter that only saves its stdin, and loads that."""
     python = folder / "my $python's"
-    python.write_text("#!/bin/sh\nexec cat > carried.yaml")
+    python.write_text("#!/bin/sh\nexec cat > received.yaml")
     python.chmod(0o755)
     spec = replace(spec, slurm=replace(spec.slurm, python=str(python)))
     (folder / "job.sh").write_text(batch_script(spec, []))
     subprocess.run(["bash", "job.sh"], cwd=folder, check=True)
-    return replace(load_spec(folder / "carried.yaml"), slurm=spec.slurm), spec
+    return replace(load_spec(folder / "received.yaml"), slurm=spec.slurm), spec
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_it_asks_for_what_the_spec_needs_unless_told_otherwise(jobs, given, expe
     assert asked(given, jobs=jobs, backend="slurm") == expected
 
 
-def test_named_nodes_are_asked_for_and_the_command_line_has_the_last_word():
+def test_named_nodes_are_asked_for_and_the_command_line_wins():
     options = {"sbatch": ["--time=5", "-c1"]}
     assert asked("--time=9", jobs=GPU_JOBS, backend="slurm", hosts=["a", "b"], slurm=options) == (
         "--nodelist=a,b --nodes=2 --ntasks-per-node=3 --gpus-per-node=3 --time=5 -c1 --time=9"
@@ -64,7 +64,7 @@ def test_the_launcher_gets_the_very_spec(tmp_path):
     texts = [*HOSTILE, "\nEND_OF_SPEC\ntouch pwned\n", "\n#SBATCH --hold", "010", "1e3", "no", "~"]
     env = {f"V{index}": text for index, text in enumerate(texts)}
     jobs = {"worker": {"command": ["echo", *texts], "env": env}}
-    got, sent = carried(spec_from_dict({"jobs": jobs, "env": env}), tmp_path)
+    got, sent = received_spec(spec_from_dict({"jobs": jobs, "env": env}), tmp_path)
     assert got == replace(sent, backend="slurm")
     assert not (tmp_path / "pwned").exists()
 
@@ -72,7 +72,7 @@ def test_the_launcher_gets_the_very_spec(tmp_path):
 def test_a_hostfile_is_read_when_the_script_is_made(tmp_path):
     (tmp_path / "hosts").write_text("a slots=1\nb slots=3\n")
     data = {"jobs": {"ps": 2, "worker": 2}, "backend": "slurm", "hosts": str(tmp_path / "hosts")}
-    got, sent = carried(spec_from_dict(data), tmp_path)
+    got, sent = received_spec(spec_from_dict(data), tmp_path)
     placed = place_tasks(sent)
     (tmp_path / "hosts").unlink()
     assert place_tasks(got) == placed
@@ -80,7 +80,7 @@ def test_a_hostfile_is_read_when_the_script_is_made(tmp_path):
 
 def test_the_hosts_of_ssh_are_not_taken_for_nodes(tmp_path):
     data = {"jobs": {"ps": {"hosts": ["me@big"]}, "worker": 1}, "backend": "ssh", "hosts": ["x"]}
-    got, sent = carried(spec_from_dict(data), tmp_path)
+    got, sent = received_spec(spec_from_dict(data), tmp_path)
     assert (got.hosts, got.jobs["ps"].hosts, asked(**data)) == (None, None, "--ntasks=2")
     assert "its hosts are left out" in batch_script(sent, [])
 

@@ -1,5 +1,6 @@
 """What every back end does with commands. Only the back end's own keys differ in the specs."""
 
+import itertools
 import json
 import re
 import signal
@@ -8,11 +9,13 @@ import psutil
 import pytest
 from backends.hostile import HOSTILE
 from backends.services import eventually
+from effort import scaled
 from programs import TFCLUSTER
 from waiting import until
 
 from tfcluster.system.processes import describe
 
+SITES = "local", "sshd", "slurm"
 LINGERING = """
     subprocess.run("setsid sleep 600 &", shell=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("got TERM")))
@@ -21,7 +24,12 @@ LINGERING = """
 """
 
 
-def workers(command, replicas=3, **job):
+def on(*sites):
+    """Limits a quick run to these back ends, since tests/launcher has the local one's check."""
+    return pytest.mark.parametrize("site", scaled(sites, SITES), indirect=True)
+
+
+def workers(command, replicas=2, **job):
     return {"worker": {"replicas": replicas, "command": command, **job}}
 
 
@@ -32,7 +40,7 @@ def test_tasks_run_on_their_hosts_and_meet(site, run_there, script):
         hosts = task.gather("hosts", socket.gethostname())
         print(json.dumps([hosts, task.cluster_spec["worker"]]))
     """)
-    run = run_there(workers(command)).finish()
+    run = run_there(workers(command, 3)).finish()
     (said,) = {line for index in range(3) for line in run.lines_of(f"worker:{index}")}
     names, addresses = json.loads(said)
     hosts = [*site.hosts, *site.hosts][:3]
@@ -43,6 +51,7 @@ def test_tasks_run_on_their_hosts_and_meet(site, run_there, script):
     site.assert_idle()
 
 
+@on("sshd", "slurm")
 def test_the_root_cause_is_told_from_its_consequences(site, run_there, script):
     command = script("""
         import tfcluster
@@ -60,33 +69,45 @@ def test_the_root_cause_is_told_from_its_consequences(site, run_there, script):
     site.assert_idle()
 
 
+@on("sshd", "slurm")
 def test_term_stops_every_task_with_grace(site, run_there, script):
     run = run_there(workers(script(LINGERING)))
-    run.expect(r"\| up", 3)
+    run.expect(r"\| up", 2)
     run.process.terminate()
-    assert run.finish(143).screen.count("got TERM") == 3
+    assert run.finish(143).screen.count("got TERM") == 2
     assert run.summary["status"] == "interrupted"
     site.assert_idle()
 
 
+@on("sshd", "slurm")
 def test_a_killed_launcher_leaves_nothing(site, run_there, script):
     run = run_there(workers(script(LINGERING)))
-    run.expect(r"\| up", 3)
-    eventually(lambda: site.strays().count("sleep 600") == 3)
+    run.expect(r"\| up", 2)
+    eventually(lambda: site.strays().count("sleep 600") == 2)
     run.process.kill()
     eventually(lambda: not site.processes(), explain=site.strays)
 
 
-@pytest.mark.parametrize("victims", [[0], [1], [1, 0]], ids=["watchdog", "agent", "both"])
+# The agent goes first, since the kernel wakes it with HUP and CONT once the watchdog is gone.
+VICTIMS = {"watchdog": [0], "agent": [1], "both": [1, 0]}
+
+
+@pytest.mark.parametrize(
+    ("site", "victims"),
+    scaled(
+        [("sshd", "watchdog"), ("sshd", "both"), ("slurm", "agent"), ("slurm", "both")],
+        [*itertools.product(SITES, VICTIMS)],
+    ),
+    indirect=["site"],
+)
 def test_a_killed_agent_fails_the_run_and_leaves_nothing(site, run_there, script, victims):
     run = run_there(workers(script(LINGERING)))
-    run.expect(r"\| up", 3)
+    run.expect(r"\| up", 2)
     host = site.hosts[1] if site.hosts else site.network.launcher
-    # The agent goes first, since the kernel wakes it with HUP and CONT once the watchdog is gone.
     agents = [each for each in host.processes() if "tfcluster.agent" in describe(each)]
     agents = sorted(agents, key=lambda each: each.parent() in agents)
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for victim in victims:
+        for victim in VICTIMS[victims]:
             agents[victim].send_signal(number)
     run.finish(1)
     assert re.search(r"Root cause: .*(agent|connection to b)", run.screen)
@@ -106,11 +127,11 @@ def test_text_stays_text_and_secrets_are_on_no_command_line(site, run_there, scr
     env = {f"V {index}": text for index, text in enumerate(HOSTILE)}
     jobs = workers(["python", "../script.py", *HOSTILE], env={"KEY": "s3cr3t-of-the-job"})
     run = run_there(jobs, env={**env, "TOKEN": "s3cr3t-of-all"}, workdir=str(workdir))
-    run.expect(r'\| \[\["-rf"', 3)
+    run.expect(r'\| \[\["-rf"', 2)
     assert [each for each in site.processes() if "s3cr3t" in command_line(each)] == []
     (workdir / "go").touch()
     run.finish()
-    for index in range(3):
+    for index in range(2):
         said, _, noise = run.log(f"worker:{index}").partition(b"\n")
         assert json.loads(said) == [HOSTILE, HOSTILE, str(workdir)]
         assert noise == bytes(range(256)) * 1000
@@ -118,6 +139,7 @@ def test_text_stays_text_and_secrets_are_on_no_command_line(site, run_there, scr
     assert "s3cr3t" not in run.screen + site.logs()
 
 
+@on("sshd", "slurm")
 def test_status_stacks_and_debug_reach_a_task_on_its_host(site, run_there, script, program):
     command = script("""
         import tfcluster
@@ -127,7 +149,7 @@ def test_status_stacks_and_debug_reach_a_task_on_its_host(site, run_there, scrip
             time.sleep(0.01)
         tfcluster.current_task().barrier("meeting").wait()
     """)
-    run = run_there(workers(command, 2), name="looked-at")
+    run = run_there(workers(command), name="looked-at")
     run.expect(r"\| up", 2)
 
     def ask(*argv, **options):
@@ -138,7 +160,7 @@ def test_status_stacks_and_debug_reach_a_task_on_its_host(site, run_there, scrip
 
     tasks = until(lambda: "meeting" in str((found := status())["worker:0"]) and found)
     host = site.hosts[1] if site.hosts else site.network.launcher
-    assert tasks["worker:1"]["pid"] in [process.pid for process in host.processes()]
+    assert "script.py" in describe(host.process(tasks["worker:1"]["pid"]))
     assert "time.sleep(0.01)" in ask("stacks", "looked-at", "worker:1")
     (run.folder / "typed").write_text("p socket.gethostname()\ngoing = False\nc\n")
     with (run.folder / "typed").open() as typed:

@@ -15,7 +15,9 @@ from waiting import TIMEOUT, until
 
 from tfcluster.backends.allocation import Allocation, NodeShare
 from tfcluster.backends.client import Queries
-from tfcluster.spec import spec_from_dict
+from tfcluster.backends.sbatch import batch_script
+from tfcluster.errors import LaunchError, SpecError
+from tfcluster.spec import load_spec, spec_from_dict
 from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import is_paused
 
@@ -66,6 +68,19 @@ def submit(slurm, program, tmp_path):
 
 
 @pytest.fixture
+def queue(slurm, tmp_path):
+    """Like `submit`, but renders the script in this process, which saves starting the command."""
+
+    def queue(jobs, *options, **settings):
+        (tmp_path / "spec.yaml").write_text(json.dumps({"jobs": jobs, **settings}))
+        (tmp_path / "job.sh").write_text(batch_script(load_spec(tmp_path / "spec.yaml"), options))
+        number = slurm.ask("sbatch", "--parsable", f"--chdir={tmp_path}", tmp_path / "job.sh")
+        return Job(slurm, tmp_path, number)
+
+    return queue
+
+
+@pytest.fixture
 def run_inside(slurm, run_spec):
     """Runs a spec behind a command such as salloc."""
 
@@ -99,7 +114,7 @@ def test_the_jobs_exit_status_is_the_runs(slurm, submit):
     assert slurm.job(job.number)["ExitCode"] == "7:0"
 
 
-def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
+def test_scancel_is_an_interruption_and_leaves_nothing(slurm, queue, script):
     command = script("""
         subprocess.run("setsid sh -c 'trap \\"\\" TERM; exec sleep 600' &", shell=True)
         if me == "worker:0":
@@ -108,7 +123,7 @@ def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
         signal.pause()
     """)
     jobs = {"worker": {"replicas": 2, "command": command, "restarts": 3}}
-    job = submit(jobs, "--", "-N2", timeouts={"stop": 3})
+    job = queue(jobs, "-N2", timeouts={"stop": 3})
     job.wait_until_up()
     slurm.ask("scancel", job.number)
     screen = job.finish("CANCELLED", "interrupted").screen
@@ -118,7 +133,7 @@ def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
     assert slurm.job(job.number)["ExitCode"] == "143:0"
 
 
-def test_a_warning_signal_is_left_to_the_commands(slurm, submit, script, tmp_path):
+def test_a_warning_signal_is_left_to_the_commands(slurm, queue, script, tmp_path):
     command = script("""
         import tfcluster
 
@@ -133,36 +148,36 @@ def test_a_warning_signal_is_left_to_the_commands(slurm, submit, script, tmp_pat
         print("warned", warned.read())
     """)
     jobs = {"ps": 1, "worker": {"replicas": 2, "command": command, "preload": True}}
-    job = submit(jobs, "--", "-N1", checkpoint={"dir": "saved"})
+    job = queue(jobs, "-N1", checkpoint={"dir": "saved"})
     job.wait_until_up()
     slurm.ask("scancel", "--signal=USR1", job.number)
     assert job.finish("COMPLETED", "succeeded").screen.count("| warned 2") == 2
 
 
-def test_a_warning_for_the_batch_step_alone_is_passed_on(slurm, submit):
+def test_a_warning_for_the_batch_step_alone_is_passed_on(slurm, queue):
     command = ["sh", "-c", "trap 'echo warned; exit 0' USR2; echo up; sleep 600 & wait"]
-    job = submit({"worker": {"replicas": 2, "command": command}}, "--", "-N2")
+    job = queue({"worker": {"replicas": 2, "command": command}}, "-N2")
     job.wait_until_up()
     slurm.ask("scancel", "--batch", "--signal=USR2", job.number)
     assert job.finish("COMPLETED", "succeeded").screen.count("| warned") == 2
 
 
-def test_term_to_the_batch_step_alone_lets_the_launcher_stop_the_tasks(slurm, submit):
-    job = submit(WAITING, "--", "-N2")
+def test_term_to_the_batch_step_alone_lets_the_launcher_stop_the_tasks(slurm, queue):
+    job = queue(WAITING, "-N2")
     job.wait_until_up()
     slurm.ask("scancel", "--batch", "--signal=TERM", job.number)
     assert "Had to be stopped: worker:0, worker:1" in job.finish("FAILED", "interrupted").screen
 
 
-def test_the_time_limit_is_an_interruption_and_leaves_nothing(slurm, submit):
-    job = submit(WAITING, "--", "-N2", "--time=10")
+def test_the_time_limit_is_an_interruption_and_leaves_nothing(slurm, queue):
+    job = queue(WAITING, "-N2", "--time=10")
     job.wait_until_up()
     slurm.ask("scontrol", "update", f"JobId={job.number}", "EndTime=now")  # noticed within 30 s
     assert "reached its time limit" in job.finish("TIMEOUT", "interrupted").screen
 
 
 def test_a_preempted_job_blames_no_task_and_resumes_from_its_checkpoint(
-    slurm, submit, script, tmp_path
+    slurm, queue, script, tmp_path
 ):
     command = script("""
         import tfcluster
@@ -175,7 +190,7 @@ def test_a_preempted_job_blames_no_task_and_resumes_from_its_checkpoint(
     """)
     jobs = {"ps": 1, "worker": {"command": command, "preload": True, "restarts": 3}}
     saves = {"dir": "saved", "every": 0.2}
-    job = submit(jobs, "--", "-N2", "--exclusive", "--open-mode=append", checkpoint=saves)
+    job = queue(jobs, "-N1", "--exclusive", "--open-mode=append", checkpoint=saves)
     until(lambda: "life 1" in job.screen, explain=lambda: job.screen)
     older = {*tmp_path.glob("saved/ckpt-*")}
     until(lambda: len({*tmp_path.glob("saved/ckpt-*")} - older) > 1)
@@ -190,8 +205,8 @@ def test_a_preempted_job_blames_no_task_and_resumes_from_its_checkpoint(
     assert not re.search("Root cause|Restarting|Also failed", job.screen)
 
 
-def test_a_requeue_is_an_interruption(slurm, submit, tmp_path):
-    job = submit(WAITING, "--", "-N2", restarts=3)
+def test_a_requeue_is_an_interruption(slurm, queue, tmp_path):
+    job = queue(WAITING, "-N2", restarts=3)
     job.wait_until_up()
     slurm.ask("scontrol", "requeue", job.number)
     until(lambda: "interrupted after" in job.screen, explain=lambda: job.screen)
@@ -201,12 +216,12 @@ def test_a_requeue_is_an_interruption(slurm, submit, tmp_path):
 
 @pytest.mark.parametrize("inside", [True, False], ids=["batch", "launcher outside the job"])
 def test_a_job_goes_on_after_a_suspension_that_outlasts_its_timeouts(
-    slurm, submit, run_inside, tmp_path, inside
+    slurm, queue, run_inside, tmp_path, inside
 ):
     command = ["sh", "-c", "echo up; until [ -e resumed ]; do sleep 0.05; done"]
     jobs, timeouts = {"worker": {"replicas": 2, "command": command}}, {"heartbeat": 2, "run": 6}
     if inside:
-        number = (run := submit(jobs, "--", "-N2", timeouts=timeouts)).number
+        number = (run := queue(jobs, "-N2", timeouts=timeouts)).number
     else:
         number = slurm.admit()["SLURM_JOB_ID"]
         run = run_inside(f"env SLURM_JOB_ID={number}", jobs, timeouts=timeouts)
@@ -257,20 +272,29 @@ def test_the_tasks_get_all_that_the_job_has_on_their_node(run_inside, entry, exp
     assert sorted(found) == sorted(expected), run.screen
 
 
-def test_hosts_and_options_apply_and_wrong_ones_name_the_cure(slurm, run_inside):
-    entry = f"env SLURM_JOB_ID={slurm.admit('-N2', '-n8', '--gpus-per-node=2')['SLURM_JOB_ID']}"
-    jobs = {"worker": {"replicas": 2, "command": SHARE}}
+def test_hosts_and_options_apply_and_wrong_ones_name_the_cure(slurm, tmp_path):
+    job = slurm.admit("-N2", "-n8", "--gpus-per-node=2")
+
+    def run(**settings):
+        jobs = {"worker": {"replicas": 2, "command": SHARE}}
+        with slurm.launch(job, jobs=jobs, workdir=tmp_path, **settings) as cluster:
+            cluster.wait(TIMEOUT)
+        return [task.logs() for task in cluster]
+
     options = {"srun": ["--cpus-per-task=2", "--gpus=1", "--hint=nomultithread"]}
-    assert shares(run_inside(entry, jobs, hosts=["b"], slurm=options).finish()) == ["b 2 0"] * 2
-    for settings, code, message in [
-        ({"hosts": ["c"]}, 2, r"worker:0 is to run on c, but Slurm job \d+ has only a, b"),
-        ({"slurm": {"srun": "--label"}}, 2, "slurm.srun has --label"),
-        ({"slurm": {"srun": "--no-such"}}, 1, "On a, b: srun could not .* Check slurm.srun"),
-        ({"slurm": {"srun": "-c99"}}, 1, "srun could not .* Check slurm.srun"),
-        ({"slurm": {"python": "/no/python"}}, 1, "/no/python cannot be run. Set slurm.python"),
+    assert run(hosts=["b"], slurm=options) == ["b 2 0\n"] * 2
+    with pytest.raises(
+        SpecError, match=r"worker:0 is to run on c, but Slurm job \d+ has only a, b"
+    ):
+        run(hosts=["c"])
+    for options, error, message in [
+        ({"srun": "--label"}, SpecError, "slurm.srun has --label"),
+        ({"srun": "--no-such"}, LaunchError, "On a, b: srun could not .* Check slurm.srun"),
+        ({"srun": "-c99"}, LaunchError, "srun could not .* Check slurm.srun"),
+        ({"python": "/no/python"}, LaunchError, "/no/python cannot be run. Set slurm.python"),
     ]:
-        screen = run_inside(entry, jobs, **settings).finish(code).screen
-        assert re.search(message, screen), screen
+        with pytest.raises(error, match=message):
+            run(slurm=options)
     slurm.assert_idle()
 
 
@@ -298,7 +322,9 @@ def test_the_launcher_goes_on_while_scontrol_hangs(slurm, run_inside, tmp_path):
     entry = f"env SLURM_JOB_ID={slurm.admit()['SLURM_JOB_ID']} PATH={tmp_path}/bin:{os.defpath}"
     run = run_inside(entry, {"worker": {"replicas": 2, "command": command}})
     run.expect("meanwhile")
-    run.process.send_signal(signal.SIGINT)  # which only gets ahead of the failure if it is heard
+    run.process.send_signal(
+        signal.SIGINT
+    )  # which only gets ahead of the failure if it is handled at once
     run.finish(130)
 
 

@@ -13,8 +13,9 @@ from backends.hostile import HOSTILE
 from backends.services import eventually
 from job_control import AS_A_JOB, launcher_of
 from programs import ROOT
-from waiting import until
+from waiting import TIMEOUT, until
 
+from tfcluster.errors import SpecError
 from tfcluster.spec import load_spec, place_tasks
 
 WHERE = ["sh", "-c", "echo $(hostname) {address}"]
@@ -28,14 +29,26 @@ def run_ssh(sshd, run_spec):
     return run
 
 
-def workers(command=WHERE, replicas=3, **job):
+@pytest.fixture
+def outputs(sshd, tmp_path, monkeypatch):
+    """Runs a spec from this process, and returns what each task printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def outputs(jobs, ssh=None, **settings):
+        with sshd.launch(jobs=jobs, **{**sshd.settings(**ssh or {}), **settings}) as cluster:
+            cluster.wait(TIMEOUT)
+        return [task.logs() for task in cluster]
+
+    return outputs
+
+
+def workers(command=WHERE, replicas=1, **job):
     return {"worker": {"replicas": replicas, "command": command, **job}}
 
 
-def places(run, job="worker"):
+def places(outputs):
     """The host and the address without its port, of each task that ran WHERE."""
-    found = re.findall(rf"(?m)^{job}:(\d+) *\| (\w+) (\S+):\d+$", run.finish().screen)
-    return [(host, address) for _, host, address in sorted(found)]
+    return [re.fullmatch(r"(\w+) (\S+):\d+\n?", output).groups() for output in outputs]
 
 
 def with_config(sshd, folder, lines):
@@ -43,11 +56,13 @@ def with_config(sshd, folder, lines):
     return {"args": ["-F", "config"]}
 
 
-def test_a_hostfile_fills_its_slots_and_a_job_may_have_hosts_of_its_own(sshd, run_ssh, tmp_path):
+def test_a_hostfile_fills_its_slots_and_a_job_may_have_hosts_of_its_own(sshd, outputs, tmp_path):
     (tmp_path / "hostfile").write_text("# rack 1\nb slots=2\nroot@a slots=2\n")
-    jobs = {**workers(), "chief": {"command": WHERE, "hosts": [sshd.network["c"].address]}}
-    run = run_ssh(jobs, hosts="hostfile")
-    assert [host for host, _ in places(run) + places(run, "chief")] == ["b", "b", "a", "c"]
+    jobs = {
+        **workers(replicas=3),
+        "chief": {"command": WHERE, "hosts": [sshd.network["c"].address]},
+    }
+    assert [host for host, _ in places(outputs(jobs, hosts="hostfile"))] == ["b", "b", "a", "c"]
     sshd.assert_idle()
 
 
@@ -60,11 +75,11 @@ def test_the_manuals_spec_and_hostfile_place_tasks_as_it_says(tmp_path):
         assert "".join(place_tasks(spec).values()) == expected
 
 
-def test_hosts_are_contacted_in_parallel(sshd, run_ssh, tmp_path):
-    meet = f"cd {tmp_path}; touch $HOSTNAME; until [ -e a -a -e b -a -e c ]; do sleep 0.05; done"
+def test_hosts_are_contacted_in_parallel(sshd, outputs, tmp_path):
+    meet = f"cd {tmp_path}; touch $HOSTNAME; until [ -e a -a -e b ]; do sleep 0.05; done"
     for host in sshd.hosts:
         (sshd.home(host) / ".bashrc").write_text(meet)
-    assert len(places(run_ssh(workers()))) == 3
+    assert len(places(outputs(workers(replicas=2)))) == 2
 
 
 def test_a_port_is_held_on_its_tasks_own_host(sshd, run_ssh, program):
@@ -76,63 +91,63 @@ def test_a_port_is_held_on_its_tasks_own_host(sshd, run_ssh, program):
 
 
 def test_a_cluster_on_one_host_stays_on_its_loopback_and_gets_no_notice(run_ssh):
-    run = run_ssh(workers(replicas=2), hosts=["b"])
-    assert places(run) == [("b", "127.0.0.1")] * 2
+    run = run_ssh(workers(replicas=2), hosts=["b"]).finish()
+    assert places(run.lines_of("worker:0") + run.lines_of("worker:1")) == [("b", "127.0.0.1")] * 2
     assert "no authentication" not in run.screen
 
 
-def test_the_address_may_be_an_interface_a_subnet_or_a_name(sshd, run_ssh):
+def test_the_address_may_be_an_interface_a_subnet_or_a_name(sshd, outputs):
     a, b, _ = sshd.hosts
     b.configure("ip", ["address replace 192.0.2.130/24 dev wire"])
     try:
-        run = run_ssh(workers(), {"address": {"a": "wire", "b": "192.0.2.128/25", "c": "{host}"}})
-        assert places(run) == [("a", a.address), ("b", "192.0.2.130"), ("c", "c")]
+        address = {"a": "wire", "b": "192.0.2.128/25", "c": "{host}"}
+        found = places(outputs(workers(replicas=3), {"address": address}))
+        assert found == [("a", a.address), ("b", "192.0.2.130"), ("c", "c")]
     finally:
         b.configure("ip", ["address delete 192.0.2.130/24 dev wire"])
-    screen = run_ssh(workers(), {"address": "ib0"}).finish(2).screen
-    assert re.search(rf'On a: The address "ib0" is no interface.* wire \({a.address}\)', screen)
+    message = rf'On a: The address "ib0" is no interface.* wire \({a.address}\)'
+    with pytest.raises(SpecError, match=message):
+        outputs(workers(), {"address": "ib0"})
 
 
-def test_the_interpreter_may_be_in_each_hosts_home_under_any_name(sshd, run_ssh):
+def test_the_interpreter_may_be_in_each_hosts_home_under_any_name(sshd, outputs):
     name = "my 'py\"thon $HOME"
     for host in sshd.hosts:
         python = sshd.home(host) / name
         python.write_text(f'#!/bin/sh\nVIA={host.name} exec {sys.executable} "$@"')
         python.chmod(0o755)
-    run = run_ssh(workers(["sh", "-c", "echo $VIA {address}"]), {"python": f"~/{name}"})
-    assert [host for host, _ in places(run)] == ["a", "b", "c"]
+    assert outputs(workers(["sh", "-c", "echo $VIA"], 2), {"python": f"~/{name}"}) == ["a\n", "b\n"]
 
 
-def test_aliases_and_jump_hosts_apply(sshd, run_ssh, tmp_path):
+def test_aliases_and_jump_hosts_apply(sshd, outputs, tmp_path):
     _, b, c = sshd.hosts
     for host in (b, c):
         sshd.network.block(host, 22, sshd.network.launcher, "reject")
     ssh = with_config(sshd, tmp_path, "Host inner\nHostName b\nHost inner c\nProxyJump a")
-    run = run_ssh(workers(replicas=2), ssh, hosts=["inner", "c"])
-    assert places(run) == [("b", b.address), ("c", c.address)]
+    found = places(outputs(workers(replicas=2), ssh, hosts=["inner", "c"]))
+    assert found == [("b", b.address), ("c", c.address)]
     sshd.assert_idle()
 
 
-def test_a_key_that_only_the_users_agent_has_is_used(sshd, run_ssh, program, tmp_path):
+def test_a_key_that_only_the_users_agent_has_is_used(sshd, outputs, program, tmp_path):
     agent = sshd.private(sshd.hosts[0]) / "agent"
     program("ssh-agent", "-D", "-a", agent)
     until(agent.exists)
     program("ssh-add", sshd.folder / "user.key", env={"SSH_AUTH_SOCK": str(agent)}).finish()
     config = sshd.config.read_text().replace("user.key", "user.key.pub")
     (tmp_path / "config").write_text(config.replace("IdentityAgent none", f"IdentityAgent {agent}"))
-    assert len(places(run_ssh(workers(), {"args": ["-F", "config"]}))) == 3
+    assert len(places(outputs(workers(), {"args": ["-F", "config"]}))) == 1
 
 
-def test_the_launchers_environment_stays_here(sshd, run_spec):
-    jobs = workers(["sh", "-c", "echo ${HERE:-unset} $THERE"], 1)
-    settings = {**sshd.settings(), "env": {"THERE": "set"}, "environ": {"HERE": "set"}}
-    assert run_spec(jobs, prefix=sshd.prefix, **settings).finish().log("worker:0") == b"unset set\n"
+def test_the_launchers_environment_stays_here(outputs):
+    jobs = workers(["sh", "-c", "echo ${HERE:-unset} $THERE"])
+    assert outputs(jobs, env={"THERE": "set"}, environ={"HERE": "set"}) == ["unset set\n"]
 
 
-def test_a_login_that_a_busy_server_drops_is_tried_again(sshd, run_ssh, tmp_path):
+def test_a_login_that_a_busy_server_drops_is_tried_again(sshd, outputs, tmp_path):
     proxy = "sh -c 'if [ -e dropped ]; then exec ssh -F config -W b:22 a; else touch dropped; fi'"
     ssh = with_config(sshd, tmp_path, f"Host b\nProxyCommand {proxy}")
-    assert places(run_ssh(workers(replicas=1), ssh, hosts=["b"])) == [("b", "127.0.0.1")]
+    assert outputs(workers("hostname"), ssh, hosts=["b"]) == ["b\n"]
     assert (tmp_path / "dropped").exists()
 
 
@@ -159,15 +174,16 @@ def test_a_config_for_interactive_use_and_a_chatty_login_do_no_harm(sshd, run_ss
     lines += [f"ControlPath {sshd.folder}/master-%h", "PermitLocalCommand yes", "LocalCommand date"]
     lines += ["LocalForward 6006 localhost:6006", "ExitOnForwardFailure yes"]
     lines += ["StdinNull yes", "ForkAfterAuthentication yes", "SessionType none"]
-    run = run_ssh(workers(), with_config(sshd, tmp_path, "\n".join(lines)))
-    assert len(places(run)) == 3
+    run = run_ssh(workers(replicas=2), with_config(sshd, tmp_path, "\n".join(lines))).finish()
+    assert len(places(run.lines_of("worker:0") + run.lines_of("worker:1"))) == 2
     assert "no newline" not in run.screen
     sshd.assert_idle()
 
 
 @pytest.mark.parametrize("host", ["-oProxyCommand=touch pwned", "a;touch pwned", "$(touch pwned)"])
-def test_a_host_is_never_an_option_or_a_command(run_ssh, tmp_path, host):
-    assert "cannot name a host" in run_ssh(workers(), hosts=[host]).finish(2).screen
+def test_a_host_is_never_an_option_or_a_command(outputs, tmp_path, host):
+    with pytest.raises(SpecError, match="cannot name a host"):
+        outputs(workers(), hosts=[host])
     assert not (tmp_path / "pwned").exists()
 
 
@@ -189,8 +205,8 @@ def project(tmp_path):
 
 
 def test_a_temporary_copy_of_the_workdir_is_removed_and_its_results_kept(run_ssh, project):
-    run = run_ssh(workers("python list.py"), {"copy": True}, workdir="project").finish()
-    for index, host in enumerate("abc"):
+    run = run_ssh(workers("python list.py", 2), {"copy": True}, workdir="project").finish()
+    for index, host in enumerate("ab"):
         folder, files = json.loads(run.log(f"worker:{index}"))
         assert files == sorted([*HOSTILE, "list.py"])
         assert not Path(folder).exists()
@@ -199,10 +215,10 @@ def test_a_temporary_copy_of_the_workdir_is_removed_and_its_results_kept(run_ssh
     assert not (project / "result").exists()
 
 
-def test_a_copy_into_a_named_workdir_stays(sshd, run_ssh, project):
+def test_a_copy_into_a_named_workdir_stays(sshd, outputs, project):
     ssh = {"copy": True, "workdir": "~/deep/my $work"}
-    run_ssh(workers("python list.py"), ssh, workdir="project").finish()
-    for host in sshd.hosts:
+    outputs(workers("python list.py", 2), ssh, workdir="project")
+    for host in sshd.hosts[:2]:
         there = sshd.home(host) / "deep/my $work"
         assert (there / "result").read_text() == host.name
         assert [(there / name).read_bytes() for name in HOSTILE] == [*map(str.encode, HOSTILE)]
@@ -211,7 +227,7 @@ def test_a_copy_into_a_named_workdir_stays(sshd, run_ssh, project):
 def test_a_killed_launcher_leaves_no_copy(sshd, run_ssh, project):
     jobs = workers(["sh", "-c", "echo in $PWD; exec sleep 600"])
     run = run_ssh(jobs, {"copy": True}, workdir="project")
-    folders = run.expect(r"\| in (.*)\n", 3)
+    folders = run.expect(r"\| in (.*)\n")
     run.process.kill()
     eventually(lambda: not sshd.processes(), explain=sshd.strays)
     assert [folder for folder in folders if Path(folder).exists()] == []

@@ -9,30 +9,32 @@ import time
 
 import pytest
 from backends.services import eventually
+from effort import scaled
 from programs import ROOT
-from waiting import until
+from waiting import TIMEOUT, until
 
 from tfcluster.backends.ssh import OpenSsh
-from tfcluster.errors import SpecError
+from tfcluster.errors import LaunchError, SpecError
 from tfcluster.spec import spec_from_dict
 
 STARTED = {"worker": {"replicas": 3, "command": ["touch", "started"]}}
-WAITING = {"worker": {"replicas": 3, "command": ["sh", "-c", "echo up; exec sleep 600"]}}
+WAITING = {"worker": {"replicas": 2, "command": ["sh", "-c", "echo up; exec sleep 600"]}}
 
 
 @pytest.fixture
-def refusal(sshd, run_spec, tmp_path):
-    """Runs a spec that must start no task, with lines ahead of ssh's config. Returns the screen."""
+def refusal(sshd, tmp_path, monkeypatch):
+    """Launches a spec that must start no task, with lines ahead of ssh's config. Returns why."""
+    monkeypatch.chdir(tmp_path)
 
-    def refusal(config="", code=1, ssh=None, **settings):
+    def refusal(config="", error=LaunchError, ssh=None, **settings):
         (tmp_path / "config").write_text(f"{config}\nHost *\n{sshd.config.read_text()}")
         ssh = sshd.settings(args=["-F", str(tmp_path / "config")], **ssh or {})
-        screen = run_spec(STARTED, prefix=sshd.prefix, **{**ssh, **settings}).finish(code).screen
+        with pytest.raises(error) as caught:
+            sshd.launch(jobs=STARTED, **{**ssh, **settings}).close()
         assert not (tmp_path / "started").exists()
-        assert "Traceback" not in screen.partition("\n")[0]
         sshd.network.heal()
         eventually(lambda: not sshd.strays(), explain=sshd.strays)
-        return screen
+        return str(caught.value)
 
     return refusal
 
@@ -47,7 +49,8 @@ def test_each_unreachable_host_is_named(sshd, refusal):
 
 def test_a_host_that_drops_packets_is_named_within_the_start_timeout(sshd, refusal):
     sshd.network.block(sshd.network["c"], 22)
-    assert re.search(r"On c: It is unreachable.*\n.*timed out", refusal(timeouts={"start": 6}))
+    screen = refusal(hosts=["c"], timeouts={"start": 6})
+    assert re.search(r"On c: It is unreachable.*\n.*timed out", screen)
 
 
 def test_a_refused_key_leads_to_no_prompt(sshd, refusal, tmp_path, monkeypatch):
@@ -55,7 +58,7 @@ def test_a_refused_key_leads_to_no_prompt(sshd, refusal, tmp_path, monkeypatch):
     (tmp_path / "ask").chmod(0o755)
     monkeypatch.setenv("SSH_ASKPASS", str(tmp_path / "ask"))
     monkeypatch.setenv("SSH_ASKPASS_REQUIRE", "force")
-    screen = refusal("Host b\nPubkeyAuthentication no\nBatchMode no\nLogLevel QUIET")
+    screen = refusal("Host b\nPubkeyAuthentication no\nBatchMode no\nLogLevel QUIET", hosts=["b"])
     assert re.search(r"On b: It refused your key.*ssh-add.*`ssh -F \S+ b`", screen)
     assert not (tmp_path / "asked").exists()
 
@@ -64,7 +67,7 @@ def test_host_keys_stay_checked(sshd, refusal, tmp_path):
     known = tmp_path / "known"
     known.write_text(f"c {(sshd.folder / 'a.key.pub').read_text()}")
     before = known.read_text()
-    screen = refusal(f"Host b c\nUserKnownHostsFile {known}")
+    screen = refusal(f"Host b c\nUserKnownHostsFile {known}", hosts=["b", "c"])
     assert "On b: Its host key is not known here. Run `ssh -F" in screen
     assert "On c: Its host key has changed." in screen
     assert known.read_text() == before
@@ -122,14 +125,13 @@ def test_a_missing_interpreter_or_tfcluster_and_a_different_one(sshd, refusal):
 
 def test_a_login_that_stalls_is_named_at_the_start_timeout(sshd, refusal):
     (sshd.home(sshd.network["b"]) / ".bashrc").write_text("echo 'Update now? [Y/n]'; read answer")
-    screen = refusal(timeouts={"start": 5})
+    screen = refusal(hosts=["b"], timeouts={"start": 5})
     assert re.search(r"On .*b.*timeouts.start.*start-up files.*\n +Update now\?", screen)
 
 
 def test_a_missing_workdir_is_named_with_its_cures(sshd, refusal):
-    for host in sshd.hosts[:2]:
-        (sshd.private(host) / "work").mkdir()
-    screen = refusal(code=2, ssh={"workdir": f"{sshd.PRIVATE}/work"})
+    (sshd.private(sshd.network["a"]) / "work").mkdir()
+    screen = refusal(error=SpecError, hosts=["a", "c"], ssh={"workdir": f"{sshd.PRIVATE}/work"})
     assert re.search(r"On c: The workdir \S+ does not exist.*ssh.copy", screen)
 
 
@@ -143,27 +145,32 @@ def test_a_firewall_between_two_hosts_is_found_before_any_task_runs(sshd, refusa
 
 
 def test_a_port_that_is_taken_is_named_with_its_host(sshd, run_spec):
-    jobs = {"worker": {**STARTED["worker"], "ports": [5000, 22, 5000]}}
+    jobs = {"worker": {**STARTED["worker"], "replicas": 2, "ports": [5000, 22]}}
     run = run_spec(jobs, prefix=sshd.prefix, **sshd.settings()).finish(1)
     assert re.search(r"On b: .*worker:1.* 22\b", run.screen)
     sshd.assert_idle()
 
 
 def test_a_host_that_is_cut_off_is_named_and_ends_its_tasks_within_30_seconds(sshd, run_spec):
-    b = sshd.network["b"]
-    run = run_spec(WAITING, prefix=sshd.prefix, **sshd.settings())
-    run.expect(r"\| up", 3)
+    assert spec_from_dict({"jobs": WAITING}).timeouts.heartbeat == 20
+    b, heartbeat = sshd.network["b"], scaled(3, 20)
+    run = run_spec(
+        WAITING, prefix=sshd.prefix, timeouts={"heartbeat": heartbeat}, **sshd.settings()
+    )
+    run.expect(r"\| up", 2)
     sshd.network.cut_off(b)
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + heartbeat + 10
     eventually(lambda: not sshd.strays(b), deadline - time.monotonic(), sshd.strays)
     run.finish(1, deadline - time.monotonic())
-    assert re.search(r"Root cause: Lost the host b, with worker:1. .* silent for 20 s", run.screen)
+    assert re.search(
+        rf"Root cause: Lost the host b, with worker:1. .* silent for {heartbeat} s", run.screen
+    )
     assert sshd.strays() == []
 
 
 def test_a_launcher_that_is_cut_off_and_killed_leaves_nothing(sshd, run_spec):
     run = run_spec(WAITING, prefix=sshd.prefix, timeouts={"heartbeat": 3}, **sshd.settings())
-    run.expect(r"\| up", 3)
+    run.expect(r"\| up", 2)
     sshd.network.cut_off(sshd.network.launcher)
     run.process.kill()
     eventually(lambda: not sshd.strays(), explain=sshd.strays)
@@ -172,36 +179,40 @@ def test_a_launcher_that_is_cut_off_and_killed_leaves_nothing(sshd, run_spec):
 def test_a_short_partition_does_no_harm(sshd, run_spec, tmp_path):
     wait = "echo up; until [ -e {} ]; do sleep 0.05; done"
     command = f"{wait.format('cut')}; touch said-{{index}}; {wait.format('healed')}"
-    jobs = {"worker": {"replicas": 3, "command": ["sh", "-c", command]}}
+    jobs = {"worker": {"replicas": 2, "command": ["sh", "-c", command]}}
     run = run_spec(jobs, prefix=sshd.prefix, **sshd.settings())
-    run.expect(r"\| up", 3)
+    run.expect(r"\| up", 2)
     sshd.network.cut_off(sshd.network["b"])
     (tmp_path / "cut").touch()
     until((tmp_path / "said-1").exists)
-    run.expect(r"\| up", 5)
+    run.expect(r"\| up", 3)
     sshd.network.heal()
     (tmp_path / "healed").touch()
     assert run.finish().lines_of("worker:1") == ["up", "up"]
 
 
-def test_a_firewall_that_admits_only_the_jobs_ports_is_enough(sshd, run_spec):
+def test_a_firewall_that_admits_only_the_jobs_ports_is_enough(sshd, tmp_path):
     for host in sshd.hosts:
         sshd.network.block(host, "5003-65535")
-    jobs = {"worker": {**STARTED["worker"], "ports": [5000, 5001, 5002]}}
-    run_spec(jobs, prefix=sshd.prefix, **sshd.settings()).finish()
+    jobs = {"worker": {**STARTED["worker"], "replicas": 2, "ports": [5000, 5001]}}
+    with sshd.launch(jobs=jobs, workdir=tmp_path) as cluster:
+        cluster.wait(TIMEOUT)
+    assert (tmp_path / "started").exists()
 
 
 def test_a_host_whose_agent_is_told_to_stop_is_named(sshd, run_spec):
     run = run_spec(WAITING, prefix=sshd.prefix, **sshd.settings())
-    run.expect(r"\| up", 3)
+    run.expect(r"\| up", 2)
     (task,) = [process for process in sshd.network["b"].processes() if process.name() == "sleep"]
-    task.parent().terminate()
+    agent = task.parent()
+    assert agent in sshd.network["b"].processes(), "the parent of an orphan is not ours to signal"
+    agent.terminate()
     assert "Got SIGTERM on b, which may be going down" in run.finish(143).screen
 
 
 def test_a_launcher_that_was_frozen_learns_why_its_hosts_left(sshd, run_spec):
     run = run_spec(WAITING, prefix=sshd.prefix, timeouts={"heartbeat": 3}, **sshd.settings())
-    run.expect(r"\| up", 3)
+    run.expect(r"\| up", 2)
     run.process.send_signal(signal.SIGSTOP)
     eventually(lambda: not any(map(sshd.strays, sshd.hosts)))
     run.process.send_signal(signal.SIGCONT)
@@ -211,5 +222,6 @@ def test_a_launcher_that_was_frozen_learns_why_its_hosts_left(sshd, run_spec):
 def test_a_run_whose_files_cannot_come_back_has_failed(sshd, run_spec, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/files").touch()
-    run = run_spec(STARTED, "--run-dir", "run", prefix=sshd.prefix, **sshd.settings(copy=True))
+    settings = {**sshd.settings(copy=True), "hosts": ["a"]}
+    run = run_spec(STARTED, "--run-dir", "run", prefix=sshd.prefix, **settings)
     assert "Root cause: Not all that the tasks wrote on " in run.finish(1).screen

@@ -4,24 +4,25 @@ import time
 
 import psutil
 import pytest
+from effort import scaled
 from waiting import until
 
 # Leaves a child that ignores TERM, one in a session of its own, and a daemon with no environment.
-BREED = """
-    deaf = "import os, signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)"
-    deaf += r"; os.write(1, b'pid %d\\n' % os.getpid()); signal.pause()"
-    subprocess.Popen([sys.executable, "-c", deaf])
-    subprocess.Popen([sys.executable, "-c", deaf], start_new_session=True)
+SPAWN_CHILDREN = """
+    stubborn = "import os, signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)"
+    stubborn += r"; os.write(1, b'pid %d\\n' % os.getpid()); signal.pause()"
+    subprocess.Popen([sys.executable, "-Sc", stubborn])
+    subprocess.Popen([sys.executable, "-Sc", stubborn], start_new_session=True)
     if os.fork() == 0:
         os.setsid()
         if os.fork() == 0:
-            os.execve(sys.executable, [sys.executable, "-c", deaf], {})
+            os.execve(sys.executable, [sys.executable, "-Sc", stubborn], {})
         os._exit(0)
     while not os.path.exists("go"):
         time.sleep(0.01)
     sys.exit(int(open("go").read()))
 """
-DEAF = "signal.signal(signal.SIGTERM, signal.SIG_IGN); print('up'); signal.pause()"
+IGNORES_TERM = "signal.signal(signal.SIGTERM, signal.SIG_IGN); print('up'); signal.pause()"
 
 
 def gone(processes):
@@ -29,12 +30,12 @@ def gone(processes):
 
 
 @pytest.fixture
-def brood(run_spec, script, program):
+def with_children(run_spec, script, program):
     """A running cluster with the worst of descendants, and those. A bystander must outlive it."""
     bystander = program(sys.executable, "-c", "import signal; signal.pause()")
-    jobs = {"worker": {"replicas": 2, "command": script(BREED)}}
+    jobs = {"worker": {"replicas": 2, "command": script(SPAWN_CHILDREN)}}
     run = run_spec(jobs, timeouts={"stop": 0.3})
-    children = [psutil.Process(int(pid)) for pid in run.expect(r"pid (\d+)", 6)]
+    children = [psutil.Process(int(pid)) for pid in run.expect(r"pid (\d+)\n", 6)]
     yield run, children
     assert bystander.process.poll() is None
     for child in children:
@@ -43,39 +44,40 @@ def brood(run_spec, script, program):
 
 
 @pytest.mark.parametrize(("code", "status"), [(0, "succeeded"), (3, "failed")])
-def test_nothing_survives_the_end_of_the_work(brood, tmp_path, code, status):
-    run, children = brood
+def test_nothing_survives_the_end_of_the_work(with_children, tmp_path, code, status):
+    run, children = with_children
     (tmp_path / "code").write_text(str(code))
     (tmp_path / "code").rename(tmp_path / "go")
     assert run.finish(code).summary["status"] == status
     assert gone(children)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_nothing_survives_a_signal(brood, number):
-    run, children = brood
+# All three take the same code. Other tests end runs by INT and HUP.
+@pytest.mark.parametrize("number", [signal.SIGTERM, *scaled([], [signal.SIGINT, signal.SIGHUP])])
+def test_nothing_survives_a_signal(with_children, number):
+    run, children = with_children
     run.process.send_signal(number)
     assert run.finish(128 + number).summary["status"] == "interrupted"
     assert gone(children)
 
 
-def test_nothing_survives_sigkill_of_the_launcher(brood):
-    run, children = brood
+def test_nothing_survives_sigkill_of_the_launcher(with_children):
+    run, children = with_children
     run.process.kill()
     until(lambda: gone(children) and not run.processes(), 10)
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["watchdog", "agent"])
-def test_nothing_survives_sigkill_of_an_agent(brood, which):
-    run, children = brood
+def test_nothing_survives_sigkill_of_an_agent(with_children, which):
+    run, children = with_children
     run.agents()[which].kill()
     assert "The agent that ran this host's tasks was killed" in run.finish(1).screen
     assert run.summary["status"] == "failed"
     assert gone(children)
 
 
-def test_the_launcher_cleans_up_when_agent_and_watchdog_die_together(brood):
-    run, _ = brood
+def test_the_launcher_cleans_up_when_agent_and_watchdog_die_together(with_children):
+    run, _ = with_children
     agents = run.agents()
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in agents:
@@ -83,8 +85,8 @@ def test_the_launcher_cleans_up_when_agent_and_watchdog_die_together(brood):
     run.finish(1)
 
 
-def test_term_for_the_agent_stops_the_run_in_good_order(brood):
-    run, children = brood
+def test_term_for_the_agent_stops_the_run_in_good_order(with_children):
+    run, children = with_children
     run.agents()[0].terminate()
     run.finish(143)
     assert gone(children)
@@ -92,7 +94,7 @@ def test_term_for_the_agent_stops_the_run_in_good_order(brood):
 
 def test_a_second_ctrl_c_kills_at_once(run_spec, script):
     run = run_spec(
-        {"worker": {"command": script(DEAF)}, "ps": {"command": script(DEAF)}},
+        {"worker": {"command": script(IGNORES_TERM)}, "ps": {"command": script(IGNORES_TERM)}},
         timeouts={"stop": 600},
     )
     run.expect("up", 2)
@@ -118,8 +120,8 @@ def test_a_task_that_saves_on_term_gets_its_grace_with_the_ps_up(run_spec, scrip
         print("up")
         signal.pause()
     """)
-    saver = wrapper.format(command.replace("python", sys.executable))
-    run = run_spec({"ps": {"command": command}, "worker": {"command": saver}})
+    saving = wrapper.format(command.replace("python", sys.executable))
+    run = run_spec({"ps": {"command": command}, "worker": {"command": saving}})
     run.expect("up", 2)
     run.process.terminate()
     assert run.finish(143).lines_of("worker:0")[-1] == "saved"
@@ -132,7 +134,7 @@ def test_a_paused_task_still_gets_its_term(run_spec, script):
         signal.pause()
     """)
     run = run_spec({"worker": {"command": command}})
-    psutil.Process(int(run.expect(r"pid (\d+)")[0])).suspend()
+    psutil.Process(int(run.expect(r"pid (\d+)\n")[0])).suspend()
     run.process.terminate()
     assert "saved" in run.finish(143).lines_of("worker:0")
 

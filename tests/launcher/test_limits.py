@@ -75,16 +75,8 @@ def test_without_ipv6_sockets_a_cluster_works_until_its_checkpoint_finds_the_dis
     library = tmp_path / "no_ipv6.so"
     compile_library(NO_IPV6_SOCKETS, library)
     script(USE_EVERYTHING)
-    args = [
-        "--ps",
-        "1",
-        "--preload",
-        "--set",
-        "checkpoint.dir=saves",
-        "--",
-        "python",
-        "../script.py",
-    ]
+    args = ["--ps", "1", "--preload", "--set", "checkpoint.dir=saves"]
+    args += ["--", "python", "../script.py"]
     run = program(*disk, *TFCLUSTER, "run", *args, env={"LD_PRELOAD": str(library)})
     run.finish(1, seconds=200)
     assert run.lines_of("worker:0")[-1] == "sum 1000000 True"
@@ -110,13 +102,16 @@ def test_a_full_disk_costs_the_logs_and_not_the_run(program, tmp_path, first):
     ],
     ids=["read-only", "someone else's", "no inodes"],
 )
-def test_a_working_folder_that_cannot_be_written_is_named_and_the_advice_works(
-    program, tmp_path, options, user, cause
-):
+def test_a_working_folder_that_cannot_be_written_is_named(program, tmp_path, options, user, cause):
     require("setpriv")
     run = [*on_a_disk(tmp_path / "disk", options), *user, *TFCLUSTER, "run"]
     screen = program(*run, "--", "echo", "fine").finish(2).screen
     assert f"cannot be made: {cause}. Choose another with --run-dir." in screen
+
+
+def test_the_advice_for_such_a_folder_works(program, tmp_path):
+    require("setpriv")
+    run = [*on_a_disk(tmp_path / "disk", "ro,mode=755,nr_inodes=1"), *NOBODY, *TFCLUSTER, "run"]
     (tmp_path / "out").mkdir()
     (tmp_path / "out").chmod(0o777)
     elsewhere = program(*run, "--run-dir", tmp_path / "out", "--", "echo", "fine").finish()

@@ -29,9 +29,11 @@ USR1, USR2 = (f"got {number:d}" for number in (signal.SIGUSR1, signal.SIGUSR2))
 
 def test_warnings_reach_each_command_that_handles_them(run_spec, script, tmp_path):
     command = script(LISTENER)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty/tensorflow.py").touch()  # the fork is the subject, and not the import
     jobs = {
         "plain": {"command": command},
-        "forked": {"command": command, "preload": True},
+        "forked": {"command": command, "preload": True, "env": {"PYTHONPATH": "empty"}},
         "wrapped": {"command": ["sh", "-c", f"{sys.executable} script.py; true"]},
         "trapped": {"command": ["bash", "-c", f"trap true EXIT; {sys.executable} script.py; true"]},
         "deaf": {"command": ["sh", "-c", "until [ -e done ]; do sleep 0.05; done"]},
@@ -152,9 +154,9 @@ def test_a_barrier_does_not_time_out_under_ctrl_z(run_spec, script, tmp_path):
             time.sleep(0.01)
         barrier.wait(timeout=3)
     """)
-    run = run_spec(
-        {"worker": {"replicas": 2, "command": command, "preload": True}}, prefix=AS_A_JOB
-    )
+    (tmp_path / "tensorflow.py").touch()  # this barrier does not use it
+    job = {"replicas": 2, "command": command, "preload": True, "env": {"PYTHONPATH": "."}}
+    run = run_spec({"worker": job}, prefix=AS_A_JOB)
     run.expect(r"\| up", 2)
     launcher = launcher_of(run)
     launcher.send_signal(signal.SIGTSTP)
@@ -172,7 +174,7 @@ def test_a_stop_does_not_wait_for_a_suspended_host(run_spec, script):
     agent = run.agents()[1]
     written = agent.io_counters().write_count
     agent.send_signal(signal.SIGTSTP)
-    until(lambda: agent.io_counters().write_count > written + 3)  # a few turns of its loop
+    until(lambda: agent.io_counters().write_count > written + 3)  # a few rounds of its event loop
     agent.suspend()
     time.sleep(1.5)  # the suspension itself, which would be a loss if it had not been announced
     assert run.process.poll() is None

@@ -5,9 +5,11 @@ import signal
 import socket
 
 import pytest
+from effort import scaled
 from programs import TFCLUSTER
 
 from tfcluster.agent.environment.variables import usable_cores
+from tfcluster.errors import LaunchError, SpecError
 
 PRINT_ENV = "print(json.dumps(dict(os.environ)))"
 SERVE = """
@@ -18,8 +20,8 @@ SERVE = """
 """
 
 
-def environments(run, *tasks):
-    return [json.loads(run.log(task)) for task in tasks]
+def environments(cluster, *tasks):
+    return [json.loads(cluster[task].logs()) for task in tasks]
 
 
 def free_port():
@@ -27,7 +29,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def test_each_task_gets_its_identity_and_safe_defaults(run_spec, script):
+def test_each_task_gets_its_identity_and_safe_defaults(run_here, script):
     job = {"command": script(PRINT_ENV)}
     hostile = {
         "TF_CONFIG": '{"cluster": {"worker": ["stale:1"]}}',
@@ -38,8 +40,8 @@ def test_each_task_gets_its_identity_and_safe_defaults(run_spec, script):
         "CUDA_VISIBLE_DEVICES": "3",
     }
     jobs = {"ps": job, "worker": {**job, "replicas": 2}, "evaluator": {**job, "gpus": 0}}
-    run = run_spec(jobs, environ=hostile).finish()
-    ps, worker, evaluator = environments(run, "ps:0", "worker:1", "evaluator:0")
+    cluster = run_here(jobs, environ=hostile, wait_for=[*jobs])
+    ps, worker, evaluator = environments(cluster, "ps:0", "worker:1", "evaluator:0")
     config = json.loads(worker["TF_CONFIG"])
     assert config["task"] == {"type": "worker", "index": 1}
     assert list(config["cluster"]) == ["ps", "worker"]
@@ -51,8 +53,8 @@ def test_each_task_gets_its_identity_and_safe_defaults(run_spec, script):
     assert worker["TF_NUM_INTRAOP_THREADS"] == str(max(1, usable_cores() // 4))
 
 
-def test_a_lone_task_gets_every_core(run_spec, script):
-    (env,) = environments(run_spec({"worker": {"command": script(PRINT_ENV)}}).finish(), "worker:0")
+def test_a_lone_task_gets_every_core(run_here, script):
+    (env,) = environments(run_here({"worker": {"command": script(PRINT_ENV)}}), "worker:0")
     assert env["TF_NUM_INTRAOP_THREADS"] == env["OMP_NUM_THREADS"] == str(usable_cores())
 
 
@@ -63,24 +65,24 @@ def test_env_wins_over_our_defaults_and_arrives_as_typed(program, script, tmp_pa
           ps: {{command: {script(PRINT_ENV)}, threads: 3, env: {{CUDA_VISIBLE_DEVICES: 1, A: 011}}}}
         wait_for: [ps]
     """)
-    (env,) = environments(program(*TFCLUSTER, "run", "a.yaml").finish(), "ps:0")
+    env = json.loads(program(*TFCLUSTER, "run", "a.yaml").finish().log("ps:0"))
     assert [env[name] for name in "ABCD"] == ["011", "1.10", "no", "12:30"]
     assert (env["CUDA_VISIBLE_DEVICES"], env["PYTHONPATH"]) == ("1", "lib")
     assert (env["OMP_NUM_THREADS"], env["TF_NUM_INTRAOP_THREADS"]) == ("5", "3")
 
 
-def test_the_users_own_sitecustomize_still_runs(run_spec, script, tmp_path):
+def test_the_users_own_sitecustomize_still_runs(run_here, script, tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/sitecustomize.py").write_text("MINE = 7")
     command = script("import sitecustomize; print(sitecustomize.MINE, 'boot' in str(sys.path))")
-    run = run_spec({"worker": {"command": command}}, env={"PYTHONPATH": "lib"}).finish()
-    assert run.lines_of("worker:0") == ["7 False"]
+    cluster = run_here({"worker": {"command": command}}, env={"PYTHONPATH": "lib"})
+    assert cluster["worker:0"].logs() == "7 False\n"
 
 
-def test_placeholders_are_filled_and_no_shell_runs(run_spec):
+def test_placeholders_are_filled_and_no_shell_runs(run_here):
     words = ["{job}/{index}", "{address}", "{worker_hosts}", "{other}", "$HOME;*"]
-    run = run_spec({"worker": {"replicas": 2, "command": ["echo", *words]}}).finish()
-    who, address, hosts, *rest = run.lines_of("worker:1")[0].split()
+    cluster = run_here({"worker": {"replicas": 2, "command": ["echo", *words]}})
+    who, address, hosts, *rest = cluster["worker:1"].logs().split()
     assert (who, hosts.split(",")[1], rest) == ("worker/1", address, words[3:])
 
 
@@ -90,24 +92,27 @@ def test_modules_in_the_working_folder_do_not_shadow_the_agents(program, tmp_pat
     assert run.lines_of("worker:0") == ["fine"]
 
 
+def test_a_missing_program_is_named_and_nothing_starts(run_spec, script, tmp_path):
+    jobs = {"chief": {"command": script("open('started', 'w')")}, "worker": {"command": "no-such"}}
+    screen = run_spec(jobs).finish(2).screen
+    assert 'worker:0 cannot run "no-such"' in screen
+    assert "it is not on the PATH" in screen
+    assert not (tmp_path / "started").exists()
+    assert not (tmp_path / ".tfcluster").exists()
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("no-such-program", "it is not on the PATH"),
         ("./missing.sh", "there is no file"),
         ("./script.py", "it is not executable"),
         ("script.py", 'Write "python script.py"'),
     ],
 )
-def test_a_missing_program_is_named_and_nothing_starts(
-    run_spec, script, tmp_path, command, message
-):
-    jobs = {"chief": {"command": script("open('started', 'w')")}, "worker": {"command": command}}
-    screen = run_spec(jobs).finish(2).screen
-    assert f'worker:0 cannot run "{command}"' in screen
-    assert message in screen
-    assert not (tmp_path / "started").exists()
-    assert not (tmp_path / ".tfcluster").exists()
+def test_a_path_that_cannot_be_run_is_explained(run_here, script, command, message):
+    script("")
+    with pytest.raises(SpecError, match=f'worker:0 cannot run "{command}".*{message}'):
+        run_here({"worker": {"command": command}})
 
 
 def test_a_file_that_is_no_program_fails_its_task(run_spec, tmp_path):
@@ -117,24 +122,24 @@ def test_a_file_that_is_no_program_fails_its_task(run_spec, tmp_path):
     assert "worker:0 could not start: [Errno 8] Exec format error" in screen
 
 
-def test_eight_launches_at_once_never_share_a_port(run_spec, program, script, tmp_path):
+def test_launches_at_once_never_share_a_port(program, script, tmp_path):
     command = script(SERVE + "    print('port', port); signal.pause()")
     args = ["run", "--workers", "4", "--", *command.split()]
-    runs = [program(*TFCLUSTER, *args) for _ in range(8)]
-    assert len({port for run in runs for port in run.expect(r"port (\d+)", 4)}) == 32
+    runs = [program(*TFCLUSTER, *args) for _ in range(scaled(3, 8))]
+    assert len({port for run in runs for port in run.expect(r"port (\d+)", 4)}) == 4 * len(runs)
     for run in runs:
         run.process.terminate()
         run.finish(143)
-    assert len(list(tmp_path.glob(".tfcluster/runs/*/summary.json"))) == 8
+    assert len(list(tmp_path.glob(".tfcluster/runs/*/summary.json"))) == len(runs)
 
 
-def test_a_port_is_held_while_its_task_does_not_use_it(run_spec):
+def test_a_port_is_held_while_its_task_does_not_use_it(run_spec, run_here):
     run = run_spec({"worker": {"command": ["sh", "-c", "echo {address}; exec sleep 600"]}})
     port = int(run.expect(r"127.0.0.1:(\d+)")[0])
     with socket.socket() as rival, pytest.raises(OSError, match="in use"):
         rival.bind(("127.0.0.1", port))
-    rival_run = run_spec({"ps": {"ports": [port]}}).finish(1)
-    assert f"ps:0 cannot have port {port}" in rival_run.screen
+    with pytest.raises(LaunchError, match=f"ps:0 cannot have port {port}"):
+        run_here({"ps": {"ports": [port]}})
     run.process.send_signal(signal.SIGTERM)
     run.finish(143)
     with socket.socket() as successor:
@@ -154,7 +159,7 @@ def test_a_busy_pinned_port_fails_before_anything_starts(run_spec, script, tmp_p
     assert not (tmp_path / "started").exists()
 
 
-def test_a_pinned_port_can_be_used_again_at_once(run_spec, script):
+def test_a_pinned_port_can_be_used_again_at_once(run_here, script):
     leave_time_wait = """
     client = socket.create_connection(("127.0.0.1", port))
     server.accept()[0].close()
@@ -164,7 +169,7 @@ def test_a_pinned_port_can_be_used_again_at_once(run_spec, script):
     port = free_port()
     jobs = {"worker": {"command": script(SERVE + leave_time_wait), "ports": [port]}}
     for _ in range(2):
-        assert run_spec(jobs).finish().lines_of("worker:0") == [f"port {port}"]
+        assert run_here(jobs)["worker:0"].logs() == f"port {port}\n"
 
 
 def test_a_low_limit_on_open_files_is_raised_or_named(run_spec, tmp_path):
@@ -185,15 +190,16 @@ def test_too_few_open_files_to_begin_with_are_named(run_spec, limit):
     ("malloc", "inherited", "tuned"),
     [("auto", {}, True), ("system", {}, False), ("auto", {"MALLOC_ARENA_MAX": "2"}, False)],
 )
-def test_malloc_is_tuned_unless_the_user_has_chosen(run_spec, script, malloc, inherited, tuned):
-    run = run_spec({"worker": {"command": script(PRINT_ENV)}}, malloc=malloc, environ=inherited)
-    (env,) = environments(run.finish(), "worker:0")
+def test_malloc_is_tuned_unless_the_user_has_chosen(run_here, script, malloc, inherited, tuned):
+    cluster = run_here({"worker": {"command": script(PRINT_ENV)}}, malloc=malloc, environ=inherited)
+    (env,) = environments(cluster, "worker:0")
     assert ("mmap_threshold" in env.get("GLIBC_TUNABLES", "")) == tuned
 
 
-def test_tcmalloc_is_preloaded_or_its_absence_is_named(run_spec):
-    run = run_spec({"worker": {"command": "grep -c tcmalloc /proc/self/maps"}}, malloc="tcmalloc")
+def test_tcmalloc_is_preloaded_or_its_absence_is_named(run_here):
+    jobs = {"worker": {"command": "grep -c tcmalloc /proc/self/maps"}}
     if ctypes.util.find_library("tcmalloc_minimal"):
-        assert int(run.finish().lines_of("worker:0")[0]) > 0
+        assert int(run_here(jobs, malloc="tcmalloc")["worker:0"].logs()) > 0
     else:
-        assert "libtcmalloc-minimal4" in run.finish(2).screen
+        with pytest.raises(SpecError, match="libtcmalloc-minimal4"):
+            run_here(jobs, malloc="tcmalloc")

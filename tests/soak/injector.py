@@ -1,4 +1,4 @@
-"""Deals a round's faults to the processes of a run."""
+"""Injects a round's faults into the processes of a run."""
 
 import contextlib
 import json
@@ -16,15 +16,15 @@ from tfcluster.system.processes import describe, is_alive
 TIMEOUT = 200
 
 
-class Saboteur:
+class Injector:
     def __init__(self, run, name, sshd):
         """`sshd` is None for a run on this machine."""
-        self.dealt = []
+        self.injected = []
         self._run, self._name, self._sshd = run, name, sshd
         self._launcher = psutil.Process(run.process.pid)
         self._tasks = {}
 
-    def deal(self, faults):
+    def inject(self, faults):
         for fault in faults:
             self._await(fault.moment)
             time.sleep(fault.delay)  # the random moment, and no wait for a condition
@@ -40,14 +40,14 @@ class Saboteur:
     def _hit(self, victim, fault):
         stops = fault.action in ("pause", "freeze")
         victim.send_signal(signal.SIGSTOP if stops else signal.Signals[fault.action])
-        self.dealt.append(fault)
+        self.injected.append(fault)
         if fault.action == "pause":
             time.sleep(fault.seconds)
             victim.resume()
 
     def _partition(self, fault):
         self._sshd.network.cut_off(self._sshd.network["b"])
-        self.dealt.append(fault)
+        self.injected.append(fault)
         if fault.action == "pause":
             time.sleep(fault.seconds)
             self._sshd.network.heal()
@@ -79,7 +79,8 @@ class Saboteur:
     def _find_tasks(self):
         """Returns whether the workers have processes yet."""
         command = [*(self._sshd.prefix if self._sshd else ()), *TFCLUSTER, "status", "--json"]
-        if status := subprocess.run([*command, self._name], capture_output=True).stdout:
+        status = subprocess.run([*command, self._name], capture_output=True, timeout=TIMEOUT).stdout
+        if status:
             tasks = json.loads(status)["tasks"]
             own = {process.pid: process for process in (self._sshd or self._run).processes()}
             self._tasks = {name: own.get(task["pid"]) for name, task in tasks.items()}

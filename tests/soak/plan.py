@@ -81,7 +81,8 @@ def draw(seed):
         "restarts": 3 * (restarts == "cluster"),
         "transport": chance.choice(["auto", "grpc"]),
         "env": {"RESTARTS": restarts},
-        "timeouts": {"linger": 0, "sync": 15 if short else 100, "run": 60 if short else None},
+        # Without `run` the work would go on for ever if the test's process were killed.
+        "timeouts": {"linger": 0, "sync": 15 if short else 100, "run": 60 if short else 600},
     }
     if saves:
         spec["checkpoint"] = {"dir": "saved", "every": 0.2}

@@ -8,7 +8,7 @@ import re
 import uuid
 
 import pytest
-from soak.injector import TIMEOUT, Saboteur
+from soak.injector import TIMEOUT, Injector
 from soak.plan import draw
 from soak.workload import WORKERS, ledger_faults, notes, saved_table
 from waiting import until
@@ -38,19 +38,19 @@ def test_round(seed, run_spec, tmp_path, request, record_property):
         environ={"TMPDIR": str(scratch)},
         prefix=sshd.prefix if sshd else (),
     )
-    saboteur = Saboteur(run, name, sshd)
+    injector = Injector(run, name, sshd)
     try:
-        saboteur.deal(plan.faults)
+        injector.inject(plan.faults)
         until(lambda: run.process.poll() is not None, TIMEOUT)
-        harm = [fault for fault in saboteur.dealt if fault.does_harm]
+        harm = [fault for fault in injector.injected if fault.does_harm]
         check_nothing_is_left(run, name, scratch, sshd, harm)
         check_the_updates(run, plan, harm)
         check_the_blame(run, plan, harm)
         interrupts = run.folder / "interrupts"
         record_property("interrupts", interrupts.stat().st_size if interrupts.exists() else 0)
-        record_property("faults", f"{len(saboteur.dealt)} of {len(plan.faults)}")
+        record_property("faults", f"{len(injector.injected)} of {len(plan.faults)}")
     finally:  # shown if the round fails
-        print(plan, *saboteur.dealt, f"exit {run.process.poll()}", run.screen[-6000:], sep="\n")
+        print(plan, *injector.injected, f"exit {run.process.poll()}", run.screen[-6000:], sep="\n")
 
 
 def check_nothing_is_left(run, name, scratch, sshd, harm):
@@ -68,7 +68,7 @@ def check_nothing_is_left(run, name, scratch, sshd, harm):
 def check_the_updates(run, plan, harm):
     violations = run.folder / "violations"
     assert not violations.exists(), violations.read_text()
-    for path in [*run.folder.glob("tickets-*"), *run.folder.glob("guarded-*")]:
+    for path in [*run.folder.glob("drawn-*"), *run.folder.glob("locked-*")]:
         numbers = notes(path)
         assert len(set(numbers)) == len(numbers), f"{path.name} has a number twice"
         # Only a worker that is ended between taking a number and noting it leaves a gap.

@@ -18,7 +18,7 @@ from pathlib import Path
 import tfcluster
 
 WORKERS, ATTEMPTS, STEPS = 3, 4, 200
-CELLS = WORKERS * ATTEMPTS * STEPS
+COLUMNS = WORKERS * ATTEMPTS * STEPS
 
 
 def note(name, text=""):
@@ -87,15 +87,15 @@ def ledger(task, rows):
     # A restart of the whole cluster goes back to a checkpoint, and so starts a new account.
     account = task.attempt if os.environ["RESTARTS"] == "cluster" else 0
     saved = saved_table()
-    table = task.variable("table", shape=(rows, CELLS), dtype="int32")
+    table = task.variable("table", shape=(rows, COLUMNS), dtype="int32")
     require(saved is None or (table.read() >= saved).all(), "the checkpoint was not restored")
-    tickets, guarded = task.variable("tickets", 0), task.variable("guarded", 0)
+    drawn, locked = task.variable("drawn", 0), task.variable("locked", 0)
     first = (task.index * ATTEMPTS + task.attempt) * STEPS
 
-    def rewrite_guarded():
+    def rewrite_locked():
         """If this landed after the lock's release, a number would be given out twice."""
-        with task.lock("gate"):
-            guarded.assign(guarded.read())
+        with task.lock("lock"):
+            locked.assign(locked.read())
 
     def make_and_delete():
         task.variable(f"passing/{task.index}", 0).delete()
@@ -103,7 +103,7 @@ def ledger(task, rows):
     for step in itertools.count():
         last = os.path.exists("finish")
         if step < STEPS:
-            update = np.zeros((rows, CELLS), "int32")
+            update = np.zeros((rows, COLUMNS), "int32")
             update[:, first + step] = 1
             add = partial(table.scatter_add, np.arange(rows)) if step % 3 else table.assign_add
             applied = not is_interrupted(partial(add, update))
@@ -114,22 +114,22 @@ def ledger(task, rows):
         known = notes(f"acknowledged-{account}"), notes(f"dropped-{account}")
         for fault in ledger_faults(table.read(), *known):
             require(False, fault)
-        is_interrupted([table.read, rewrite_guarded, make_and_delete][step % 3])
-        note(f"tickets-{account}", int(tickets.fetch_add(1)))
+        is_interrupted([table.read, rewrite_locked, make_and_delete][step % 3])
+        note(f"drawn-{account}", int(drawn.fetch_add(1)))
         if step % 4 == 0:
-            with task.lock("gate"), open("gate", "w") as gate:
+            with task.lock("lock"), open("lock", "w") as file:
                 try:
-                    fcntl.flock(gate, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     require(False, "two tasks held the lock")
-                guarded.assign(count := guarded.read() + 1)
-                note(f"guarded-{account}", int(count))
+                locked.assign(count := locked.read() + 1)
+                note(f"locked-{account}", int(count))
         note(f"working-{task.index}")
         if last:
             return
 
 
-def meetings(task, via):
+def barrier_rounds(task, via):
     hopeless = task.barrier("hopeless", [task.name, "straggler"], via)
     for step in itertools.count():
         if step % 3 == 1:
@@ -146,9 +146,9 @@ def meetings(task, via):
 def training(task, rows):
     import tensorflow as tf
 
-    weights = tf.Variable(tf.zeros((rows, CELLS)))
+    weights = tf.Variable(tf.zeros((rows, COLUMNS)))
     shared = task.share([weights])
-    for step in meetings(task, "auto"):
+    for step in barrier_rounds(task, "auto"):
         weights.assign_add(tf.fill(weights.shape, task.rank + 1.0))
         shared.sync()
         error = abs(weights.numpy() / (2 * (step + 1)) - 1).max()
@@ -170,4 +170,4 @@ if __name__ == "__main__":
     elif kind in ("ledger", "training"):
         {"ledger": ledger, "training": training}[kind](tfcluster.current_task(), size)
     else:
-        list(meetings(tfcluster.current_task(), "server" if kind == "server" else "auto"))
+        list(barrier_rounds(tfcluster.current_task(), "server" if kind == "server" else "auto"))

@@ -4,12 +4,10 @@ import json
 import os
 import random
 import re
-import signal
 import socket
 import sys
 
 import pexpect
-import psutil
 import pytest
 from waiting import until
 
@@ -68,7 +66,7 @@ def test_up_waits_for_the_server_of_a_ps_with_a_command(shell, script):
     printed = shell("up", shell.spec({"ps": {"command": command + " {address}"}}))
     socket.create_connection(("127.0.0.1", int(printed.rpartition(":")[2]))).close()
     narrow = shell.finish(shell.terminal("ls", columns=50))
-    assert re.search(rf"{shell.name} +running .* {listed(shell)[0]['pid']}", narrow)
+    assert re.search(rf"{shell.name} +running .* {shell.launcher().pid}", narrow)
 
 
 def test_a_foreground_run_is_reached_too_and_a_namesake_gets_a_number(shell, script):
@@ -88,7 +86,7 @@ def test_a_foreground_run_is_reached_too_and_a_namesake_gets_a_number(shell, scr
 def test_a_killed_launcher_leaves_no_state_and_its_name_is_free(shell, script):
     spec = shell.spec({"worker": {"command": script(WAITS)}})
     shell("up", spec)
-    os.kill(listed(shell)[0]["pid"], signal.SIGKILL)
+    shell.launcher().kill()
     until(lambda: not shell.processes())
     assert listed(shell) == []
     assert "left no summary, so it was killed" in shell("down", shell.name, code=1)
@@ -97,7 +95,7 @@ def test_a_killed_launcher_leaves_no_state_and_its_name_is_free(shell, script):
 
 def test_a_frozen_launcher_is_named_and_does_not_hang_ls(shell, script):
     shell("up", shell.spec({"worker": {"command": script(WAITS)}}))
-    psutil.Process(listed(shell)[0]["pid"]).suspend()
+    shell.launcher().suspend()
     assert listed(shell) == [{"name": shell.name, "state": "not answering"}]
 
 
@@ -111,22 +109,22 @@ def test_up_that_is_interrupted_takes_the_cluster_along(shell):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_another_user_is_hung_up_on(shell, script, program):
-    shell("up", shell.spec({"worker": {"command": script(WAITS)}}))
-    visit = f"""
+    shell.launch({"worker": {"command": script(WAITS)}})
+    client = f"""
 import contextlib, os, socket
 os.setuid(65534)
-line = socket.socket(socket.AF_UNIX)
-line.connect({socket_address(directory.address_of(shell.name))!r})
+sock = socket.socket(socket.AF_UNIX)
+sock.connect({socket_address(directory.address_of(shell.name))!r})
 with contextlib.suppress(ConnectionError):
-    line.sendall({b"".join(encode(m.Request("down", "")))!r})
-    assert line.recv(1) == b""
+    sock.sendall({b"".join(encode(m.ControlRequest("down", "")))!r})
+    assert sock.recv(1) == b""
 """
-    program(sys.executable, "-c", visit).finish()
+    program(sys.executable, "-c", client).finish()
     assert shell.status()["worker:0"]["state"] == "running"
 
 
 def test_nonsense_on_the_control_socket_does_not_harm_the_run(shell, script):
-    shell("up", shell.spec({"worker": {"command": script(WAITS)}}))
+    shell.launch({"worker": {"command": script(WAITS)}})
     chance = random.Random(0)
     values = [None, 1, -1.5, True, "", "worker", "worker:0", "x:1", "\0\ud800", [], [1], {"a": 1}]
     verbs = ["describe", "status", "stacks", "window", "other"]
@@ -139,11 +137,11 @@ def test_nonsense_on_the_control_socket_does_not_harm_the_run(shell, script):
         ]
         kinds += [m.DebuggerInput(a, b, b"x"), m.Notice(a), m.Exited(a, b), m.Interrupted(a)]
         data = b"".join(b"".join(encode(each)) for each in chance.choices(kinds, k=2))
-        with directory.dial(shell.name) as line:
-            line.sendall(data + chance.randbytes(chance.choice([0, 20])))
+        with directory.dial(shell.name) as sock:
+            sock.sendall(data + chance.randbytes(chance.choice([0, 20])))
     assert shell.status()["worker:0"]["state"] == "running"
-    with directory.dial(shell.name) as line:
-        connection = BlockingChannel(line)
+    with directory.dial(shell.name) as sock:
+        connection = BlockingChannel(sock)
         connection.send(m.ControlRequest("dance", ""))
         assert "another version" in connection.receive().reason
 

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import tempfile
 
-import psutil
 import pytest
 from effort import scaled
 from waiting import until
@@ -25,7 +24,7 @@ def type_at(terminal, task, line):
     terminal.sendline(line)
 
 
-def test_breakpoints_take_turns_on_the_launchers_terminal(shell, script):
+def test_breakpoints_come_one_at_a_time_on_the_launchers_terminal(shell, script):
     command = script("""
         value = me.upper()
         breakpoint()
@@ -118,7 +117,7 @@ def test_one_bug_in_every_task_gives_one_prompt(shell, script):
 
 
 def test_debug_says_when_its_task_has_ended(shell, script):
-    shell("up", shell.spec({"worker": {"replicas": 2, "command": script(COUNTS)}}))
+    shell.launch({"worker": {"replicas": 2, "command": script(COUNTS)}})
     shell.await_log("worker:0", "here")
     typed = "break 4\ngoing = False\nc\n"
     assert "worker:0 has ended" in shell("debug", shell.name, "worker:0", input=typed)
@@ -130,7 +129,7 @@ def test_a_prompt_does_not_keep_a_run_from_ending(shell, script, ending, code):
     terminal = shell.terminal("run", spec)
     terminal.expect_exact("worker:0 (Pdb) ")
     if ending == "kill":
-        psutil.Process(shell.status()["worker:0"]["pid"]).kill()
+        shell.process(shell.status()["worker:0"]["pid"]).kill()
     else:
         terminal.sendintr() if ending == "interrupt" else terminal.sendline("q")
     shell.finish(terminal, code)
@@ -139,7 +138,7 @@ def test_a_prompt_does_not_keep_a_run_from_ending(shell, script, ending, code):
 
 def test_debug_breaks_into_a_running_task_and_leaving_lets_it_go_on(shell, script):
     jobs = {"worker": {"command": script(COUNTS)}, "other": {"command": "sleep 1000"}}
-    shell("up", shell.spec(jobs))
+    shell.launch(jobs)
     shell.await_log("worker:0", "here")
     assert "runs no Python" in shell("debug", shell.name, "other:0", code=1)
 
@@ -163,26 +162,26 @@ def test_debug_breaks_into_a_running_task_and_leaving_lets_it_go_on(shell, scrip
 
 
 THREE_BREAKPOINTS = """
-    for turn in range(3):
+    for step in range(3):
         breakpoint()
-        print("turn", turn)
+        print("step", step)
     signal.pause()
 """
 
 
 def test_a_breakpoint_without_a_terminal_waits_for_debug(shell, script):
-    shell("up", shell.spec({"worker": {"command": script(THREE_BREAKPOINTS)}}))
-    for turn in range(2):
+    shell.launch({"worker": {"command": script(THREE_BREAKPOINTS)}})
+    for step in range(2):
         shell.status(lambda tasks: tasks["worker:0"]["state"] == "debugging")
-        session = shell("debug", shell.name, "worker:0", input="p turn\nc\n")
-        assert f"(Pdb) p turn\n{turn}\n" in session
-        shell.await_log("worker:0", f"turn {turn}")
+        session = shell("debug", shell.name, "worker:0", input="p step\nc\n")
+        assert f"(Pdb) p step\n{step}\n" in session
+        shell.await_log("worker:0", f"step {step}")
 
 
 def test_only_the_first_breakpoint_waits_if_nobody_comes(shell, script):
     jobs = {"worker": {"command": script(THREE_BREAKPOINTS)}}
     shell("up", shell.spec(jobs, timeouts={"sync": 1}))
-    shell.await_log("worker:0", "turn 2")
+    shell.await_log("worker:0", "step 2")
     (log,) = shell.folder.glob(".tfcluster/runs/*/launcher.log")
     assert f"run: tfcluster debug {shell.name} worker:0" in log.read_text()
     assert log.read_text().count("Nobody came") == 1
@@ -193,15 +192,13 @@ def tmux(shell):
     """Runs a command on a tmux server that only this test has."""
     if not shutil.which("tmux"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("this needs tmux")
+
+    def tmux(*args):
+        return subprocess.run(["tmux", *args], env=shell.env, capture_output=True, text=True).stdout
+
     with tempfile.TemporaryDirectory() as folder:  # short enough for a socket
         shell.env["TMUX_TMPDIR"] = folder
-        yield (
-            lambda *args: (
-                subprocess.run(
-                    ["tmux", *args], env=shell.env, capture_output=True, text=True
-                ).stdout
-            )
-        )
+        yield tmux
 
 
 def test_tmux_gives_each_task_a_window_with_its_output_and_prompt(shell, script, tmux):
@@ -218,9 +215,9 @@ def test_tmux_gives_each_task_a_window_with_its_output_and_prompt(shell, script,
     def window(index):
         return tmux("capture-pane", "-p", "-t", f"{session}:{index}")
 
-    until(lambda: "worker:1 (Pdb)" in window(1), explain=lambda: window(1))
+    until(lambda: "worker:1 (Pdb)" in window(1), explain=lambda: window(1), pause=0.1)
     assert tmux("list-windows", "-t", session, "-F", "#W").split() == ["worker:0", "worker:1"]
-    until(lambda: window(0).strip() == "I am worker:0")
+    until(lambda: window(0).strip() == "I am worker:0", pause=0.1)
     assert window(1).startswith("I am worker:1\n")
     terminal.expect_exact("(Pdb)")  # that window has come to the front
     tmux("send-keys", "-t", f"{session}:1", "c", "Enter")

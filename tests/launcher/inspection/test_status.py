@@ -4,7 +4,6 @@ import json
 import re
 
 import numpy as np
-import psutil
 import pytest
 
 import tfcluster
@@ -19,7 +18,8 @@ def test_status_gives_each_tasks_state_and_use(shell, script):
         if me == "worker:2":
             ballast = b"x" * 200_000_000
             while True:
-                pass
+                sum(range(500_000))
+                time.sleep(0.03)
         if me != "worker:3":
             task.barrier("epoch", among=["worker:0", "worker:1", "worker:2"]).wait()
     """)
@@ -41,7 +41,7 @@ def test_status_gives_each_tasks_state_and_use(shell, script):
 
     watcher = shell.terminal("status", shell.name, "--watch", columns=80)
     watcher.expect(r"worker:0 waits for barrier epoch, \d+ s, missing worker:2")
-    psutil.Process(tasks["worker:2"]["pid"]).suspend()
+    shell.process(tasks["worker:2"]["pid"]).suspend()
     watcher.expect(r"worker:2 +paused")
     row = rf"worker:0 +running +{tasks['worker:0']['address']} +0 +\d+% +[\d.]+ MB +barrier epoch"
     assert re.search(row, shell("status", shell.name))
@@ -74,7 +74,7 @@ def test_stacks_are_folded_and_disturb_nobody(shell, script):
         {"worker:2": spins, "worker:3": holds_the_interpreter}.get(me, sleeps)()
     """)
     jobs = {"worker": {"replicas": 4, "command": command}, "other": {"command": "sleep 1000"}}
-    shell("up", shell.spec(jobs))
+    shell.launch(jobs)
     for index in range(4):
         shell.await_log(f"worker:{index}", "here")
     sections = re.split(r"(?m)^(?=\S)", shell("stacks", shell.name))[1:]
@@ -92,7 +92,8 @@ def test_stacks_are_folded_and_disturb_nobody(shell, script):
     again = shell("stacks", shell.name, "worker:1")
     assert again.startswith("Stack of worker:1:\n")
     assert "in sleeps\n    (this file has changed since)" in again
-    assert {task["state"] for task in shell.status().values()} == {"running"}
+    tasks = json.loads(shell("status", shell.name, "--json"))["tasks"]
+    assert {task["state"] for task in tasks.values()} == {"running"}
 
 
 def hold_up(task):
@@ -100,15 +101,15 @@ def hold_up(task):
 
     if task.index == 0:
         task.barrier("held").wait()
-        with task.lock("gate"):
+        with task.lock("door"):
             return
-    with task.lock("gate"):
+    with task.lock("door"):
         task.barrier("held").wait()
         tf.queue.FIFOQueue(1, tf.int32).dequeue()
 
 
 def test_a_launched_cluster_is_seen_and_connected_to(shell):
-    with tfcluster.launch(ps=2, worker=2, name=shell.name, timeouts={"stop": 1}) as cluster:
+    with shell.launch({"ps": 2, "worker": 2}, timeouts={"stop": 1}) as cluster:
         assert cluster.name == shell.name
         assert [task["held_bytes"] for task in shell.status().values()] == [None] * 4
         cluster.run(lambda task: task.variable("w", np.ones(1000, "float32")).assign_add(1))
@@ -122,9 +123,9 @@ def test_a_launched_cluster_is_seen_and_connected_to(shell):
         assert cluster.run(lambda task: task.variable("w").read().sum()) == [4000, 4000]
 
         vanished = tfcluster.connect(cluster.name)
-        vanished.lock("gate").__enter__()
+        vanished.lock("door").__enter__()
         vanished.close()
-        with tfcluster.connect(cluster.name) as outside, outside.lock("gate", timeout=30):
+        with tfcluster.connect(cluster.name) as outside, outside.lock("door", timeout=30):
             pass
 
         cluster.submit(hold_up)
@@ -136,7 +137,7 @@ def test_a_launched_cluster_is_seen_and_connected_to(shell):
             )
         )
         assert re.fullmatch(
-            r"lock gate, \d+ s, held by worker:1", *tasks["worker:0"]["waiting_for"]
+            r"lock door, \d+ s, held by worker:1", *tasks["worker:0"]["waiting_for"]
         )
         assert tasks["ps:0"]["held_bytes"] + tasks["ps:1"]["held_bytes"] == 4000
         assert [task["state"] for task in tasks.values()] == ["idle"] * 2 + ["running"] * 2

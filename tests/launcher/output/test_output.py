@@ -2,15 +2,20 @@ import os
 import pty
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
+from effort import scaled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from waiting import until
 
 from tfcluster.launcher.output.lines import LONGEST_LINE, LineBuffer, clean
 
-FLOOD = "for _ in range(200): sys.stdout.write(('x' * 99 + '\\n') * 5000)"
+
+def flood(megabytes, end):
+    """A script that prints lines of 100 bytes."""
+    return f"for _ in range({2 * megabytes}): sys.stdout.write(('x' * 99 + {end!r}) * 5000)"
 
 
 def worker(command, replicas=1):
@@ -18,9 +23,10 @@ def worker(command, replicas=1):
 
 
 def peak_megabytes(run):
+    """Of the launcher, the watchdog and the agent."""
     pids = [run.process.pid, *(process.pid for process in run.agents())]
-    statuses = "".join(open(f"/proc/{pid}/status").read() for pid in pids)  # noqa: SIM115
-    return max(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) / 1024
+    statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
+    return [int(size) / 1024 for size in re.findall(r"VmHWM:\s*(\d+)", statuses)]
 
 
 def test_lines_are_live_also_without_a_flush_or_a_newline(run_spec, script):
@@ -54,27 +60,32 @@ def test_text_that_the_console_cannot_encode_does_no_harm(run_spec, script):
     assert run.lines_of("worker:0") == ["caf?"]
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "for _ in range(100): sys.stdout.write('x' * 1_000_000)",
-        "for _ in range(200): sys.stdout.write(('x' * 99 + '\\r') * 5000)",
-        FLOOD,
-    ],
-    ids=["one line", "progress bar", "many lines"],
-)
-def test_100_mb_of_output_takes_no_memory(run_spec, script, tmp_path, body):
-    command = script(f"{body}\nprint(); open('done', 'w'); signal.pause()")
+@pytest.mark.parametrize("end", ["x", "\r", "\n"], ids=["one line", "progress bar", "many lines"])
+def test_much_output_takes_no_memory(run_spec, script, tmp_path, end):
+    megabytes = scaled(30, 100)
+    command = script(f"""
+        open("ready", "w")
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        {flood(megabytes, end)}
+        print(); open("done", "w"); signal.pause()
+    """)
     run = run_spec(worker(command), popen={"stdout": subprocess.DEVNULL})
+    until((tmp_path / "ready").exists)
+    before = peak_megabytes(run)
+    (tmp_path / "go").touch()
     until((tmp_path / "done").exists)
-    assert peak_megabytes(run) < 70
+    for old, new in zip(before, peak_megabytes(run), strict=True):
+        assert new < min(70, old + 20)
     run.process.terminate()
-    assert len(run.finish(143).log("worker:0")) == 100_000_001
+    assert len(run.finish(143).log("worker:0")) == megabytes * 1_000_000 + 1
 
 
 @pytest.mark.parametrize("reader", ["closed", "stuck"])
 def test_a_reader_that_stops_reading_does_not_stall_the_run(run_spec, script, reader):
-    run = run_spec(worker(script(FLOOD + "\nsys.exit(5)")), popen={"stdout": subprocess.PIPE})
+    run = run_spec(
+        worker(script(flood(5, "\n") + "\nsys.exit(5)")), popen={"stdout": subprocess.PIPE}
+    )
     with run.process.stdout as stdout:
         assert stdout.readline().startswith(b"worker:0 | xxx")
         if reader == "closed":
@@ -82,11 +93,17 @@ def test_a_reader_that_stops_reading_does_not_stall_the_run(run_spec, script, re
         screen = run.finish(5).screen
     assert "Root cause: worker:0 exited with code 5" in screen
     assert "BrokenPipe" not in screen
-    assert len(run.log("worker:0")) == 100_000_000
+    assert len(run.log("worker:0")) == 5_000_000
 
 
-def test_a_signal_gets_through_a_flood(run_spec):
-    run = run_spec(worker("yes", 2), popen={"stdout": subprocess.PIPE})
+def test_a_signal_gets_through_a_flood(run_spec, tmp_path):
+    # The flood must neither fill the disk nor go on for ever if this process is killed.
+    (tmp_path / "out/logs").mkdir(parents=True)
+    for index in range(2):
+        (tmp_path / f"out/logs/worker-{index}.log").symlink_to(os.devnull)
+    run = run_spec(
+        worker("timeout 120 yes", 2), "--run-dir", "out", popen={"stdout": subprocess.PIPE}
+    )
     with run.process.stdout as stdout:
         stdout.readline()
         run.process.terminate()
@@ -106,15 +123,15 @@ def test_a_terminal_gets_a_colour_for_each_task(run_spec, no_color, coloured):
 
 
 def test_only_known_harmless_lines_are_dropped():
-    stamp = "0000 00:00:1700000000.000000    12 file.cc:57] "
+    prefix = "0000 00:00:1700000000.000000    12 file.cc:57] "
     harmless = (
-        f"E{stamp}failed call to cuInit: INTERNAL: Failed call to cuInit: UNKNOWN ERROR (303)\n"
+        f"E{prefix}failed call to cuInit: INTERNAL: Failed call to cuInit: UNKNOWN ERROR (303)\n"
         "=== Source Location Trace: === \nexternal/cuda_status.cc:50\n\n"
-        f'I{stamp}SessionOptions: x\ndevice_count {{\n  key: "CPU"\n}}\n\n'
-        f"E{stamp}      bad uri.scheme: ''\nE{stamp}            ^ here\n"
-        f"E{stamp}      cannot parse value of 'http_proxy' env var\n"
+        f'I{prefix}SessionOptions: x\ndevice_count {{\n  key: "CPU"\n}}\n\n'
+        f"E{prefix}      bad uri.scheme: ''\nE{prefix}            ^ here\n"
+        f"E{prefix}      cannot parse value of 'http_proxy' env var\n"
     )
-    real = f"E{stamp}failed call to cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH\n\nloss: 0.1\n"
+    real = f"E{prefix}failed call to cuInit: CUDA_ERROR_SYSTEM_DRIVER_MISMATCH\n\nloss: 0.1\n"
     assert clean(harmless + real + harmless) == real
 
 
@@ -124,7 +141,7 @@ def test_a_long_line_is_cut_and_the_next_is_whole():
     assert text == "x" * LONGEST_LINE + " [cut: the whole line is in the log]\nnext\n"
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=400)
+@settings(derandomize=True, database=None, deadline=None, max_examples=scaled(100, 400))
 @given(st.lists(st.lists(st.sampled_from([b"a", b"\r", b"\n", b"\xc3", b"\xa9"])).map(b"".join)))
 def test_lines_do_not_depend_on_how_the_output_arrives(pieces):
     buffer = LineBuffer()

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -6,6 +7,7 @@ import venv
 from importlib.metadata import version
 
 import pytest
+from waiting import TIMEOUT, until
 
 import tfcluster
 from tfcluster.launcher.policy.records import exception_line
@@ -19,6 +21,7 @@ PS_TRAINING = """
         count = tf.Variable(0)
     print("training")
     while True:
+        time.sleep(0.01)
         count.assign_add(1).numpy()
 """
 
@@ -27,18 +30,30 @@ def last_report(run):
     return run.screen.rpartition("\ntfcluster: ")[2]
 
 
+@pytest.fixture
+def failure_of(run_here):
+    """The error of a run, which is the part of the final report that follows "Root cause: "."""
+
+    def failure_of(jobs, error=tfcluster.TaskFailed, **settings):
+        with pytest.raises(error) as caught:
+            run_here(jobs, **settings)
+        return caught.value
+
+    return failure_of
+
+
 def test_a_failure_is_reported_at_once_and_again_last(run_spec, script):
     command = script("""
         def load():
             raise ValueError("no such data")
 
         if me == "worker:1":
-            while not os.path.exists("deaf"):
+            while not os.path.exists("ignoring"):
                 time.sleep(0.01)
             print("loading")
             load()
         signal.signal(signal.SIGTERM, lambda *_: print("noise\\n" * 100))
-        open("deaf", "w")
+        open("ignoring", "w")
         signal.pause()
     """)
     run = run_spec({"worker": {"replicas": 2, "command": command}}).finish(1)
@@ -60,14 +75,14 @@ def test_a_crash_is_named_by_its_signal_with_the_python_stack(run_spec, script):
     assert run.summary["tasks"]["worker:0"]["signal"] == "SIGSEGV"
 
 
-def test_a_task_that_raised_and_cannot_exit_still_ends_the_run(run_spec, script):
+def test_a_task_that_raised_and_cannot_exit_still_ends_the_run(failure_of, script):
     command = script(
         "import threading; threading.Thread(target=time.sleep, args=[600]).start(); 1 / 0"
     )
-    assert "ZeroDivisionError" in last_report(run_spec({"worker": {"command": command}}).finish(1))
+    assert "ZeroDivisionError" in str(failure_of({"worker": {"command": command}}))
 
 
-def test_an_exception_that_the_task_survives_is_no_failure(run_spec, script):
+def test_an_exception_that_the_task_survives_is_no_failure(run_here, script):
     command = script("""
         if os.fork() == 0:
             raise ValueError("in a child")
@@ -75,19 +90,23 @@ def test_an_exception_that_the_task_survives_is_no_failure(run_spec, script):
         sys.excepthook(ValueError, ValueError("only printed"), None)
         time.sleep(0.3)
     """)
-    assert run_spec({"worker": {"command": command}}).finish().summary["status"] == "succeeded"
+    assert run_here({"worker": {"command": command}})["worker:0"].exit_code == 0
 
 
-def test_a_killed_ps_is_blamed_and_not_the_chief_that_noticed(run_spec, script):
+def test_a_killed_ps_is_blamed_and_not_the_chief_that_noticed(
+    tf_cluster_factory, script, tmp_path, monkeypatch
+):
     jobs = {"chief": {"command": script(PS_TRAINING), "preload": True}, "worker": 1, "ps": 1}
-    proxy = {"http_proxy": "http://127.0.0.1:1", "https_proxy": "http://127.0.0.1:1"}
-    run = run_spec(jobs, environ=proxy)
-    run.expect("training")
-    run.server_of("ps:0").kill()
-    report = last_report(run.finish(137))
-    assert "Root cause: ps:0 was killed by SIGKILL" in report
-    assert not run.summary["tasks"]["ps:0"]["out_of_memory"]
-    assert run.summary["cause"] == "ps:0"
+    for name in ("http_proxy", "https_proxy"):
+        monkeypatch.setenv(name, "http://127.0.0.1:1")
+    with tf_cluster_factory(**jobs, workdir=tmp_path, run_dir=tmp_path) as cluster:
+        until(lambda: "training" in cluster["chief:0"].logs(), explain=cluster["chief:0"].logs)
+        os.kill(cluster["ps:0"].pid, signal.SIGKILL)  # the handle's `kill` would be on purpose
+        with pytest.raises(tfcluster.TaskFailed, match=r"^ps:0 was killed by SIGKILL"):
+            cluster.wait(TIMEOUT)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert not summary["tasks"]["ps:0"]["out_of_memory"]
+    assert (summary["cause"], summary["exit_code"]) == ("ps:0", 137)
 
 
 def test_consequences_are_listed_apart_even_if_they_come_first(run_spec, script):
@@ -142,30 +161,23 @@ def test_a_tensorflow_that_cannot_be_imported_fails_its_task(run_spec, tmp_path)
 
 @pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "CONDA_PREFIX", "PATH", None])
 def test_a_failed_import_names_both_pythons_if_another_is_active(
-    run_spec, script, tmp_path, variable
+    failure_of, script, tmp_path, variable
 ):
     # As in any virtual environment, its interpreter is a link to the same file as ours.
     venv.create(tmp_path / "other", symlinks=True)
     environ = {"VIRTUAL_ENV": "", "CONDA_PREFIX": "", "PATH": os.path.dirname(sys.executable)}
     if variable:
         environ[variable] = str(tmp_path / "other" / ("bin" if variable == "PATH" else ""))
-    run = run_spec({"worker": {"command": script("import only_over_there")}}, environ=environ)
+    error = failure_of({"worker": {"command": script("import only_over_there")}}, environ=environ)
     hint = (
         f"Hint: worker:0 ran {sys.executable}, the Python that tfcluster is installed in, but by "
         f"{variable} the active one is {tmp_path}/other/bin/python. Install"
     )
-    report = last_report(run.finish(1))
-    assert hint in report if variable else "Hint" not in report
-
-
-def failure_of(factory, tmp_path, error, jobs, **settings):
-    with factory(**jobs, workdir=tmp_path, **settings) as cluster, pytest.raises(error) as caught:
-        cluster.wait()
-    return str(caught.value)
+    assert hint in str(error) if variable else "Hint" not in str(error)
 
 
 @pytest.mark.skipif(version("keras").startswith("3.0."), reason="this Keras does not raise")
-def test_keras_fit_under_a_strategy_gets_a_hint(tf_cluster_factory, script, tmp_path):
+def test_keras_fit_under_a_strategy_gets_a_hint(failure_of, script):
     command = script("""
         import keras, numpy as np, tensorflow as tf
         with tf.distribute.MultiWorkerMirroredStrategy().scope():
@@ -174,33 +186,29 @@ def test_keras_fit_under_a_strategy_gets_a_hint(tf_cluster_factory, script, tmp_
         model.fit(np.ones((8, 1)), np.ones((8, 1)))
     """)
     jobs = {"worker": {"replicas": 2, "command": command, "preload": True}}
-    text = failure_of(
-        tf_cluster_factory, tmp_path, tfcluster.TaskFailed, jobs, timeouts={"stop": 0.2}
-    )
+    text = str(failure_of(jobs, timeouts={"stop": 0.2}))
     assert "Hint: Keras 3's fit() does not work" in text
 
 
-def test_a_port_taken_twice_gets_a_hint(tf_cluster_factory, script, tmp_path):
+def test_a_port_taken_twice_gets_a_hint(failure_of, script):
     command = script("""
         import tensorflow as tf
         cluster = json.loads(os.environ["TF_CONFIG"])["cluster"]
         servers = [tf.distribute.Server(cluster) for _ in range(2)]
     """)
     jobs = {"worker": {"command": command, "preload": True}}
-    text = failure_of(tf_cluster_factory, tmp_path, tfcluster.TaskFailed, jobs)
+    text = str(failure_of(jobs))
     assert "Hint: The task's port was taken twice." in text
 
 
 def test_mirrored_strategy_that_hangs_on_a_ps_times_out_with_a_hint(
-    tf_cluster_factory, script, tmp_path
+    tf_cluster_factory, failure_of, script
 ):
     tf_cluster_factory(ps=1).close()  # so that the import does not use up the timeout
     command = script("import tensorflow as tf; tf.distribute.MultiWorkerMirroredStrategy()")
     jobs = {"ps": 1, "worker": {"replicas": 2, "command": command, "preload": True}}
     timeouts = {"start": 5, "stop": 0.2, "run": 30}
-    text = failure_of(
-        tf_cluster_factory, tmp_path, tfcluster.ClusterTimeout, jobs, timeouts=timeouts
-    )
+    text = str(failure_of(jobs, tfcluster.ClusterTimeout, timeouts=timeouts))
     assert "Timed out after 5 s" in text
     assert "Remove the ps job from the spec." in text
 
@@ -240,7 +248,7 @@ def test_the_headline_of_an_exception_group_is_the_group():
     assert exception_line(text) == "ExceptionGroup: both (1 sub-exception)"
 
 
-def test_a_tasks_own_network_error_is_a_cause_and_its_peers_exit_is_not(run_spec, script):
+def test_a_tasks_own_network_error_is_a_cause_and_its_peers_exit_is_not(failure_of, script):
     command = script("""
         import tfcluster
         barrier = tfcluster.current_task().barrier("b")
@@ -252,11 +260,13 @@ def test_a_tasks_own_network_error_is_a_cause_and_its_peers_exit_is_not(run_spec
         except tfcluster.BarrierBroken:
             os._exit(5)
     """)
-    run = run_spec({"worker": {"replicas": 2, "command": command}}).finish(1)
-    assert run.summary["cause"] == "worker:1"
+    error = failure_of({"worker": {"replicas": 2, "command": command}})
+    assert (error.task, error.exit_code) == ("worker:1", 1)
 
 
-def test_last_lines_hold_neither_an_old_traceback_nor_pieces_of_the_final_one(run_spec, script):
+def test_last_lines_hold_neither_an_old_traceback_nor_pieces_of_the_final_one(
+    failure_of, script, tmp_path
+):
     handled = """
         import traceback
         try:
@@ -267,7 +277,6 @@ def test_last_lines_hold_neither_an_old_traceback_nor_pieces_of_the_final_one(ru
     """
     chained = "    try: 1 / 0\n        finally: [][0]"
     for ending, code in [("    sys.exit(3)", 3), (chained, 1)]:
-        report = last_report(
-            run_spec({"worker": {"command": script(handled + ending)}}).finish(code)
-        )
-        assert re.search(r"Last lines of worker:0:\n(    step\n){15}(Error in|Log:)", report)
+        error = failure_of({"worker": {"command": script(handled + ending)}}, run_dir=tmp_path)
+        assert error.exit_code == code
+        assert re.search(r"Last lines of worker:0:\n(    step\n){15}(Error in|Log:)", str(error))

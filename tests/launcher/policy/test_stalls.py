@@ -13,14 +13,14 @@ from tfcluster.protocol.messages import Survey
 from tfcluster.sync import barrier
 from tfcluster.sync.operations.activity import Wait
 
-CROWD = [f"worker:{index}" for index in range(20)]
+MANY = [f"worker:{index}" for index in range(20)]
 
 
 @pytest.mark.parametrize(
     ("error", "awaited"),
     [
         (barrier.timeout_error("ps:1", 1, ["a_b:0", "c:12"], Peers()), ["a_b:0", "c:12"]),
-        (barrier.timeout_error("b", 1, CROWD, Peers("logs")), CROWD[:8]),
+        (barrier.timeout_error("b", 1, MANY, Peers("logs")), MANY[:8]),
         (barrier.abandoned_error("b", 1, ["c:1"], Peers(), quitter="c:0"), ["c:1"]),
         (barrier.abandoned_error("b", 1, ["c:1"], Peers(), quitter="c:0", interrupted=True), []),
         (barrier.broken_error("b", 1, ["c:1"], Peers()), []),
@@ -127,25 +127,25 @@ def cluster(tf_cluster_factory):
         yield cluster
 
 
-def dawdle():
+def stay_away():
     time.sleep(600)
 
 
 def at_a_gather(task, meet):
     meet()
-    task.gather("late", 1, timeout=0.2) if task.index != 1 else dawdle()
+    task.gather("late", 1, timeout=0.2) if task.index != 1 else stay_away()
 
 
 def at_a_barrier_on_the_server(task, meet):
     meet()
-    task.barrier("late", via="server").wait(timeout=0.5) if task.index != 1 else dawdle()
+    task.barrier("late", via="server").wait(timeout=0.5) if task.index != 1 else stay_away()
 
 
 def at_a_lock(task, meet):
     if task.index == 1:
         with task.lock("held"):
             meet()
-            dawdle()
+            stay_away()
     meet()
     with task.lock("held", timeout=0.2):
         pass
@@ -154,7 +154,7 @@ def at_a_lock(task, meet):
 def at_a_variable(task, meet):
     if task.index != 1:
         meet()
-    task.variable("slow", lambda: (meet(), dawdle()))
+    task.variable("slow", lambda: (meet(), stay_away()))
 
 
 def behind_a_lock_holder_that_waits(task, meet):
@@ -165,7 +165,7 @@ def behind_a_lock_holder_that_waits(task, meet):
             task.barrier("pair", pair).wait(timeout=60)
     meet()
     if task.index == 1:
-        dawdle()
+        stay_away()
     with task.lock("chain", timeout=1):
         pass
 
@@ -185,7 +185,7 @@ def test_a_function_that_times_out_fails_with_the_absent_task_and_its_stack(clus
         cluster.run(lambda task: wait(task, lambda: task.barrier("ready").wait(timeout=60)))
     assert caught.value.task == "worker:1"
     assert str(caught.value).startswith("worker:1 kept worker:")
-    assert ", in dawdle\n" in str(caught.value)
+    assert ", in stay_away\n" in str(caught.value)
 
 
 def test_a_frozen_ps_is_at_fault(cluster):

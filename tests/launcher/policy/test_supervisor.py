@@ -5,6 +5,7 @@ import signal
 from collections import defaultdict
 
 import pytest
+from effort import scaled
 
 from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.policy.supervisor import Supervisor
@@ -15,7 +16,7 @@ from tfcluster.spec import place_tasks, spec_from_dict
 from tfcluster.sync.barrier import timeout_error
 
 COMMAND = {"command": "true"}
-NOTICED = "Traceback (most recent call last):\nUnavailableError: Socket closed\n"
+LOST_PEER = "Traceback (most recent call last):\nUnavailableError: Socket closed\n"
 
 
 class Replay:
@@ -98,7 +99,7 @@ def test_a_jobs_linger_ends_with_the_runs_timeout(limit, stopped_at):
 
 
 @pytest.mark.parametrize(("later", "cause"), [("", "worker:1"), ("bad data\n", "worker:0")])
-def test_a_timeout_in_the_log_blames_another_only_if_it_is_the_last_word(later, cause):
+def test_a_timeout_in_the_log_blames_another_only_if_it_is_the_last_output(later, cause):
     run = Replay({"worker": {**COMMAND, "replicas": 2}}).come_up()
     error = timeout_error("b", 1, ["worker:1"], Peers())
     run.output["worker:0"] = f"Traceback (most recent call last):\nBarrierTimeout: {error}\n{later}"
@@ -135,9 +136,9 @@ def test_a_failure_after_the_work_is_done_does_not_undo_success():
     assert run.signals[-1] == (0, "SIGTERM", ["ps:0"])
 
 
-def test_a_witness_is_blamed_only_if_no_other_cause_shows():
+def test_a_secondary_failure_is_blamed_only_if_no_other_cause_shows():
     run = Replay({"ps": 1, "chief": COMMAND}).come_up()
-    run.send(m.Raised("chief:0", 1, NOTICED))
+    run.send(m.Raised("chief:0", 1, LOST_PEER))
     run.wait(0.9)
     assert run.supervisor.outcome is None
     run.wait(0.2)
@@ -150,7 +151,7 @@ def test_a_task_killed_on_purpose_ends_nothing_but_explains_what_follows():
     run.exit("ps:0", -9)
     run.wait(1000)
     assert run.supervisor.outcome is None
-    run.send(m.Raised("chief:0", 1, NOTICED))
+    run.send(m.Raised("chief:0", 1, LOST_PEER))
     run.wait(1)
     assert (run.supervisor.outcome.cause, run.supervisor.outcome.exit_code) == ("ps:0", 137)
 
@@ -187,7 +188,7 @@ def test_a_timeout_ends_the_run_even_if_the_agent_answers_nothing():
     assert len(run.of(e.Finish)) == 1
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(scaled(100, 300)))
 def test_any_order_of_events_ends_once_with_nothing_running(seed):
     dice = random.Random(seed)
     jobs = {
@@ -224,7 +225,9 @@ def test_any_order_of_events_ends_once_with_nothing_running(seed):
             uncleared.remove(task)
             run.send(m.Cleared(task))
         elif 0.5 < roll < 0.54 and task in running:
-            run.send(m.Raised(task, 1, dice.choice([NOTICED, "ValueError", timeout_on("chief:0")])))
+            run.send(
+                m.Raised(task, 1, dice.choice([LOST_PEER, "ValueError", timeout_on("chief:0")]))
+            )
         elif 0.54 < roll < 0.58:
             run.send(e.Kill(task, restart=dice.random() < 0.7))
         elif 0.58 < roll < 0.59:
@@ -306,8 +309,12 @@ def on_hosts(job=None, **settings):
 def test_a_lost_host_ends_the_run_whatever_restarts_are_left():
     run = on_hosts({"restarts": 3}, restarts=3)
     run.lose("b")
-    ((_, news),) = run.of(m.PeerUpdate)
-    assert (news.task, news.state["alive"], news.state["returning"]) == ("worker:0", False, False)
+    ((_, update),) = run.of(m.PeerUpdate)
+    assert (update.task, update.state["alive"], update.state["returning"]) == (
+        "worker:0",
+        False,
+        False,
+    )
     run.wait(1)
     run.exit("worker:1", -15)
     run.exit("ps:0", -15)
@@ -319,8 +326,8 @@ def test_a_lost_host_ends_the_run_whatever_restarts_are_left():
     assert (len(run.starts), len(run.of(e.Finish))) == (3, 1)
 
 
-@pytest.mark.parametrize(("error", "cause"), [(NOTICED, "ps:0"), ("ValueError: bad", "worker:0")])
-def test_a_host_takes_the_blame_from_a_task_that_only_missed_it_first(error, cause):
+@pytest.mark.parametrize(("error", "cause"), [(LOST_PEER, "ps:0"), ("ValueError: bad", "worker:0")])
+def test_a_host_takes_the_blame_from_a_task_that_only_noticed_its_loss_first(error, cause):
     run = on_hosts()
     run.send(m.Raised("worker:0", 1, error))
     run.wait(2)
@@ -331,7 +338,7 @@ def test_a_host_takes_the_blame_from_a_task_that_only_missed_it_first(error, cau
 
 
 @pytest.mark.parametrize(("restarts", "status"), [(0, "succeeded"), (1, "failed")])
-def test_a_host_whose_tasks_are_done_is_missed_only_if_they_may_start_again(restarts, status):
+def test_a_host_whose_tasks_are_done_fails_the_run_only_if_they_may_start_again(restarts, status):
     run = on_hosts(restarts=restarts)
     run.exit("worker:0", 0)
     run.lose("b")
@@ -432,7 +439,7 @@ def test_a_timeout_is_also_read_from_the_log_unless_the_task_went_on(code, cause
     assert run.supervisor.outcome.cause == cause
 
 
-def test_a_timeout_on_a_visitor_stays_with_the_task_that_waited():
+def test_a_timeout_on_a_client_stays_with_the_task_that_waited():
     run = Replay({"worker": COMMAND}).come_up()
     run.send(m.Raised("worker:0", 1, timeout_on("tfcluster_client_1:0")))
     assert run.supervisor.outcome.cause == "worker:0"
