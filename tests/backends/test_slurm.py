@@ -34,8 +34,8 @@ class Job:
         path = self._folder / f"slurm-{self.number}.out"
         return path.read_text() if path.exists() else ""
 
-    def wait_until_up(self):
-        until(lambda: self.screen.count("| up") == 2, explain=lambda: self.screen)
+    def expect(self, text, count=1):
+        eventually(lambda: self.screen.count(text) >= count, explain=lambda: self.screen)
 
     def start_again(self):
         """Slurm holds a requeued job back for two minutes.
@@ -124,7 +124,7 @@ def test_scancel_is_an_interruption_and_leaves_nothing(slurm, queue, script):
     """)
     jobs = {"worker": {"replicas": 2, "command": command, "restarts": 3}}
     job = queue(jobs, "-N2", timeouts={"stop": 3})
-    job.wait_until_up()
+    job.expect("| up", 2)
     slurm.ask("scancel", job.number)
     screen = job.finish("CANCELLED", "interrupted").screen
     assert f"Slurm job {job.number} was cancelled" in screen
@@ -133,83 +133,71 @@ def test_scancel_is_an_interruption_and_leaves_nothing(slurm, queue, script):
     assert slurm.job(job.number)["ExitCode"] == "143:0"
 
 
-def test_a_warning_signal_is_left_to_the_commands(slurm, queue, script, tmp_path):
-    command = script("""
-        import tfcluster
-
-        signal.signal(signal.SIGUSR1, lambda *_: open(me, "w").close())
-        task = tfcluster.current_task()
-        warned = task.variable("warned", 0)
-        print("up")
-        while not os.path.exists(me):
-            time.sleep(0.01)
-        warned.assign_add(1)
-        task.barrier("warned").wait()
-        print("warned", warned.read())
-    """)
-    jobs = {"ps": 1, "worker": {"replicas": 2, "command": command, "preload": True}}
-    job = queue(jobs, "-N1", checkpoint={"dir": "saved"})
-    job.wait_until_up()
-    slurm.ask("scancel", "--signal=USR1", job.number)
-    assert job.finish("COMPLETED", "succeeded").screen.count("| warned 2") == 2
-
-
 def test_a_warning_for_the_batch_step_alone_is_passed_on(slurm, queue):
     command = ["sh", "-c", "trap 'echo warned; exit 0' USR2; echo up; sleep 600 & wait"]
     job = queue({"worker": {"replicas": 2, "command": command}}, "-N2")
-    job.wait_until_up()
+    job.expect("| up", 2)
     slurm.ask("scancel", "--batch", "--signal=USR2", job.number)
     assert job.finish("COMPLETED", "succeeded").screen.count("| warned") == 2
 
 
 def test_term_to_the_batch_step_alone_lets_the_launcher_stop_the_tasks(slurm, queue):
     job = queue(WAITING, "-N2")
-    job.wait_until_up()
+    job.expect("| up", 2)
     slurm.ask("scancel", "--batch", "--signal=TERM", job.number)
     assert "Had to be stopped: worker:0, worker:1" in job.finish("FAILED", "interrupted").screen
 
 
 def test_the_time_limit_is_an_interruption_and_leaves_nothing(slurm, queue):
     job = queue(WAITING, "-N2", "--time=10")
-    job.wait_until_up()
+    job.expect("| up", 2)
     slurm.ask("scontrol", "update", f"JobId={job.number}", "EndTime=now")  # noticed within 30 s
     assert "reached its time limit" in job.finish("TIMEOUT", "interrupted").screen
 
 
-def test_a_preempted_job_blames_no_task_and_resumes_from_its_checkpoint(
+def test_a_job_that_is_warned_and_preempted_blames_no_task_and_resumes_from_its_checkpoint(
     slurm, queue, script, tmp_path
 ):
     command = script("""
         import tfcluster
 
-        lives = tfcluster.current_task().variable("lives", 0)
-        lives.assign_add(1)
-        print("life", lives.read())
+        signal.signal(signal.SIGUSR1, lambda *_: open("warned", "w").close())
+        starts = tfcluster.current_task().variable("starts", 0)
+        starts.assign_add(1)
+        print("start", starts.read())
         if "SLURM_RESTART_COUNT" not in os.environ:
-            signal.pause()
+            while not os.path.exists("warned"):
+                time.sleep(0.05)
+            print("warned in start", starts.read())
+            time.sleep(600)
     """)
     jobs = {"ps": 1, "worker": {"command": command, "preload": True, "restarts": 3}}
-    saves = {"dir": "saved", "every": 0.2}
+    saves = {"dir": "saved", "every": 0.5}
     job = queue(jobs, "-N1", "--exclusive", "--open-mode=append", checkpoint=saves)
-    until(lambda: "life 1" in job.screen, explain=lambda: job.screen)
+    job.expect("| start 1")
+
+    slurm.ask("scancel", "--signal=USR1", job.number)  # which the ps and the checkpointer outlive
+    job.expect("| warned in start 1")
     older = {*tmp_path.glob("saved/ckpt-*")}
-    until(lambda: len({*tmp_path.glob("saved/ckpt-*")} - older) > 1)
+    eventually(lambda: len({*tmp_path.glob("saved/ckpt-*")} - older) > 1)
+
     slurm.ask("sbatch", "--partition=urgent", "-N2", "--output=/dev/null", "--wrap=true")
-    until(lambda: "Waiting for Slurm" in job.screen, explain=lambda: job.screen)
+    job.expect("Waiting for Slurm")
     assert re.search(f"(?s)job {job.number} was preempted.*interrupted after", job.screen)
     assert slurm.job(job.number)["JobState"] == "RUNNING"
+
     slurm.ask("scontrol", "requeue", job.number)  # as Slurm would at the end of the grace time
     job.start_again()
-    until(lambda: "succeeded after" in job.screen, explain=lambda: job.screen)
-    assert "life 2" in job.screen
+    job.expect("succeeded after")
+    assert "| start 2" in job.screen
     assert not re.search("Root cause|Restarting|Also failed", job.screen)
 
 
 def test_a_requeue_is_an_interruption(slurm, queue, tmp_path):
     job = queue(WAITING, "-N2", restarts=3)
-    job.wait_until_up()
+    job.expect("| up", 2)
     slurm.ask("scontrol", "requeue", job.number)
-    until(lambda: "interrupted after" in job.screen, explain=lambda: job.screen)
+    job.expect("interrupted after")
     assert f"Slurm job {job.number} was requeued" in job.screen
     assert not re.search("Root cause|Restarting", job.screen)
 

@@ -197,7 +197,9 @@ def test_time_stands_still_only_while_a_tick_is_overdue(monkeypatch):
     assert clock.running_time() == 101.5
 
 
-def test_a_suspension_does_not_count_against_a_tasks_own_deadline(run_spec, script, tmp_path):
+def test_a_suspension_does_not_count_against_a_tasks_own_deadline(
+    tf_cluster_factory, script, tmp_path
+):
     command = script("""
         import tfcluster
 
@@ -216,11 +218,14 @@ def test_a_suspension_does_not_count_against_a_tasks_own_deadline(run_spec, scri
             with lock:
                 pass
     """)
-    run = run_spec({"worker": {"replicas": 2, "command": command, "preload": True}})
-    run.expect(r"\| up")
-    everyone = run.processes()
-    send_signal(everyone, signal.SIGSTOP)
-    (tmp_path / "done").touch()
-    time.sleep(4)  # the suspension itself
-    send_signal(everyone, signal.SIGCONT)
-    run.finish()
+    job = {"replicas": 2, "command": command, "preload": True}
+    with tf_cluster_factory(ps=1, worker=job, workdir=tmp_path) as cluster:
+        until(lambda: "up\n" in cluster["worker:0"].logs(), explain=cluster["worker:0"].logs)
+        pids = {task.pid for task in cluster}
+        everyone = [each for each in psutil.Process().children(recursive=True) if each.pid in pids]
+        assert len(everyone) == 3
+        send_signal(everyone, signal.SIGSTOP)
+        (tmp_path / "done").touch()
+        time.sleep(4)  # the suspension itself
+        send_signal(everyone, signal.SIGCONT)
+        cluster.wait(TIMEOUT)

@@ -5,7 +5,6 @@ import signal
 from collections import defaultdict
 
 import pytest
-from effort import scaled
 
 from tfcluster.launcher.policy import events as e
 from tfcluster.launcher.policy.supervisor import Supervisor
@@ -188,7 +187,7 @@ def test_a_timeout_ends_the_run_even_if_the_agent_answers_nothing():
     assert len(run.of(e.Finish)) == 1
 
 
-@pytest.mark.parametrize("seed", range(scaled(100, 300)))
+@pytest.mark.parametrize("seed", range(300))
 def test_any_order_of_events_ends_once_with_nothing_running(seed):
     dice = random.Random(seed)
     jobs = {
