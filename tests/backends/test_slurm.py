@@ -48,7 +48,7 @@ class Job:
     def finish(self, state, status):
         """Checks Slurm's state and the run's status, and that nothing is left."""
         ask = self._slurm.ask
-        eventually(lambda: not ask("squeue", "--noheader"), explain=lambda: self.screen)
+        until(lambda: not ask("squeue", "--noheader"), explain=lambda: self.screen, pause=0.5)
         assert self._slurm.job(self.number)["JobState"] == state, self.screen
         self._slurm.assert_idle()
         (summary,) = self._folder.glob(".tfcluster/runs/*/summary.json")
