@@ -13,9 +13,11 @@ from backends.services import eventually
 from programs import TFCLUSTER
 from waiting import TIMEOUT, until
 
-from tfcluster.backends.allocation import Allocation, Share
+from tfcluster.backends.allocation import Allocation, NodeShare
 from tfcluster.backends.client import Queries
-from tfcluster.spec import spec_from_dict
+from tfcluster.backends.sbatch import batch_script
+from tfcluster.errors import LaunchError, SpecError
+from tfcluster.spec import load_spec, spec_from_dict
 from tfcluster.system.event_loop import EventLoop
 from tfcluster.system.processes import is_paused
 
@@ -32,8 +34,8 @@ class Job:
         path = self._folder / f"slurm-{self.number}.out"
         return path.read_text() if path.exists() else ""
 
-    def wait_until_up(self):
-        until(lambda: self.screen.count("| up") == 2, explain=lambda: self.screen)
+    def expect(self, text, count=1):
+        eventually(lambda: self.screen.count(text) >= count, explain=lambda: self.screen)
 
     def start_again(self):
         """Slurm holds a requeued job back for two minutes.
@@ -46,7 +48,7 @@ class Job:
     def finish(self, state, status):
         """Checks Slurm's state and the run's status, and that nothing is left."""
         ask = self._slurm.ask
-        eventually(lambda: not ask("squeue", "--noheader"), explain=lambda: self.screen)
+        until(lambda: not ask("squeue", "--noheader"), explain=lambda: self.screen, pause=0.5)
         assert self._slurm.job(self.number)["JobState"] == state, self.screen
         self._slurm.assert_idle()
         (summary,) = self._folder.glob(".tfcluster/runs/*/summary.json")
@@ -63,6 +65,19 @@ def submit(slurm, program, tmp_path):
         return Job(slurm, tmp_path, *run.expect(r"Submitted batch job (\d+)"))
 
     return submit
+
+
+@pytest.fixture
+def queue(slurm, tmp_path):
+    """Like `submit`, but renders the script in this process, which saves starting the command."""
+
+    def queue(jobs, *options, **settings):
+        (tmp_path / "spec.yaml").write_text(json.dumps({"jobs": jobs, **settings}))
+        (tmp_path / "job.sh").write_text(batch_script(load_spec(tmp_path / "spec.yaml"), options))
+        number = slurm.ask("sbatch", "--parsable", f"--chdir={tmp_path}", tmp_path / "job.sh")
+        return Job(slurm, tmp_path, number)
+
+    return queue
 
 
 @pytest.fixture
@@ -99,7 +114,7 @@ def test_the_jobs_exit_status_is_the_runs(slurm, submit):
     assert slurm.job(job.number)["ExitCode"] == "7:0"
 
 
-def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
+def test_scancel_is_an_interruption_and_leaves_nothing(slurm, queue, script):
     command = script("""
         subprocess.run("setsid sh -c 'trap \\"\\" TERM; exec sleep 600' &", shell=True)
         if me == "worker:0":
@@ -108,8 +123,8 @@ def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
         signal.pause()
     """)
     jobs = {"worker": {"replicas": 2, "command": command, "restarts": 3}}
-    job = submit(jobs, "--", "-N2", timeouts={"stop": 3})
-    job.wait_until_up()
+    job = queue(jobs, "-N2", timeouts={"stop": 3})
+    job.expect("| up", 2)
     slurm.ask("scancel", job.number)
     screen = job.finish("CANCELLED", "interrupted").screen
     assert f"Slurm job {job.number} was cancelled" in screen
@@ -118,95 +133,83 @@ def test_scancel_is_an_interruption_and_leaves_nothing(slurm, submit, script):
     assert slurm.job(job.number)["ExitCode"] == "143:0"
 
 
-def test_a_warning_signal_is_left_to_the_commands(slurm, submit, script, tmp_path):
-    command = script("""
-        import tfcluster
-
-        signal.signal(signal.SIGUSR1, lambda *_: open(me, "w").close())
-        task = tfcluster.current_task()
-        warned = task.variable("warned", 0)
-        print("up")
-        while not os.path.exists(me):
-            time.sleep(0.01)
-        warned.assign_add(1)
-        task.barrier("warned").wait()
-        print("warned", warned.read())
-    """)
-    jobs = {"ps": 1, "worker": {"replicas": 2, "command": command, "preload": True}}
-    job = submit(jobs, "--", "-N1", checkpoint={"dir": "saved"})
-    job.wait_until_up()
-    slurm.ask("scancel", "--signal=USR1", job.number)
-    assert job.finish("COMPLETED", "succeeded").screen.count("| warned 2") == 2
-
-
-def test_a_warning_for_the_batch_step_alone_is_passed_on(slurm, submit):
+def test_a_warning_for_the_batch_step_alone_is_passed_on(slurm, queue):
     command = ["sh", "-c", "trap 'echo warned; exit 0' USR2; echo up; sleep 600 & wait"]
-    job = submit({"worker": {"replicas": 2, "command": command}}, "--", "-N2")
-    job.wait_until_up()
+    job = queue({"worker": {"replicas": 2, "command": command}}, "-N2")
+    job.expect("| up", 2)
     slurm.ask("scancel", "--batch", "--signal=USR2", job.number)
     assert job.finish("COMPLETED", "succeeded").screen.count("| warned") == 2
 
 
-def test_term_to_the_batch_step_alone_lets_the_launcher_stop_the_tasks(slurm, submit):
-    job = submit(WAITING, "--", "-N2")
-    job.wait_until_up()
+def test_term_to_the_batch_step_alone_lets_the_launcher_stop_the_tasks(slurm, queue):
+    job = queue(WAITING, "-N2")
+    job.expect("| up", 2)
     slurm.ask("scancel", "--batch", "--signal=TERM", job.number)
     assert "Had to be stopped: worker:0, worker:1" in job.finish("FAILED", "interrupted").screen
 
 
-def test_the_time_limit_is_an_interruption_and_leaves_nothing(slurm, submit):
-    job = submit(WAITING, "--", "-N2", "--time=10")
-    job.wait_until_up()
+def test_the_time_limit_is_an_interruption_and_leaves_nothing(slurm, queue):
+    job = queue(WAITING, "-N2", "--time=10")
+    job.expect("| up", 2)
     slurm.ask("scontrol", "update", f"JobId={job.number}", "EndTime=now")  # noticed within 30 s
     assert "reached its time limit" in job.finish("TIMEOUT", "interrupted").screen
 
 
-def test_a_preempted_job_blames_no_task_and_resumes_from_its_checkpoint(
-    slurm, submit, script, tmp_path
+def test_a_job_that_is_warned_and_preempted_blames_no_task_and_resumes_from_its_checkpoint(
+    slurm, queue, script, tmp_path
 ):
     command = script("""
         import tfcluster
 
-        lives = tfcluster.current_task().variable("lives", 0)
-        lives.assign_add(1)
-        print("life", lives.read())
+        signal.signal(signal.SIGUSR1, lambda *_: open("warned", "w").close())
+        starts = tfcluster.current_task().variable("starts", 0)
+        starts.assign_add(1)
+        print("start", starts.read())
         if "SLURM_RESTART_COUNT" not in os.environ:
-            signal.pause()
+            while not os.path.exists("warned"):
+                time.sleep(0.05)
+            print("warned in start", starts.read())
+            time.sleep(600)
     """)
     jobs = {"ps": 1, "worker": {"command": command, "preload": True, "restarts": 3}}
-    saves = {"dir": "saved", "every": 0.2}
-    job = submit(jobs, "--", "-N2", "--exclusive", "--open-mode=append", checkpoint=saves)
-    until(lambda: "life 1" in job.screen, explain=lambda: job.screen)
+    saves = {"dir": "saved", "every": 0.5}
+    job = queue(jobs, "-N1", "--exclusive", "--open-mode=append", checkpoint=saves)
+    job.expect("| start 1")
+
+    slurm.ask("scancel", "--signal=USR1", job.number)  # which the ps and the checkpointer outlive
+    job.expect("| warned in start 1")
     older = {*tmp_path.glob("saved/ckpt-*")}
-    until(lambda: len({*tmp_path.glob("saved/ckpt-*")} - older) > 1)
+    eventually(lambda: len({*tmp_path.glob("saved/ckpt-*")} - older) > 1)
+
     slurm.ask("sbatch", "--partition=urgent", "-N2", "--output=/dev/null", "--wrap=true")
-    until(lambda: "Waiting for Slurm" in job.screen, explain=lambda: job.screen)
+    job.expect("Waiting for Slurm")
     assert re.search(f"(?s)job {job.number} was preempted.*interrupted after", job.screen)
     assert slurm.job(job.number)["JobState"] == "RUNNING"
+
     slurm.ask("scontrol", "requeue", job.number)  # as Slurm would at the end of the grace time
     job.start_again()
-    until(lambda: "succeeded after" in job.screen, explain=lambda: job.screen)
-    assert "life 2" in job.screen
+    job.expect("succeeded after")
+    assert "| start 2" in job.screen
     assert not re.search("Root cause|Restarting|Also failed", job.screen)
 
 
-def test_a_requeue_is_an_interruption(slurm, submit, tmp_path):
-    job = submit(WAITING, "--", "-N2", restarts=3)
-    job.wait_until_up()
+def test_a_requeue_is_an_interruption(slurm, queue, tmp_path):
+    job = queue(WAITING, "-N2", restarts=3)
+    job.expect("| up", 2)
     slurm.ask("scontrol", "requeue", job.number)
-    until(lambda: "interrupted after" in job.screen, explain=lambda: job.screen)
+    job.expect("interrupted after")
     assert f"Slurm job {job.number} was requeued" in job.screen
     assert not re.search("Root cause|Restarting", job.screen)
 
 
 @pytest.mark.parametrize("inside", [True, False], ids=["batch", "launcher outside the job"])
 def test_a_job_goes_on_after_a_suspension_that_outlasts_its_timeouts(
-    slurm, submit, run_inside, tmp_path, inside
+    slurm, queue, run_inside, tmp_path, inside
 ):
     command = ["sh", "-c", "echo up; until [ -e resumed ]; do sleep 0.05; done"]
     jobs, timeouts = {"worker": {"replicas": 2, "command": command}}, {"heartbeat": 2, "run": 6}
     if inside:
-        number = (run := submit(jobs, "--", "-N2", timeouts=timeouts)).number
+        number = (run := queue(jobs, "-N2", timeouts=timeouts)).number
     else:
         number = slurm.admit()["SLURM_JOB_ID"]
         run = run_inside(f"env SLURM_JOB_ID={number}", jobs, timeouts=timeouts)
@@ -257,20 +260,29 @@ def test_the_tasks_get_all_that_the_job_has_on_their_node(run_inside, entry, exp
     assert sorted(found) == sorted(expected), run.screen
 
 
-def test_hosts_and_options_apply_and_wrong_ones_name_the_cure(slurm, run_inside):
-    entry = f"env SLURM_JOB_ID={slurm.admit('-N2', '-n8', '--gpus-per-node=2')['SLURM_JOB_ID']}"
-    jobs = {"worker": {"replicas": 2, "command": SHARE}}
+def test_hosts_and_options_apply_and_wrong_ones_name_the_cure(slurm, tmp_path):
+    job = slurm.admit("-N2", "-n8", "--gpus-per-node=2")
+
+    def run(**settings):
+        jobs = {"worker": {"replicas": 2, "command": SHARE}}
+        with slurm.launch(job, jobs=jobs, workdir=tmp_path, **settings) as cluster:
+            cluster.wait(TIMEOUT)
+        return [task.logs() for task in cluster]
+
     options = {"srun": ["--cpus-per-task=2", "--gpus=1", "--hint=nomultithread"]}
-    assert shares(run_inside(entry, jobs, hosts=["b"], slurm=options).finish()) == ["b 2 0"] * 2
-    for settings, code, message in [
-        ({"hosts": ["c"]}, 2, r"worker:0 is to run on c, but Slurm job \d+ has only a, b"),
-        ({"slurm": {"srun": "--label"}}, 2, "slurm.srun has --label"),
-        ({"slurm": {"srun": "--no-such"}}, 1, "On a, b: srun could not .* Check slurm.srun"),
-        ({"slurm": {"srun": "-c99"}}, 1, "srun could not .* Check slurm.srun"),
-        ({"slurm": {"python": "/no/python"}}, 1, "/no/python cannot be run. Set slurm.python"),
+    assert run(hosts=["b"], slurm=options) == ["b 2 0\n"] * 2
+    with pytest.raises(
+        SpecError, match=r"worker:0 is to run on c, but Slurm job \d+ has only a, b"
+    ):
+        run(hosts=["c"])
+    for options, error, message in [
+        ({"srun": "--label"}, SpecError, "slurm.srun has --label"),
+        ({"srun": "--no-such"}, LaunchError, "On a, b: srun could not .* Check slurm.srun"),
+        ({"srun": "-c99"}, LaunchError, "srun could not .* Check slurm.srun"),
+        ({"python": "/no/python"}, LaunchError, "/no/python cannot be run. Set slurm.python"),
     ]:
-        screen = run_inside(entry, jobs, **settings).finish(code).screen
-        assert re.search(message, screen), screen
+        with pytest.raises(error, match=message):
+            run(slurm=options)
     slurm.assert_idle()
 
 
@@ -298,7 +310,9 @@ def test_the_launcher_goes_on_while_scontrol_hangs(slurm, run_inside, tmp_path):
     entry = f"env SLURM_JOB_ID={slurm.admit()['SLURM_JOB_ID']} PATH={tmp_path}/bin:{os.defpath}"
     run = run_inside(entry, {"worker": {"replicas": 2, "command": command}})
     run.expect("meanwhile")
-    run.process.send_signal(signal.SIGINT)  # which only gets ahead of the failure if it is heard
+    run.process.send_signal(
+        signal.SIGINT
+    )  # which only gets ahead of the failure if it is handled at once
     run.finish(130)
 
 
@@ -310,11 +324,11 @@ def test_outside_an_allocation_it_says_how_to_get_one(run_inside):
 @pytest.mark.parametrize(
     ("nodes", "jobs", "expected"),
     [
-        ([Share(8, 0)] * 2, {"ps": 1, "worker": 4}, "a b a b a"),
-        ([Share(1, 0), Share(3, 0)], {"worker": 4}, "b b a b"),
-        ([Share(2, 0)] * 2, {"worker": 3, "ps": {"hosts": ["a"]}}, "b a b a"),
-        ([Share(8, 1)] * 2, {"chief": {"gpus": 1}, "ps": 1, "worker": {"gpus": 1}}, "a a b"),
-        ([Share(8, 1), Share(1, 2)], {"chief": {"gpus": 1}, "worker": {"gpus": 2}}, "a b"),
+        ([NodeShare(8, 0)] * 2, {"ps": 1, "worker": 4}, "a b a b a"),
+        ([NodeShare(1, 0), NodeShare(3, 0)], {"worker": 4}, "b b a b"),
+        ([NodeShare(2, 0)] * 2, {"worker": 3, "ps": {"hosts": ["a"]}}, "b a b a"),
+        ([NodeShare(8, 1)] * 2, {"chief": {"gpus": 1}, "ps": 1, "worker": {"gpus": 1}}, "a a b"),
+        ([NodeShare(8, 1), NodeShare(1, 2)], {"chief": {"gpus": 1}, "worker": {"gpus": 2}}, "a b"),
     ],
 )
 def test_tasks_go_where_the_job_has_room(nodes, jobs, expected):
