@@ -18,7 +18,7 @@ _LOG_INTERVAL = 0.1
 def debug(name: str, task: str, wait: bool) -> None:
     """Break into pdb in a task. `c`, `q` or Ctrl-D lets it go on."""
     from tfcluster.client.control import ControlClient
-    from tfcluster.client.following import Follower, write_out
+    from tfcluster.client.log_follower import Follower, write_out
     from tfcluster.launcher.inspection.terminal import Terminal
     from tfcluster.protocol import messages as m
     from tfcluster.protocol.wire.channel import Channel

@@ -44,7 +44,7 @@ def status(name: str, as_json: bool, watch: bool) -> None:
 def logs(name: str, task: str, follow: bool) -> None:
     """Print the output of a task, a job or all. After a run, that of its last one here."""
     from tfcluster.client.control import ControlClient, NotRunning
-    from tfcluster.client.following import Follower, paths_of_last_run, paths_once_started
+    from tfcluster.client.log_follower import Follower, paths_of_last_run, paths_once_started
 
     with contextlib.ExitStack() as stack:
         try:

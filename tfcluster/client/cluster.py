@@ -8,10 +8,10 @@ from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
-from tfcluster.client.background import Background
-from tfcluster.client.caller import Caller
-from tfcluster.client.calls import Calls
+from tfcluster.client.calls.caller import Caller
+from tfcluster.client.calls.dispatcher import Calls
 from tfcluster.client.coordinator import guard_own_server, make_resolver
+from tfcluster.client.run_thread import Background
 from tfcluster.client.task_handle import TaskHandle
 from tfcluster.errors import SpecError, TaskFailed
 from tfcluster.launcher.inspection.control import ControlServer

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tfcluster.client.background import Background
+from tfcluster.client.run_thread import Background
 from tfcluster.errors import ClusterTimeout
 from tfcluster.launcher.policy.events import Kill
 from tfcluster.names import index_of, job_of

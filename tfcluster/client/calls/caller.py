@@ -10,8 +10,8 @@ from concurrent import futures
 from functools import partial
 from typing import Any
 
-from tfcluster.client.background import Background
-from tfcluster.client.calls import Calls, PendingCall
+from tfcluster.client.calls.dispatcher import Calls, PendingCall
+from tfcluster.client.run_thread import Background
 from tfcluster.clock import Clock
 from tfcluster.errors import ClusterTimeout, TaskFailed, TFClusterError
 from tfcluster.launcher.output.stacks import format_stacks
