@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import tfcluster
-from benchmarks.figure import Figure, in_turns, ratio, seconds
+from benchmarks.figure import Figure, interleaved, ratio, seconds
 from benchmarks.peer import Peers
 
 COUNT = 10_000
@@ -14,7 +14,7 @@ COUNT = 10_000
 def many_scalars(peers: Peers) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder, tfcluster.launch(ps=1, worker=1) as cluster:
         cluster.run(_prepare, folder)
-        found = in_turns(
+        found = interleaved(
             3, partial(_ours, f"{folder}/ours"), lambda: cluster.run(_stock, f"{folder}/stock")[0]
         )
     for ours, stock in [
@@ -37,7 +37,7 @@ def _prepare(task: tfcluster.Task, folder: str) -> None:
 
 
 def _ours(folder: str) -> dict[str, float]:
-    """Each turn has a new cluster, so its times include connecting and preparing the steps."""
+    """Each round has a new cluster, so its times include connecting and preparing the steps."""
 
     def measure(task: tfcluster.Task) -> dict[str, float]:
         times = {

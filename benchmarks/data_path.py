@@ -4,7 +4,7 @@ import ctypes.util
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks.figure import Figure, in_turns, ratio
+from benchmarks.figure import Figure, interleaved, ratio
 from benchmarks.peer import Peers
 from tfcluster import bench
 
@@ -27,7 +27,7 @@ def shared_memory(peers: Peers) -> Iterator[Figure]:
         partial(_rates, "128MB", "tfcluster", "stock"),
         partial(_rates, "1GB", "tfcluster"),
     )
-    found = in_turns(3, small, ray, large)
+    found = interleaved(3, small, ray, large)
     for op, against_ray in zip(_OPS, (1.1, 1.0), strict=True):
         ours = found[f"tfcluster 128MB {op}"]
         yield ratio(f"128 MB {op} / stock", ours, found[f"stock 128MB {op}"], "GB/s", at_least=3)
@@ -39,7 +39,7 @@ def shared_memory(peers: Peers) -> Iterator[Figure]:
 
 def grpc(peers: Peers) -> Iterator[Figure]:
     for size, rounds, target in (("128MB", 3, 1.0), ("1GB", 1, 2.0)):
-        found = in_turns(rounds, partial(_rates, size, "tfcluster-grpc", "stock-numpy"))
+        found = interleaved(rounds, partial(_rates, size, "tfcluster-grpc", "stock-numpy"))
         for op in _OPS:
             ours, stock = (
                 found[f"{name} {size} {op}"] for name in ("tfcluster-grpc", "stock-numpy")
@@ -72,7 +72,7 @@ def malloc(peers: Peers) -> Iterator[Figure]:
         return {f"{choice} {name.split()[-1]}": rate for name, rate in found.items()}
 
     choices = ["auto", "tcmalloc"] if ctypes.util.find_library("tcmalloc_minimal") else ["auto"]
-    found = in_turns(3, *(partial(rates, choice) for choice in ["system", *choices]))
+    found = interleaved(3, *(partial(rates, choice) for choice in ["system", *choices]))
     for choice in choices:
         for op in _OPS:
             name = f"128 MB {op} over gRPC, malloc {choice} / system"

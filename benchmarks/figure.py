@@ -42,8 +42,8 @@ def seconds(action: Callable[[], object], count: int = 1) -> float:
     return (time.perf_counter() - start) / count
 
 
-def in_turns(rounds: int, *contenders: Callable[[], dict[str, float]]) -> dict[str, float]:
-    """The median of each figure. Turns let a change in the machine's load hit every contender."""
+def interleaved(rounds: int, *contenders: Callable[[], dict[str, float]]) -> dict[str, float]:
+    """The median of each figure. Contenders alternate, so that a change of load hits them all."""
     samples: dict[str, list[float]] = {}
     for _ in range(rounds):
         for contender in contenders:

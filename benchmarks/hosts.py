@@ -17,8 +17,9 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from benchmarks.figure import Figure, in_turns, ratio
+from benchmarks.figure import Figure, interleaved, ratio
 from benchmarks.peer import Peers
+from tfcluster.system.processes import cpu_seconds
 
 _COUNTS = (4, 8, 16, 32, 64)
 _TASKS_PER_HOST = 4
@@ -49,7 +50,7 @@ if task.is_chief:
 
 
 def hosts(peers: Peers) -> Iterator[Figure]:
-    found = {count: in_turns(3, partial(_measure, count)) for count in _COUNTS}
+    found = {count: interleaved(3, partial(_measure, count)) for count in _COUNTS}
     for count, own in found.items():
         detail = (
             f"barrier {own['barrier'] * 1e3:.2f} ms; launcher {own['start cpu']:.2f} s of CPU to "
@@ -89,12 +90,13 @@ def _measure(count: int) -> dict[str, float]:
         ) as launcher:
             while not (folder / "called").exists() and launcher.poll() is None:
                 time.sleep(0.002)
-            imports_cpu = _cpu(launcher)  # which vary by more than many hosts cost
+            # The launcher's imports are left out, since they vary by more than many hosts cost.
+            imports_cpu = cpu_seconds([launcher])
             launcher.stdout.readline()
-            start, up_cpu = time.perf_counter() - began, _cpu(launcher)
+            start, up_cpu = time.perf_counter() - began, cpu_seconds([launcher])
             memory = launcher.memory_info().rss
             median = launcher.stdout.readline()
-            barrier_cpu = (_cpu(launcher) - up_cpu) / _ROUNDS
+            barrier_cpu = (cpu_seconds([launcher]) - up_cpu) / _ROUNDS
             _, errors = launcher.communicate()
             if launcher.wait():
                 raise RuntimeError(f"The run on {count} hosts failed:\n{errors}")
@@ -116,8 +118,3 @@ def _spec(count: int) -> dict[str, object]:
         # Every host shares this machine's cores.
         "timeouts": {"start": "10m", "heartbeat": "10m"},
     }
-
-
-def _cpu(process: psutil.Process) -> float:
-    """Without its children."""
-    return sum(process.cpu_times()[:2])

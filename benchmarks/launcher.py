@@ -12,9 +12,10 @@ from tempfile import TemporaryDirectory
 import psutil
 
 import tfcluster
-from benchmarks.figure import Figure, in_turns, ratio, seconds
+from benchmarks.figure import Figure, interleaved, ratio, seconds
 from benchmarks.peer import Peers
 from tfcluster import bench
+from tfcluster.system.processes import cpu_seconds
 from tfcluster.testing.factory import ClusterFactory
 
 _TFCLUSTER = [sys.executable, "-m", "tfcluster"]
@@ -45,7 +46,7 @@ def startup(peers: Peers) -> Iterator[Figure]:
 
 
 def _idle() -> Figure:
-    """With commands that never listen, which is when the loopback guard has most to do."""
+    """With commands that never listen, which is when the loopback binder has most to do."""
     command = [*_TFCLUSTER, "run", "--ps", "2", "--workers", "4", "--", "sleep", "600"]
     with (
         TemporaryDirectory() as folder,
@@ -53,9 +54,9 @@ def _idle() -> Figure:
     ):
         time.sleep(15)
         ours = [run, *(p for p in run.children(recursive=True) if "tfcluster.agent" in p.cmdline())]
-        before = sum(sum(process.cpu_times()[:2]) for process in ours)
+        before = cpu_seconds(ours)
         time.sleep(20)
-        used = sum(sum(process.cpu_times()[:2]) for process in ours) - before
+        used = cpu_seconds(ours) - before
         run.terminate()
     return Figure("idle launcher and agent, of one core", 100 * used / 20, "%", at_most=1)
 
@@ -67,7 +68,7 @@ def calls(peers: Peers) -> Iterator[Figure]:
             times = [seconds(lambda: cluster.run(lambda task: None)) for _ in range(4000)]
             return {"call": statistics.median(times[2000:])}
 
-        found = in_turns(3, ours, partial(peers.run, "ray_actor.py", 0))
+        found = interleaved(3, ours, partial(peers.run, "ray_actor.py", 0))
     yield ratio(
         "empty call / Ray actor", found["call"] * 1e6, found["ray call"] * 1e6, "us", at_most=1
     )

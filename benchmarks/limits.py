@@ -15,7 +15,7 @@ from functools import partial
 import psutil
 
 import tfcluster
-from benchmarks.figure import Figure, in_turns, seconds
+from benchmarks.figure import Figure, interleaved, seconds
 from benchmarks.runner import run_groups
 from tfcluster.backends.local import AgentPool
 from tfcluster.bench import stock
@@ -26,7 +26,7 @@ VARIABLES = 1_250, 2_500, 5_000, 10_000
 OPERATIONS = 250_000, 500_000, 750_000, 1_000_000
 
 _SLACK = 1.5  # for noise and caches. At eight times the size, a square law would show as 8
-_TURNS, _ROUNDS = 3, 50
+_REPEATS, _ROUNDS = 3, 50
 _REFERENCE = "bare TensorFlow addition"  # shows what a crowd of processes costs this machine
 
 Costs = dict[str, float]
@@ -42,7 +42,7 @@ def variables(shrink: int = 1) -> Iterator[Figure]:
 
 
 def operations(shrink: int = 1) -> Iterator[Figure]:
-    """One cluster goes on from size to size. The first fills a server's list of recent requests."""
+    """One cluster runs all sizes. The first is the warm-up: it fills the ps's cache of requests."""
     costs, memory, done = {}, {}, 0
     with tfcluster.launch(ps=1, worker=2, echo=False) as cluster:
         for size in OPERATIONS:
@@ -101,9 +101,9 @@ def _with_tasks(agents: AgentPool, count: int) -> Costs:
                 for name, step in _STEPS.items()
             }
 
-        costs |= in_turns(_TURNS, time_each)
+        costs |= interleaved(_REPEATS, time_each)
         (total,) = cluster.run(lambda task: int(task.state["counter"].read()), on="worker:0")
-        assert total == (count - 1) * (_TURNS * _ROUNDS + 1), "an addition was lost or doubled"
+        assert total == (count - 1) * (_REPEATS * _ROUNDS + 1), "an addition was lost or doubled"
         costs["memory MB"] = sum(_private_bytes(task.pid) for task in cluster) / 1e6
         costs["stop ms"] = seconds(cluster.close) * 1e3
     return costs

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import tfcluster
-from benchmarks.figure import Figure, in_turns, ratio, seconds
+from benchmarks.figure import Figure, interleaved, ratio, seconds
 from benchmarks.peer import Peers
 from tfcluster import bench
 
@@ -16,7 +16,7 @@ def barriers(peers: Peers) -> Iterator[Figure]:
         return {row.contender: row.median for row in rows}
 
     for count in (4, 16):
-        found = in_turns(3, partial(ours, count), partial(peers.run, "torch_barrier.py", count))
+        found = interleaved(3, partial(ours, count), partial(peers.run, "torch_barrier.py", count))
         us = {name: value * 1e6 for name, value in found.items()}
         yield ratio(f"barrier of {count} / TCPStore", us["agent"], us["TCPStore"], "us", at_most=1)
         yield ratio(
@@ -46,7 +46,7 @@ def _add_beside_bare_op(task: tfcluster.Task) -> dict[str, float]:
         with contextlib.suppress(tf.errors.AbortedError):  # "received twice"
             session.run(add)
 
-    found = in_turns(
+    found = interleaved(
         15,
         lambda: {"ours": seconds(lambda: counter.assign_add(1), 300)},
         lambda: {"bare": seconds(bare, 300)},

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 import tfcluster
-from benchmarks.figure import Figure, in_turns, ratio, seconds
+from benchmarks.figure import Figure, interleaved, ratio, seconds
 from benchmarks.peer import Peers
 from tfcluster.tracing import spans
 
@@ -39,7 +39,7 @@ def tracing(peers: Peers) -> Iterator[Figure]:
 
 
 def _measure(task: tfcluster.Task, path: str) -> dict[str, dict[str, float]]:
-    prices = {
+    hook_seconds = {
         hook: min(timeit.repeat(code, number=100_000, globals={"spans": spans})) / 100_000
         for hook, code in _HOOKS.items()
     }
@@ -54,8 +54,10 @@ def _measure(task: tfcluster.Task, path: str) -> dict[str, dict[str, float]]:
     found = {}
     for name, operation in _operations(task).items():
         operation()
-        times = in_turns(3, partial(off, operation), partial(on, operation))
-        times["hooks"] = sum(prices[hook] * count for hook, count in _passed(operation).items())
+        times = interleaved(3, partial(off, operation), partial(on, operation))
+        times["hooks"] = sum(
+            hook_seconds[hook] * count for hook, count in _count_hooks(operation).items()
+        )
         found[name] = {key: value * 1e6 for key, value in times.items()}
     return found
 
@@ -82,19 +84,19 @@ def _operations(task: tfcluster.Task) -> dict[str, Callable[[], object]]:
     }
 
 
-def _passed(operation: Callable[[], object]) -> dict[str, int]:
+def _count_hooks(operation: Callable[[], object]) -> dict[str, int]:
     """How often it passes each hook. The test within a `span` or `record` is counted twice."""
-    nobody = mock.MagicMock()
-    nobody.__bool__.return_value = False
+    no_listeners = mock.MagicMock()
+    no_listeners.__bool__.return_value = False
     with (
-        mock.patch.object(spans, "listeners", nobody),
+        mock.patch.object(spans, "listeners", no_listeners),
         mock.patch.object(spans, "span", wraps=spans.span) as span,
         mock.patch.object(spans, "record", wraps=spans.record) as record,
     ):
         operation()
-    assert nobody.__bool__.called, "the operation reports to no trace"
+    assert no_listeners.__bool__.called, "the operation reports to no trace"
     return {
         "span": span.call_count,
         "record": record.call_count,
-        "test": nobody.__bool__.call_count,
+        "test": no_listeners.__bool__.call_count,
     }

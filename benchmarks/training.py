@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import tfcluster
-from benchmarks.figure import Figure, in_turns, ratio, seconds
+from benchmarks.figure import Figure, interleaved, ratio, seconds
 from benchmarks.peer import Peers
 from tfcluster.testing.factory import ClusterFactory
 
@@ -18,7 +18,7 @@ _MODELS = {"100 MB": (2500, 6), "0.1 MB": (80, 100)}  # the width of 4 layers, a
 def training(peers: Peers) -> Iterator[Figure]:
     launch = ClusterFactory(echo=False)
     for label, (width, steps) in _MODELS.items():
-        found = in_turns(3, partial(_contest, launch, width, steps))
+        found = interleaved(3, partial(_time_contenders, launch, width, steps))
         large = label == "100 MB"
         for ours in ("mean", "sync"):
             name, ms = f"{label} step with {ours}() / MultiWorkerMirrored", found[ours] * 1e3
@@ -31,7 +31,7 @@ def training(peers: Peers) -> Iterator[Figure]:
     launch.close()
 
 
-def _contest(launch: ClusterFactory, width: int, steps: int) -> dict[str, float]:
+def _time_contenders(launch: ClusterFactory, width: int, steps: int) -> dict[str, float]:
     """The strategies get the same allocator as tfcluster does."""
     found = {}
     with launch(ps=1, worker=_WORKERS) as cluster:

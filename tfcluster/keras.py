@@ -65,7 +65,8 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
             self._replica.sync()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # What changes after the last epoch is then no training, but best weights or an average.
+        # Pushes the rest now. Any change after the last epoch is then known not to be training, but
+        # another callback's best weights or average.
         if self._replica and self._unshared and self._mode == "async":
             self._unshared = 0
             self._replica.sync()

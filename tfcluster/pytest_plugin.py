@@ -1,4 +1,4 @@
-"""The fixtures and the marker. Every pytest run loads this, so the rest waits for its first use."""
+"""The fixtures and the marker. Every pytest run loads this, so it imports the rest on first use."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -37,12 +37,12 @@ def tf_cluster(
     request: pytest.FixtureRequest, tf_cluster_factory: "ClusterFactory"
 ) -> Iterator["Cluster"]:
     """Fresh processes for one test, as its tfcluster marker says: by default 1 ps, 2 workers."""
-    from tfcluster.client.launching import names_jobs
+    from tfcluster.client.launching import has_jobs
     from tfcluster.testing.leaks import no_new_children
 
     marker = request.node.get_closest_marker("tfcluster")
     args, kwargs = (marker.args, marker.kwargs) if marker else ((), {})
-    if not args and not names_jobs(kwargs):
+    if not args and not has_jobs(kwargs):
         kwargs = {"ps": 1, "worker": 2, **kwargs}
     with no_new_children(), tf_cluster_factory(*args, **kwargs) as cluster:
         yield cluster

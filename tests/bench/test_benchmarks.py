@@ -211,7 +211,7 @@ def never_arrive_but_on_the_chief(task):
 
     barrier._polling = lambda *_: lambda: None
     if not task.is_chief:
-        barrier._early_pass = lambda *_: None
+        barrier._find_early_pass = lambda *_: None
 
 
 def test_a_barrier_that_holds_nobody_fails_the_run(quick, sabotage):

@@ -74,17 +74,17 @@ def test_the_check_sees_parts_that_are_swapped_short_or_off_in_one_place():
     length = 1_000_000
     total = payload.vector(length) * 3
     first, second = (total[cut] for cut in stock.shards(length, 2))
-    assert payload.fault_in([first, second], length, 3) is None
-    assert "should be" in payload.fault_in([second, first], length, 3)
-    assert "and not 1,000,000" in payload.fault_in([first], length, 3)
+    assert payload.mismatch_in([first, second], length, 3) is None
+    assert "should be" in payload.mismatch_in([second, first], length, 3)
+    assert "and not 1,000,000" in payload.mismatch_in([first], length, 3)
     second[-1] = np.nan
-    assert payload.fault_in([first, second], length, 3).startswith("element 999,999 is nan")
+    assert payload.mismatch_in([first, second], length, 3).startswith("element 999,999 is nan")
 
 
 def test_the_check_allows_for_where_float32_stops_counting():
     update = payload.vector(7)
     total = update * np.float32(payload.EXACT_COUNT - 1) + update + update + update
-    assert payload.fault_in([total], 7, payload.EXACT_COUNT + 2) is None
+    assert payload.mismatch_in([total], 7, payload.EXACT_COUNT + 2) is None
 
 
 def test_no_shard_is_fed_unaligned():

@@ -101,10 +101,10 @@ def test_a_port_that_cannot_be_guarded_gets_a_warning(monkeypatch):
         raise OSError(errno.EPERM, "Operation not permitted")
 
     with socket.create_server(("127.0.0.1", 0)) as server:
-        finding = network.check_guard({"ps:0": f"127.0.0.1:{server.getsockname()[1]}"})
+        finding = network.check_loopback_binder({"ps:0": f"127.0.0.1:{server.getsockname()[1]}"})
     assert (finding.level, "ps:0 stayed open" in finding.text) == ("warning", True)
     monkeypatch.setattr(loopback, "copy_descriptor", refuse)
-    finding = network.check_guard({})
+    finding = network.check_loopback_binder({})
     assert (finding.level, "Operation not permitted" in finding.text) == ("warning", True)
 
 

@@ -110,7 +110,7 @@ def test_ops_that_a_step_reports_lie_within_the_step(skew):
 
 
 def test_an_op_that_two_tasks_report_counts_once(path):
-    timeline = joined({"worker:0": [op("Add", 0, 5, task="ps:0", hearsay=True)]})
+    timeline = joined({"worker:0": [op("Add", 0, 5, task="ps:0", indirect=True)]})
     timeline.add("ps:0", chunk([op("Add", 0, 4)], profiled=True))
     timeline.write(path)
     assert [each.end for each in read_trace(path)] == [4000]

@@ -1,6 +1,12 @@
 """Benchmarks of tfcluster and of the TensorFlow under it. docs/bench.md is the manual.
 
-Names load on first use, since the command line reads `defaults` for its help.
+Each file of `suite/` is a benchmark. It checks its `arguments`, and starts clusters on a `testbed`.
+In the tasks, `timing` and `memory` measure the contenders (`stock`, `ps_clients`, `fresh_server`),
+and `payload` checks their final values. The `result` goes to `tables`, `plotting`, TensorBoard
+`scalars`, JSON `documents` or a `comparison`.
+
+It may import `client/` and all below it. Names load on first use, since the command line reads
+`defaults` for its help.
 """
 
 import importlib

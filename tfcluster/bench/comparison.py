@@ -56,19 +56,19 @@ def compare(old: Source, new: Source) -> Comparison:
             f'The old result is of "{before.benchmark}" and the new one of "{after.benchmark}". '
             "Compare two results of one benchmark."
         )
-    olds, news = (
+    old_rows, new_rows = (
         {(frozenset(row.labels.items()), row.unit): row for row in result.rows}
         for result in (before, after)
     )
-    changes = [Change(olds[key], row) for key, row in news.items() if key in olds]
+    changes = [Change(old_rows[key], row) for key, row in new_rows.items() if key in old_rows]
     if not changes:
         raise SpecError("The results have no case in common. Run both with the same options.")
     then, now = ({**result.versions, **result.hardware} for result in (before, after))
     return Comparison(
         after.benchmark,
         changes,
-        only_old=[row for key, row in olds.items() if key not in news],
-        only_new=[row for key, row in news.items() if key not in olds],
+        only_old=[row for key, row in old_rows.items() if key not in new_rows],
+        only_new=[row for key, row in new_rows.items() if key not in old_rows],
         differences={
             key: (then.get(key), now.get(key))
             for key in {**then, **now}

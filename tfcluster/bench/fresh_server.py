@@ -5,8 +5,8 @@ from typing import Any
 
 READY = "the server is ready"
 ANSWER = "the server answers"
-QUESTION = signal.SIGUSR1
-"""The server is tried only on request, since that takes memory which an idle one does not."""
+CHECK_SIGNAL = signal.SIGUSR1
+"""Makes the server run an op. It waits for this, since its memory is measured while it is idle."""
 
 
 def square_on(server: Any, index: int) -> int:
@@ -21,13 +21,13 @@ def square_on(server: Any, index: int) -> int:
 
 
 def main() -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, [QUESTION])  # before TensorFlow starts its threads
+    signal.pthread_sigmask(signal.SIG_BLOCK, [CHECK_SIGNAL])  # before TensorFlow starts its threads
     import tensorflow as tf
 
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     server = tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id)
     print(READY, flush=True)
-    signal.sigwait([QUESTION])
+    signal.sigwait([CHECK_SIGNAL])
     print(f"{ANSWER} {square_on(server, resolver.task_id)}.", flush=True)
     server.join()
 

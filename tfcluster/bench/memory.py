@@ -12,7 +12,7 @@ from tfcluster.errors import SpecError
 from tfcluster.system import cgroups
 
 INTERPRETER_BYTES = 250_000_000
-"""What a Python that has imported TensorFlow shares with no other."""
+"""The private memory of a Python that has imported TensorFlow."""
 
 TASK_BYTES = 50_000_000
 """The same for a forked task with a server."""
@@ -42,7 +42,7 @@ def require(what: str, data: int, tasks: int) -> None:
 
 
 class Peak:
-    """This process's highest resident memory above the present, shared windows included."""
+    """This process's highest resident memory above the present, with shared-memory segments."""
 
     def __init__(self) -> None:
         self._sampled = 0

@@ -28,7 +28,7 @@ def vector(length: int) -> Array:
     return values
 
 
-def fault_in(parts: Iterable[Array], length: int, times: int) -> str | None:
+def mismatch_in(parts: Iterable[Array], length: int, times: int) -> str | None:
     """Says how `parts`, end to end, differ from `vector(length)` added up `times` times."""
     # By chunks, since a second array as large as the first may not fit.
     chunk = vector(_CHUNK + len(_PERIOD)) * np.float32(min(times, EXACT_COUNT))
@@ -37,8 +37,8 @@ def fault_in(parts: Iterable[Array], length: int, times: int) -> str | None:
         for start in range(0, len(part), _CHUNK):
             found = part[start : start + _CHUNK]
             expected = chunk[position % len(_PERIOD) :][: len(found)]
-            if fault := difference(found, expected, position):
-                return fault
+            if mismatch := difference(found, expected, position):
+                return mismatch
             position += len(found)
     return None if position == length else f"there are {position:,} elements, and not {length:,}"
 

@@ -16,7 +16,7 @@ _NAME = "weights"
 
 
 class PsClient(ABC):
-    """All workers make theirs at the same time. The variable starts as `length` zeros."""
+    """One worker's access to a variable of `length` zeros. All workers must create one together."""
 
     def __init__(self, task: "Task", length: int) -> None:
         self.task, self.length = task, length
@@ -38,7 +38,7 @@ class PsClient(ABC):
     def bytes_per_ps(self) -> list[int]: ...
 
     def pulled(self) -> list[Array]:
-        """Hands over the parts of the last pull. Kept here, they would hold a window of the ps."""
+        """Hands over the parts of the last pull. Kept here, they would hold a segment of the ps."""
         parts, self._pulled = self._pulled, []
         return parts
 
@@ -160,7 +160,7 @@ class VariableClient(_StockClient):
 
 
 class NumpyClient(_StockClient):
-    """Feeds and fetches numpy arrays. It is not made to join the shards that it pulls."""
+    """Feeds and fetches numpy arrays. It is spared joining the shards that it pulls."""
 
     def push(self) -> None:
         self._session.run(self._push, self._feed)

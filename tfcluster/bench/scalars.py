@@ -17,7 +17,7 @@ def write_scalars(result: Result, logdir: str | os.PathLike[str]) -> None:
     import tensorflow as tf
 
     v1 = tf.compat.v1
-    # Runs are apart by time as well, or a second result would double back over the first.
+    # The time is in the name, or TensorBoard would draw two results as one curve.
     folder = Path(logdir, f"{result.benchmark}-{result.created[:19].replace(':', '')}")
     for contender in dict.fromkeys(row.contender for row in result.rows):
         with tf.Graph().as_default(), v1.summary.FileWriter(str(folder / contender)) as writer:

@@ -29,7 +29,7 @@ OnProgress = Callable[[int, int, str], object]
 """Gets the number of measurements that are done, the number of all, and what comes next."""
 
 _JOB_SETTINGS = ("env", "threads", "gpus", "hosts")
-_OF_THE_PROGRAM = ("jobs", "wait_for", "restarts", "checkpoint")
+_PROGRAM_KEYS = ("jobs", "wait_for", "restarts", "checkpoint")
 
 
 class WrongValue(TFClusterError):
@@ -61,7 +61,7 @@ class Testbed:
         progress: OnProgress | None = None,
         timeline: Timeline | None = None,
     ) -> None:
-        self.pace = Durations(
+        self.durations = Durations(
             arguments.number("seconds", seconds, 0.001, 300),
             arguments.count("repeats", repeats),
             arguments.number("warmup", warmup, 0, 3600),
@@ -96,13 +96,13 @@ class Testbed:
         return arguments.counts(option, given, least)
 
     def require_memory(self, what: str, data: int, tasks: int) -> None:
-        """What other hosts have is not known before they run."""
+        """Checks only local runs, since the memory of other hosts is not known yet."""
         if self.backend == "local":
             memory.require(what, data, tasks)
 
     def layout(self, jobs: Mapping[str, int], **settings: str) -> dict[str, Any]:
         """The user's spec with these resident jobs in place of its own."""
-        data = {key: value for key, value in self._spec.items() if key not in _OF_THE_PROGRAM}
+        data = {key: value for key, value in self._spec.items() if key not in _PROGRAM_KEYS}
         data["jobs"] = {}
         for name, replicas in jobs.items():
             theirs = self._spec.get("jobs", {}).get(name, {})
@@ -111,7 +111,7 @@ class Testbed:
         return {**data, **settings}
 
     def launch(self, jobs: Mapping[str, int], **settings: str) -> Cluster:
-        """New processes each time, for the price of one import of TensorFlow."""
+        """New processes each time, all forked from one import of TensorFlow."""
         spec = spec_from_dict(self.layout(jobs, **settings))
         if self._timeline:
             spec = replace(spec, env={**spec.env, "TFCLUSTER_TRACE": "1"})
@@ -122,10 +122,10 @@ class Testbed:
 
     def expect(self, measurements: int) -> None:
         self._total = measurements
-        self._tell("starting TensorFlow")
+        self._report_progress("starting TensorFlow")
 
     def begin(self, case: Case, contender: str) -> None:
-        self._tell(describe({**case, "contender": contender}))
+        self._report_progress(describe({**case, "contender": contender}))
         self._done += 1
 
     def time(
@@ -137,19 +137,20 @@ class Testbed:
         *args: object,
         on: str = "worker",
     ) -> Timing:
-        """Runs `function(task, pace, *args)`, and raises WrongValue if any task finds a fault."""
+        """Runs `function(task, durations, *args)`. Raises WrongValue if a final value is wrong."""
         self.begin(case, contender)
         label = describe({**case, "contender": contender})
-        timings = cluster.run(_labelled, label, function, self.pace, *args, on=on)
+        timings = cluster.run(_labelled, label, function, self.durations, *args, on=on)
         for timing in timings:
-            self.verify(case, contender, timing.fault)
+            self.verify(case, contender, timing.mismatch)
         return timings[0]
 
-    def verify(self, case: Case, contender: str, fault: str | None) -> None:
-        if fault:
+    def verify(self, case: Case, contender: str, mismatch: str | None) -> None:
+        if mismatch:
             raise WrongValue(
                 f"Benchmark {self._benchmark} got a wrong value from {contender} "
-                f"({describe(case)}): {fault}. Its figures would mean nothing, so there are none."
+                f"({describe(case)}): {mismatch}. Its figures would mean nothing, "
+                "so there are none."
             )
 
     def add(self, case: Case, contender: str, metric: Metric, samples: Iterable[float]) -> None:
@@ -158,20 +159,20 @@ class Testbed:
     def result(self, **settings: object) -> Result:
         """`settings` are what was measured, as the arguments that would repeat it."""
         self._done = self._total
-        self._tell("done")
+        self._report_progress("done")
         # Not the whole spec, whose env may hold secrets while results get passed around.
         cluster = {key: self._spec.get(key, "auto") for key in ("malloc", "transport")}
         cluster |= {"backend": self.backend, "traced": self._timeline is not None}
         return Result(
             benchmark=self._benchmark,
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            settings={**settings, **asdict(self.pace), "spec": self._origin, **cluster},
+            settings={**settings, **asdict(self.durations), "spec": self._origin, **cluster},
             versions=machine.versions(),
             hardware=self._hardware,
             rows=self._rows,
         )
 
-    def _tell(self, text: str) -> None:
+    def _report_progress(self, text: str) -> None:
         if self._progress:
             self._progress(self._done, self._total, text)
 

@@ -12,7 +12,7 @@ Action = Callable[[], object]
 
 _GAIN = 1.1
 """A round that beats all earlier ones by this factor shows that the rate is still rising."""
-_QUIET_ROUNDS = 2
+_STEADY_ROUNDS = 2
 _MOST_WARMUP_ROUNDS = 30
 
 
@@ -32,7 +32,9 @@ class TimedRound:
     """From the barrier before the first step to the barrier after everyone's last."""
     steps: list[int]
     busy: list[float]
+    """The seconds that each spent in its own steps."""
     notes: list[Any]
+    """What `measure`'s `note` returned."""
 
     @property
     def rate(self) -> float:
@@ -45,7 +47,7 @@ class Timing:
     rounds: list[TimedRound]
     steps: list[int]
     """Of each worker, with those of the warm-up."""
-    fault: str | None = None
+    mismatch: str | None = None
     """What was wrong with the final value."""
 
     def rates(self, work: float) -> list[float]:
@@ -59,7 +61,7 @@ class Timing:
 def measure(
     task: "Task",
     step: Action,
-    pace: Durations,
+    durations: Durations,
     *,
     among: str = "worker",
     lockstep: bool = False,
@@ -74,10 +76,10 @@ def measure(
     rounds: list[TimedRound] = []
 
     def add_round() -> None:
-        count = _steps_to_fill(rounds, pace.seconds) if lockstep else None
+        count = _steps_to_fill(rounds, durations.seconds) if lockstep else None
         barrier.wait()
         start = time.perf_counter()
-        own = _repeat(step, count, start + pace.seconds)
+        own = _repeat(step, count, start + durations.seconds)
         busy = time.perf_counter() - start
         steps = barrier.gather(own)
         seconds = time.perf_counter() - start
@@ -87,12 +89,12 @@ def measure(
         # The task that the barrier let go first has seen the whole interval.
         rounds.append(TimedRound(max(spans), steps, list(busy_times), list(notes)))
 
-    while not is_warm(rounds, pace.warmup):
+    while not is_warm(rounds, durations.warmup):
         add_round()
-    for _ in range(pace.repeats):
+    for _ in range(durations.repeats):
         add_round()
     totals = [sum(steps) for steps in zip(*(each.steps for each in rounds), strict=True)]
-    return Timing(rounds[-pace.repeats :], totals)
+    return Timing(rounds[-durations.repeats :], totals)
 
 
 def is_warm(rounds: list[TimedRound], warmup: float) -> bool:
@@ -100,10 +102,10 @@ def is_warm(rounds: list[TimedRound], warmup: float) -> bool:
     if not warmup:
         return bool(rounds)  # the first step builds graphs and connections
     # That first round may outlast `warmup` by itself, and warms nothing else.
-    if len(rounds) <= _QUIET_ROUNDS or sum(each.seconds for each in rounds[1:]) < warmup:
+    if len(rounds) <= _STEADY_ROUNDS or sum(each.seconds for each in rounds[1:]) < warmup:
         return False
     rates = [each.rate for each in rounds]
-    rising = max(rates[-_QUIET_ROUNDS:]) > _GAIN * max(rates[:-_QUIET_ROUNDS])
+    rising = max(rates[-_STEADY_ROUNDS:]) > _GAIN * max(rates[:-_STEADY_ROUNDS])
     return not rising or len(rounds) >= _MOST_WARMUP_ROUNDS
 
 

@@ -1,4 +1,13 @@
-"""The `tfcluster` command. Commands import what they need as they run, so --help is quick."""
+"""The `tfcluster` command. Each module lists its commands in `COMMANDS`.
+
+    run, check, init, doctor, bench, render, submit, debug, completion   the command of that name
+    clusters.py      `up`, `ls` and `down`
+    inspecting.py    `status`, `logs` and `stacks`
+    options.py       the options that commands share
+    tables.py        the tables of `ls` and `status`
+
+It may import any other package, but only inside a command, so that --help is quick.
+"""
 
 import errno
 import importlib
@@ -13,7 +22,6 @@ from tfcluster.system.signals import outlive_warnings
 
 
 def _commands() -> list[click.Command]:
-    """Each module of this package lists its own."""
     names = [module.name for module in pkgutil.iter_modules(__path__, f"{__name__}.")]
     modules = map(importlib.import_module, names)
     return [command for module in modules for command in getattr(module, "COMMANDS", ())]
@@ -26,7 +34,7 @@ def program() -> None:
 
 
 def main() -> None:
-    outlive_warnings()  # from the start, since reading a spec takes a while
+    outlive_warnings()  # first, or a scheduler's USR1 could kill us while we read the spec
     try:
         sys.exit(program.main(prog_name="tfcluster", standalone_mode=False))
     except click.ClickException as error:

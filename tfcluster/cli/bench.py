@@ -116,7 +116,7 @@ def _run(
         benchmarks.show(result)
         if trace:
             click.echo(f"\nRecording has slowed the figures above.\n\n{timeline.summary()}")
-    finally:  # a reader that has gone, as after `| head`, must not cost the files
+    finally:  # the files are written even if stdout was closed, as by `| head`
         for path, _, write in outputs:
             if path:
                 write(result, path)

@@ -9,7 +9,7 @@ import click
 from tfcluster.cli import completion, options
 
 _EXIT_TIMEOUT = 5.0
-_KILL_MARGIN = 20.0  # what each wave of stopping may take besides its grace
+_KILL_MARGIN = 20.0  # what each of the three stages of a shutdown may take beyond timeouts.stop
 
 
 @click.command(cls=options.EndsInCommand)
@@ -68,7 +68,7 @@ def down(name: str) -> int:
     with ControlClient(name) as control:
         about = control.ask("describe")
         launcher = None
-        if about["started_by"] != "launch":  # or it is the user's own program, which goes on
+        if about["started_by"] != "launch":  # else it is the user's program, which does not exit
             with contextlib.suppress(psutil.Error):
                 launcher = psutil.Process(about["pid"])
         control.ask("down")

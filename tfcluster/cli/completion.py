@@ -10,7 +10,7 @@ from tfcluster.errors import TFClusterError
 from tfcluster.names import task_name
 
 _VARIABLE = "_TFCLUSTER_COMPLETE"
-_TIMEOUT = 1.0  # the user's prompt stands still for this long, if a launcher is suspended
+_TIMEOUT = 1.0  # short, since the user's prompt hangs this long on a suspended launcher
 
 _BASH = """\
 %(complete_func)s() {
@@ -51,7 +51,7 @@ class _Fish(_WholeWords, shell_completion.FishComplete):
 
 
 class _Bash(_WholeWords, shell_completion.BashComplete):
-    """Reads the line itself. In the words that bash hands over, `worker:0` is three."""
+    """Splits the command line itself, since bash would split `worker:0` into three words."""
 
     source_template = _BASH
 
@@ -96,7 +96,7 @@ def clusters(context: click.Context, parameter: click.Parameter, typed: str) -> 
 
 
 def tasks(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-    """Of the cluster that the argument `name` gives."""
+    """The tasks of the cluster that the argument `name` gives."""
     from tfcluster.client.control import ControlClient
 
     try:

@@ -18,14 +18,14 @@ _LOG_INTERVAL = 0.1
 def debug(name: str, task: str, wait: bool) -> None:
     """Break into pdb in a task. `c`, `q` or Ctrl-D lets it go on."""
     from tfcluster.client.control import ControlClient
-    from tfcluster.client.log_follower import Follower, write_out
+    from tfcluster.client.log_follower import LogFollower, write_out
     from tfcluster.launcher.inspection.terminal import Terminal
     from tfcluster.protocol import messages as m
     from tfcluster.protocol.wire.channel import Channel
     from tfcluster.system.event_loop import EventLoop
 
     loop, problems = EventLoop(), list[TFClusterError]()
-    follower = Follower({})
+    follower = LogFollower({})
 
     def fail(error: TFClusterError) -> None:
         problems.append(error)
@@ -35,14 +35,14 @@ def debug(name: str, task: str, wait: bool) -> None:
         follower.catch_up()
         loop.later(_LOG_INTERVAL, follow)
 
-    def hear(message: m.Message) -> None:
+    def on_message(message: m.Message) -> None:
         nonlocal follower
         follower.catch_up()
         terminal.show(message)
         match message:
             case m.ControlResponse() if wait:
                 deadline.cancel()
-                follower = Follower(message.values["logs"])
+                follower = LogFollower(message.values["logs"])
                 follow()
             case m.DebuggerStopped():
                 deadline.cancel()
@@ -56,15 +56,15 @@ def debug(name: str, task: str, wait: bool) -> None:
             case m.DebuggerResumed(how="free") if not wait:
                 loop.stop()
 
-    silence = ClusterTimeout(
+    no_answer = ClusterTimeout(
         f"{task} did not stop in {_BREAK_TIMEOUT:g} s, so native code holds its interpreter. "
         f"`tfcluster stacks {name} {task}` still works."
     )
     with ControlClient(name) as control:
         fd = control.connection.socket.fileno()
-        channel = Channel(loop, fd, fd, hear, loop.stop)
+        channel = Channel(loop, fd, fd, on_message, loop.stop)
         terminal = Terminal(loop, lambda text: write_out(text.encode()), channel.send)
-        deadline = loop.later(_BREAK_TIMEOUT, lambda: fail(silence))
+        deadline = loop.later(_BREAK_TIMEOUT, lambda: fail(no_answer))
         channel.send(m.ControlRequest("window" if wait else "debug", task))
         loop.run()
     follower.close()

@@ -81,7 +81,7 @@ def init(folder: Path) -> None:
 
 
 def _write_all(files: dict[Path, str], folder: Path) -> None:
-    """All or none, since half a starter would make the next try refuse."""
+    """Writes all files or none, since `init` would refuse to overwrite a file that is left."""
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as undo:
         for path, text in files.items():

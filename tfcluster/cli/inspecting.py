@@ -28,9 +28,10 @@ def status(name: str, as_json: bool, watch: bool) -> None:
         update = None if as_json else stack.enter_context(live())
         with contextlib.suppress(NotRunning):
             while True:
-                update(status_view(found, fit_height=True)) if update else click.echo(
-                    json.dumps(found)
-                )
+                if update:
+                    update(status_view(found, fit_height=True))
+                else:
+                    click.echo(json.dumps(found))
                 if control.connection.wait(_WATCH_PAUSE_MS):
                     break
                 found = control.ask("status")
@@ -44,7 +45,7 @@ def status(name: str, as_json: bool, watch: bool) -> None:
 def logs(name: str, task: str, follow: bool) -> None:
     """Print the output of a task, a job or all. After a run, that of its last one here."""
     from tfcluster.client.control import ControlClient, NotRunning
-    from tfcluster.client.log_follower import Follower, paths_of_last_run, paths_once_started
+    from tfcluster.client.log_follower import LogFollower, paths_of_last_run, paths_once_started
 
     with contextlib.ExitStack() as stack:
         try:
@@ -54,7 +55,7 @@ def logs(name: str, task: str, follow: bool) -> None:
             paths, follow = paths_of_last_run(name, task), False
             if not paths:
                 raise
-        follower = stack.enter_context(contextlib.closing(Follower(paths)))
+        follower = stack.enter_context(contextlib.closing(LogFollower(paths)))
         follower.catch_up()
         while follow:
             follow = not control.connection.wait(_FOLLOW_PAUSE_MS)

@@ -52,18 +52,18 @@ def run(
     from tfcluster.spec import load_spec, spec_from_flags
 
     command = options.trailing(context)
-    shaped = chief or evaluator or preload or (ps, workers, on) != (None, None, None)
+    has_job_flags = chief or evaluator or preload or (ps, workers, on) != (None, None, None)
     if len(paths) > 1 or (paths and paths[0].endswith(".py")):
         example = " ".join(paths if len(paths) > 1 else ("python", *paths))
         raise click.UsageError(f"Give one spec, or a command after --, as in: -- {example}")
-    if paths and shaped:
+    if paths and has_job_flags:
         raise click.UsageError(
             "--ps, --workers, --chief, --evaluator, --on and --preload are for runs without a "
             "spec. Change a spec with --set, as in: --set jobs.worker.replicas=8"
         )
     if paths:
         spec = load_spec(paths[0], overrides=overrides, extra_args=command)
-    elif command or shaped:
+    elif command or has_job_flags:
         spec = spec_from_flags(
             ps=ps or 0,
             workers=1 if workers is None else workers,

@@ -36,11 +36,11 @@ def submit(context: click.Context, path: str, overrides: tuple[str, ...]) -> int
     script = batch_script(spec, given)
     for notice in notices(spec) or spec.notices:
         click.echo(f"tfcluster: {notice}", err=True)
-    # Said first, since a refusal by sbatch makes sense only beside what was asked for.
+    # Printed first, since an error from sbatch makes sense only beside what was asked for.
     asked = [*implied_options(spec, given), *spec.slurm.sbatch, *given]
     click.echo(f"tfcluster: Asking Slurm for {shlex.join(asked)}", err=True)
     env = environment_for(asked, os.environ)
-    shown = {**env, "SBATCH_EXPORT": "..."}  # which may pass secrets on
+    shown = {**env, "SBATCH_EXPORT": "..."}  # its value may hold secrets
     if variables := [f"{name}={shown[name]}" for name in sorted(env) if _OPTION.match(name)]:
         click.echo(f"tfcluster: Where those do not say, {shlex.join(variables)} applies.", err=True)
     try:

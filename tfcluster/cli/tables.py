@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _TROUBLE = ("failed", "lost", "unreachable", "paused", "not answering")
 _NUMBERS = ("RESTARTS", "CPU", "MEMORY", "HOLDS", "UP", "PID")
-_EXPENDABLE = ("FOLDER", "BY", "TASKS", "ADDRESS", "RESTARTS", "HOLDS", "GPUS", "HOST", "MEMORY")
+_DROP_ORDER = ("FOLDER", "BY", "TASKS", "ADDRESS", "RESTARTS", "HOLDS", "GPUS", "HOST", "MEMORY")
 _LINES_AROUND = 4
 _PIPE_WIDTH = 10_000  # so that a script that reads a line gets all of it
 
@@ -99,11 +99,11 @@ def _console() -> "Console":
 
 
 def _table(rows: list[dict[str, str]]) -> "Table":
-    """Leaves out the columns that have nothing to say, and whole ones rather than cut values."""
+    """Leaves out empty columns. On a narrow screen it drops more, rather than cut values short."""
     from rich.table import Table
     from rich.text import Text
 
-    for name in _EXPENDABLE:
+    for name in _DROP_ORDER:
         if _width(rows) > _console().width:
             rows = [{**row, name: ""} for row in rows]
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")

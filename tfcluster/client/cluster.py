@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from tfcluster.client.calls.caller import Caller
-from tfcluster.client.calls.dispatcher import Calls
-from tfcluster.client.coordinator import guard_own_server, make_resolver
-from tfcluster.client.run_thread import Background
+from tfcluster.client.calls.dispatcher import CallDispatcher
+from tfcluster.client.coordinator import confine_own_server, make_resolver
+from tfcluster.client.run_thread import RunThread
 from tfcluster.client.task_handle import TaskHandle
 from tfcluster.errors import SpecError, TaskFailed
 from tfcluster.launcher.inspection.control import ControlServer
@@ -31,7 +31,7 @@ _CALLBACK_TIMEOUT = 10.0
 class Cluster:
     """Made by `tfcluster.launch`. Any thread may use it.
 
-    A task that dies of itself with no restart left ends the cluster, and every later call then
+    A task that dies on its own with no restart left ends the cluster, and every later call then
     raises that task's TaskFailed. If no call has, leaving the `with` block does.
     """
 
@@ -41,17 +41,17 @@ class Cluster:
         self.name = run.name
         """For `tfcluster.connect` and the command line."""
         self._run, self._roster = run, run.supervisor.roster
-        self._calls = Calls(run)
-        self._background = Background(run, self._calls.finish)
-        self._caller = Caller(self._background, self._calls)
-        self._tasks = {name: TaskHandle(name, self._background) for name in run.spec.tasks}
-        self._guarding = False
+        self._dispatcher = CallDispatcher(run)
+        self._run_thread = RunThread(run, self._dispatcher.finish)
+        self._caller = Caller(self._run_thread, self._dispatcher)
+        self._tasks = {name: TaskHandle(name, self._run_thread) for name in run.spec.tasks}
+        self._confining = False
         run.observers.append(self._announce_failure)
         self._start()
 
     def __repr__(self) -> str:
         jobs = list_jobs(self.spec.replicas)
-        return f"<Cluster {self.name}: {jobs}{', ended' if self._background.ended else ''}>"
+        return f"<Cluster {self.name}: {jobs}{', ended' if self._run_thread.ended else ''}>"
 
     def __enter__(self) -> "Cluster":
         return self
@@ -64,7 +64,7 @@ class Cluster:
     ) -> None:
         self.close()
         if error is None:
-            self._raise_unheard_failure()
+            self._raise_unreported_failure()
 
     def __reduce__(self) -> Any:
         raise TypeError("a cluster stays in the process that launched it")
@@ -85,14 +85,14 @@ class Cluster:
     @property
     def closed(self) -> bool:
         """Whether every task is gone, after `close` or after a failure."""
-        return self._background.closed
+        return self._run_thread.closed
 
     def resolver(self) -> Any:
         """A tf.distribute ClusterResolver, for a ParameterServerStrategy in this process."""
         resolver = make_resolver(self.cluster_spec)
-        if not self._guarding and all_on_loopback(self._run.layout.addresses):
-            self._guarding = True
-            self._background.post(partial(guard_own_server, self._run))
+        if not self._confining and all_on_loopback(self._run.layout.addresses):
+            self._confining = True
+            self._run_thread.post(partial(confine_own_server, self._run))
         return resolver
 
     def run(
@@ -127,12 +127,13 @@ class Cluster:
         waited = [task for task in self._roster if task.waited_for]
 
         def settled() -> bool:
-            lives = [task.now for task in waited if not task.done]
+            attempts = [task.now for task in waited if not task.done]
             return all(
-                life.ended_by == "user" and life.cleared and not life.restart_due for life in lives
+                attempt.ended_by == "user" and attempt.cleared and not attempt.restart_due
+                for attempt in attempts
             )
 
-        if not self._background.ended and not self._background.wait_until(
+        if not self._run_thread.ended and not self._run_thread.wait_until(
             settled, _checked(timeout)
         ):
             late = [task.name for task in waited if not task.done]
@@ -140,8 +141,8 @@ class Cluster:
             raise self._caller.timeout_error(headline, late)
         if supervisor.outcome and supervisor.outcome.status == "succeeded":
             return
-        if self._background.ended:
-            raise self._background.why_ended()
+        if self._run_thread.ended:
+            raise self._run_thread.report_end()
         for task in waited:
             if not task.done:
                 text = describe_failure(task, self._roster, self._run.logs)
@@ -149,33 +150,33 @@ class Cluster:
 
     def strays(self) -> list[str]:
         """Describes each process that a function left running, or that outlived its command."""
-        found = {} if self._background.ended else self._background.ask(ListStrays())
+        found = {} if self._run_thread.ended else self._run_thread.ask(ListStrays())
         return [f"{process}: {command}" for process, command in found.items()]
 
     def close(self) -> None:
         """Stops every task, and returns when nothing is left. It may be called again."""
-        self._background.close()
-        self._calls.join(_CALLBACK_TIMEOUT)
+        self._run_thread.close()
+        self._dispatcher.join(_CALLBACK_TIMEOUT)
 
     def _start(self) -> None:
         try:
-            self._background.start(lambda: self._run.supervisor.all_ready)
+            self._run_thread.start(lambda: self._run.supervisor.all_ready)
             outcome = self._run.supervisor.outcome
             failed = outcome.cause if outcome and outcome.status == "failed" else None
             # A command's failure is for `wait` to raise, however soon it comes.
-            if self._background.ended and (not failed or self._roster[failed].resident):
-                raise self._background.why_ended()
+            if self._run_thread.ended and (not failed or self._roster[failed].resident):
+                raise self._run_thread.report_end()
         except BaseException:
-            self._background.close(at_once=True)
-            self._calls.join(_CALLBACK_TIMEOUT)
+            self._run_thread.close(at_once=True)
+            self._dispatcher.join(_CALLBACK_TIMEOUT)
             raise
 
-    def _raise_unheard_failure(self) -> None:
+    def _raise_unreported_failure(self) -> None:
         __tracebackhide__ = True
         outcome = self._run.supervisor.outcome
-        unheard = not self._background.told and not self._calls.told
-        if unheard and outcome and outcome.status in ("failed", "timed_out"):
-            raise self._background.why_ended()
+        unreported = not self._run_thread.end_reported and not self._dispatcher.end_reported
+        if unreported and outcome and outcome.status in ("failed", "timed_out"):
+            raise self._run_thread.report_end()
 
     def _residents(self, on: Targets) -> list[str]:
         tasks = select_tasks(self._run.layout.addresses, on)
@@ -188,7 +189,7 @@ class Cluster:
         return tasks
 
     def _announce_failure(self, event: e.Event | e.Conclude) -> None:
-        # The owner may be busy with something else, and would otherwise hear only at its next call.
+        # The user's program may be busy, and would otherwise learn of it only at its next call.
         if isinstance(event, e.Conclude) and event.outcome.status in ("failed", "timed_out"):
             text = describe_outcome(event.outcome, self._roster, self._run.logs)
             self._run.console.say(f"The cluster is ending: {text.splitlines()[0]}")

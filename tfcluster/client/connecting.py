@@ -62,18 +62,19 @@ def connect(cluster: str | Mapping[str, Sequence[str]]) -> Connection:
     Give a name from `tfcluster ls`, or addresses such as `{"ps": ["host:2222"]}`, which also work
     for a cluster that something else started. Raises LaunchError if no cluster has that name.
     """
-    # Snapshots, locks and unfinished updates are kept under a task's name, so each has its own.
+    # Snapshots, locks and unfinished updates are kept under a task's name, so each connection
+    # needs a name of its own.
     job = f"{VISITOR}{os.getpid()}_{secrets.token_hex(3)}"
     if not isinstance(cluster, str):
         addresses = _checked(cluster)
-        # Its launcher knows of deaths, and of the server that stands in for a ps.
+        # Go through the launcher if there is one. It knows which tasks have died, and which server
+        # holds the state of a cluster without a ps.
         same = (each["name"] for each in running_clusters() if each.get("cluster") == addresses)
         if not (cluster := next(same, "")):
             return Connection(Task(Identity(job, 0, addresses), 0, None))
     with ControlClient(cluster) as control:
-        link = AgentLink(
-            directory.address_of(cluster), f"{job}:0"
-        )  # waits until there are addresses
+        # This waits until the cluster has addresses.
+        link = AgentLink(directory.address_of(cluster), f"{job}:0")
         found = control.ask("describe")
     if not found["reachable"]:
         link.close()

@@ -1,4 +1,4 @@
-"""Talks to the launcher of a running cluster, from any process of the same user."""
+"""The client of a launcher's control socket, for any process of the same user."""
 
 import difflib
 import json
@@ -45,7 +45,7 @@ class ControlClient:
         return answer.values
 
     def receive(self, timeout: float) -> m.Message:
-        """The end of the connection is an `RunEnded` too."""
+        """A closed connection is returned as `RunEnded`."""
         self.connection.socket.settimeout(timeout)
         try:
             return self.connection.receive()

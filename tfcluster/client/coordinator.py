@@ -18,7 +18,7 @@ from tfcluster.system.addresses import (
 from tfcluster.system.loopback import confine, is_exposed, refusal_warning
 from tfcluster.system.proxy import bypass_proxy
 
-_GUARD_INTERVAL = 0.05
+_CONFINE_INTERVAL = 0.05
 
 
 def make_resolver(addresses: dict[str, list[str]]) -> Any:
@@ -27,8 +27,8 @@ def make_resolver(addresses: dict[str, list[str]]) -> Any:
     # The strategy would wait for ever on a listed evaluator that runs no server.
     cluster = {job: hosts for job, hosts in addresses.items() if job != "evaluator"}
     if not all_on_loopback(cluster):
-        # The strategy takes the chief's place. Unlisted, it would tell the workers that it is on
-        # their own localhost, and they would try for ever to fetch its tensors there.
+        # This process acts as the chief. If it were not listed, the strategy would give the workers
+        # "localhost" as its address, and they would try for ever to fetch its tensors there.
         there = host_of((cluster.get("worker") or next(iter(cluster.values())))[0])
         here = source_towards(there) or socket.gethostname()
         cluster["chief"] = [join_address(here, _own_port())]
@@ -40,12 +40,12 @@ def make_resolver(addresses: dict[str, list[str]]) -> Any:
 
 @functools.cache
 def _own_port() -> int:
-    """One for the process, whose server never stops."""
+    """One port for the whole process, since a TensorFlow server cannot be stopped."""
     return int(portpicker.pick_unused_port())
 
 
-def guard_own_server(run: Run) -> None:
-    """A strategy starts a server in this process too, which is a way in like any other."""
+def confine_own_server(run: Run) -> None:
+    """Keeps the server that a strategy starts in this process on loopback, like those of tasks."""
     try:
         if (port := own_server_port()) and is_exposed(port):
             confine(os.getpid(), port)
@@ -57,7 +57,7 @@ def guard_own_server(run: Run) -> None:
             "process, so other hosts can reach it. Run the strategy on a chief task instead."
         )
     else:
-        run.loop.later(_GUARD_INTERVAL, lambda: guard_own_server(run))
+        run.loop.later(_CONFINE_INTERVAL, lambda: confine_own_server(run))
 
 
 def own_server_port() -> int | None:

@@ -37,10 +37,11 @@ def launch(
 
 
 def launch_from(agents: AgentPool, /, spec: SpecSource = None, **keywords: Any) -> Cluster:
+    """Like `launch`, with an agent from this pool."""
     return Cluster(prepare_run(agents, spec, **keywords))
 
 
-def names_jobs(keywords: Mapping[str, Any]) -> bool:
+def has_jobs(keywords: Mapping[str, Any]) -> bool:
     """Whether these arguments of `launch` say which jobs there are."""
     return bool(keywords.keys() - (_SETTINGS - {"jobs"}) - {"run_dir", "echo"})
 

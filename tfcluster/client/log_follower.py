@@ -13,8 +13,8 @@ _CHUNK = 1 << 16
 _START_PAUSE_MS = 100
 
 
-class Follower:
-    """One task's log is passed on as it is. Several are cut into lines under their names."""
+class LogFollower:
+    """One task's log is passed on as it is. With several, each line gets its task's name."""
 
     def __init__(self, paths: dict[str, str]) -> None:
         self._paths = paths

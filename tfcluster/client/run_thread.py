@@ -1,4 +1,4 @@
-"""Keeps a run going in a thread, and lets other threads act on it and wait for it."""
+"""Runs the launcher's event loop in a thread, and lets other threads post work and wait."""
 
 import atexit
 import os
@@ -14,22 +14,23 @@ from tfcluster.launcher.run import Run
 _ANSWER_TIMEOUT = 10.0
 
 
-class Background:
-    """It installs no signal handlers. If the owner dies, the agent sees that and ends the tasks."""
+class RunThread:
+    """Installs no signal handlers. If this process dies, the agent sees that and ends the tasks."""
 
     def __init__(self, run: Run, on_end: Callable[[TFClusterError], None]) -> None:
         self.run = run
-        self.told = False
+        self.end_reported = False
+        """Whether the user's code has been given the error that says why the run ended."""
         self._on_end = on_end
-        self._owner = os.getpid()
+        self._pid = os.getpid()
         self._waits: dict[threading.Event, Callable[[], bool]] = {}
         self._crash: BaseException | None = None
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._execute, name="tfcluster-run", daemon=True)
-        run.observers.append(self._review_waits)
+        run.observers.append(self._check_waits)
 
     def start(self, ready: Callable[[], bool]) -> None:
-        """Returns once `ready` holds or the run has ended, which the `start` timeout sees to."""
+        """Returns once `ready` holds or the run has ended. `timeouts.start` bounds the wait."""
         met = threading.Event()
         self._waits[met] = ready
         atexit.register(self.close)
@@ -44,12 +45,12 @@ class Background:
     def ended(self) -> bool:
         return self._over.is_set() or self.run.supervisor.outcome is not None
 
-    def why_ended(self) -> TFClusterError:
-        """For the owner, who has then been told."""
-        self.told = True
-        return self._ending()
+    def report_end(self) -> TFClusterError:
+        """The error that says why the run ended. The caller must raise it to the user."""
+        self.end_reported = True
+        return self._end_error()
 
-    def _ending(self) -> TFClusterError:
+    def _end_error(self) -> TFClusterError:
         if isinstance(self._crash, TFClusterError):
             return self._crash
         if self._crash or not self.run.supervisor.outcome:
@@ -59,14 +60,14 @@ class Background:
         return self.run.error_for(self.run.supervisor.outcome)
 
     def post(self, action: Callable[[], object]) -> None:
-        """Has the run's thread carry out `action`. Raises if the run is over."""
-        if os.getpid() != self._owner:
+        """Has the run thread carry out `action`. Raises if the run is over."""
+        if os.getpid() != self._pid:
             raise LaunchError(
                 "A cluster works only in the process that launched it, not in a fork."
             )
         if not self.run.loop.post(action):
             self._over.wait(_ANSWER_TIMEOUT)
-            raise self.why_ended()
+            raise self.report_end()
 
     def wait_until(
         self,
@@ -74,9 +75,9 @@ class Background:
         timeout: float | None,
         after: e.Event | None = None,
     ) -> bool:
-        """Waits for `condition`, which is tested in the run's thread, or for the run to end.
+        """Waits for `condition`, which is tested in the run thread, or for the run to end.
 
-        Returns False at the timeout.
+        `after` is an event to dispatch first. Returns False at the timeout.
         """
         met = threading.Event()
 
@@ -84,7 +85,7 @@ class Background:
             if after:
                 self.run.dispatch(after)
             self._waits[met] = condition
-            self._review_waits()
+            self._check_waits()
 
         clock = self.run.clock
         deadline = None if timeout is None else clock() + timeout
@@ -99,12 +100,12 @@ class Background:
                 self.run.loop.post(partial(self._waits.pop, met, None))
 
     def ask(self, question: Question) -> Answers:
-        """Returns nothing if the run ends before the agent has answered."""
+        """Asks the agents. The answer is empty if the run ends first."""
         answers: list[Answers] = []
 
         def take(answer: Answers) -> None:
             answers.append(answer)
-            self._review_waits()
+            self._check_waits()
 
         self.post(partial(self.run.ask, question, take))
         if not self.wait_until(lambda: bool(answers), _ANSWER_TIMEOUT):
@@ -114,8 +115,8 @@ class Background:
         return answers[0] if answers else {}
 
     def close(self, at_once: bool = False) -> None:
-        if os.getpid() != self._owner:
-            return  # a fork that exits must not take its parent's cluster along
+        if os.getpid() != self._pid:
+            return  # a fork that exits must not stop its parent's cluster
         try:
             self.run.loop.post(partial(self.run.dispatch, e.Close(at_once)))
             self._over.wait()  # every step of stopping has a deadline
@@ -125,7 +126,7 @@ class Background:
             raise
         self._thread.join()
 
-    def _review_waits(self, _: object = None) -> None:
+    def _check_waits(self, _: object = None) -> None:
         for met, condition in list(self._waits.items()):
             if self.ended or condition():
                 del self._waits[met]
@@ -138,8 +139,8 @@ class Background:
             self._crash = error
         try:
             self.run.console.close()
-            self._on_end(self._ending())
+            self._on_end(self._end_error())
         finally:
             atexit.unregister(self.close)
             self._over.set()
-            self._review_waits()
+            self._check_waits()

@@ -1,8 +1,8 @@
-"""One task, as the owner of its cluster sees it."""
+"""One task, as the program that launched its cluster sees it."""
 
 from collections.abc import Callable
 
-from tfcluster.client.run_thread import Background
+from tfcluster.client.run_thread import RunThread
 from tfcluster.errors import ClusterTimeout
 from tfcluster.launcher.policy.events import Kill
 from tfcluster.names import index_of, job_of
@@ -12,24 +12,27 @@ _KILL_TIMEOUT = 30.0
 
 
 class TaskHandle:
-    """A fault hits every process of the task, is done on return, and does not end the cluster."""
+    """One task of a cluster, with methods that inject faults.
 
-    def __init__(self, name: str, background: Background) -> None:
+    A fault hits every process of the task, is done on return, and does not end the cluster.
+    """
+
+    def __init__(self, name: str, run_thread: RunThread) -> None:
         self.name, self.job, self.index = name, job_of(name), index_of(name)
-        self._background = background
-        self._record = background.run.supervisor.roster[name]
+        self._run_thread = run_thread
+        self._record = run_thread.run.supervisor.roster[name]
 
     def __repr__(self) -> str:
         return f"<TaskHandle {self.name} at {self.address}, pid {self.pid}>"
 
     @property
     def address(self) -> str:
-        return self._background.run.layout.addresses[self.job][self.index]
+        return self._run_thread.run.layout.addresses[self.job][self.index]
 
     @property
     def host(self) -> str:
         """As `hosts` names it, or "localhost"."""
-        return self._background.run.fleet.placement[self.name]
+        return self._run_thread.run.fleet.placement[self.name]
 
     @property
     def pid(self) -> int | None:
@@ -43,7 +46,7 @@ class TaskHandle:
 
     def logs(self) -> str:
         """All that it has printed, in every attempt."""
-        return self._background.run.logs.read(self.name)
+        return self._run_thread.run.logs.read(self.name)
 
     def pause(self) -> None:
         """Freezes it with SIGSTOP. Its connections stay open."""
@@ -62,18 +65,18 @@ class TaskHandle:
         self._act(
             Kill(self.name, restart=True),
             lambda: (now := self._record.now) is not before and (now.ready or now.cleared),
-            _KILL_TIMEOUT + self._background.run.spec.timeouts.start,
+            _KILL_TIMEOUT + self._run_thread.run.spec.timeouts.start,
         )
 
     def _signal(self, name: str) -> None:
-        self._background.ask(Signal([self.name], name))
-        if self._background.ended:
-            raise self._background.why_ended()
+        self._run_thread.ask(Signal([self.name], name))
+        if self._run_thread.ended:
+            raise self._run_thread.report_end()
 
     def _act(self, event: Kill, done: Callable[[], bool], timeout: float) -> None:
-        if not self._background.wait_until(done, timeout, after=event):
+        if not self._run_thread.wait_until(done, timeout, after=event):
             raise ClusterTimeout(
                 f"{self.name} did not end or come back in {timeout:g} s. Check this host's load."
             )
-        if self._background.ended and not done():
-            raise self._background.why_ended()
+        if self._run_thread.ended and not done():
+            raise self._run_thread.report_end()

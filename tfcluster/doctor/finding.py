@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    """With a warning clusters run, but worse than they could. With a problem some cannot run."""
+    """A warning means that clusters run worse than they could, a problem that some cannot run."""
 
     level: Literal["ok", "skipped", "warning", "problem"]
     text: str

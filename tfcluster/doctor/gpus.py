@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tfcluster.agent.gpus.nvml import Gpu, NoBindings, NoDriver, read_inventory
 from tfcluster.agent.gpus.visible import visible_gpus
 from tfcluster.doctor.finding import Finding
-from tfcluster.doctor.trial import gist, launch_quietly
+from tfcluster.doctor.trial import launch_quietly, summarize_error
 from tfcluster.errors import LaunchError, TFClusterError
 
 if TYPE_CHECKING:
@@ -34,11 +34,11 @@ def check_gpus(timeout: float | None) -> Finding:
     if timeout is None:
         return Finding("skipped", f"Trying a GPU needs a cluster that works.\n{listing}")
     try:
-        # As a fraction, so that it takes little memory from whoever else is there.
+        # A fraction of a GPU, so that it takes little memory from the jobs that are running.
         with launch_quietly(timeout, worker={"gpus": 0.1, "server": False}) as cluster:
             (used,) = cluster.run(_multiply, timeout=timeout)
     except TFClusterError as error:
-        return Finding("problem", f"{gist(error)}\n{listing}", _CUDA_ADVICE)
+        return Finding("problem", f"{summarize_error(error)}\n{listing}", _CUDA_ADVICE)
     if used is None:
         return Finding("problem", f"TensorFlow sees no GPU of these:\n{listing}", _CUDA_ADVICE)
     return Finding("ok", f"A task computed on GPU {used}.\n{listing}")

@@ -26,26 +26,26 @@ def check_open_files() -> Finding:
 
 
 def check_threads(per_task: int) -> Finding:
-    rooms = [
+    headroom = [
         (limit - used, "Raise `TasksMax` in systemd, or the container's `--pids-limit`.")
         for limit, used in _cgroup_limits("pids", "pids.max", "pids.current")
     ]
     allowed = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    if allowed != resource.RLIM_INFINITY and os.getuid() != 0:  # it does not bind root
+    if allowed != resource.RLIM_INFINITY and os.getuid() != 0:  # root is exempt from it
         everyone = [process.info for process in psutil.process_iter(["uids", "num_threads"])]
         own = [info for info in everyone if info["uids"] and info["uids"].real == os.getuid()]
         used = sum(info["num_threads"] or 1 for info in own)
-        rooms.append((allowed - used, "Raise `ulimit -u`."))
-    if not rooms:
+        headroom.append((allowed - used, "Raise `ulimit -u`."))
+    if not headroom:
         return Finding("ok", f"A task has about {per_task} threads, and no limit is set on them.")
-    room, advice = min(rooms)
+    room, advice = min(headroom)
     tasks = max(room, 0) // per_task
     text = f"A task has about {per_task} threads, and the limit leaves room for {tasks} tasks."
     return Finding("ok", text) if tasks >= _TASKS else Finding("warning", text, advice)
 
 
 def check_memory() -> Finding:
-    # What a cgroup uses is mostly cache that would make way, so only its limit counts.
+    # A cgroup's usage is mostly cache that can be reclaimed, so only its limit counts.
     limits = [
         *_cgroup_limits("memory", "memory.max", "memory.current"),
         *_cgroup_limits("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),

@@ -18,12 +18,12 @@ sys.stdin.read()
 """
 
 
-def check_guard(addresses: dict[str, str]) -> Finding:
-    """`addresses` are those of running servers, which should have guarded themselves."""
+def check_loopback_binder(addresses: dict[str, str]) -> Finding:
+    """`addresses` are those of running servers, which should be confined to loopback by now."""
     ports = {task: port_of(address) for task, address in addresses.items()}
     try:
         exposed = [task for task, port in ports.items() if is_exposed(port)]
-        if not exposed and _can_guard_a_child():
+        if not exposed and _can_confine_a_child():
             return Finding("ok", "Ports are tied to loopback, also those that commands open.")
         what = f"The port of {exposed[0] if exposed else 'a command'} stayed open"
     except OSError as error:
@@ -36,8 +36,8 @@ def check_guard(addresses: dict[str, str]) -> Finding:
     )
 
 
-def _can_guard_a_child() -> bool:
-    """As the agent does to the server that a command starts."""
+def _can_confine_a_child() -> bool:
+    """Tries what the agent's loopback binder does to the server that a command starts."""
     argv = [sys.executable, "-I", "-S", "-c", _LISTENER]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         try:

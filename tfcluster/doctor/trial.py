@@ -25,7 +25,7 @@ def launch_quietly(timeout: float, **jobs: Any) -> "Cluster":
     return tfcluster.launch(echo=False, timeouts=timeouts, **jobs)
 
 
-def gist(error: TFClusterError) -> str:
+def summarize_error(error: TFClusterError) -> str:
     """The headline and the end of the log, which says what went wrong, without stack frames."""
     headline, *rest = str(error).splitlines()
     if isinstance(error, ClusterTimeout):  # the rest is stacks
@@ -38,19 +38,19 @@ class Trial:
     def __init__(self, timeout: float) -> None:
         self.works = False
         self.addresses: dict[str, str] = {}
-        self.threads_per_task = 100  # about, for when no server can be measured
+        self.threads_per_task = 100  # an estimate, in case no server starts
         self._timeout = timeout
         self._cluster: Cluster | None = None
 
     def check_cluster(self) -> Finding:
         begun = time.monotonic()
         try:
-            # Without GPUs, or these would take the memory of whoever is using them.
+            # Without GPUs, or the workers would take GPU memory from the jobs that are running.
             self._cluster = launch_quietly(self._timeout, ps=1, worker={"replicas": 2, "gpus": 0})
             ready = time.monotonic() - begun
             totals = self._cluster.run(_count, timeout=self._timeout)
         except TFClusterError as error:
-            return Finding("problem", gist(error), _advice(error))
+            return Finding("problem", summarize_error(error), _advice(error))
         if totals != [2, 2]:
             return Finding(
                 "problem",
@@ -78,7 +78,7 @@ def check_segments(cluster: "Cluster", timeout: float) -> Finding:
     try:
         (shared,) = cluster.run(_move_array, on="worker:0", timeout=timeout)
     except TFClusterError as error:
-        return Finding("problem", gist(error), "Try `transport: grpc` in your specs.")
+        return Finding("problem", summarize_error(error), "Try `transport: grpc` in your specs.")
     refusal = re.search(r"\S+ cannot share memory .*", cluster["worker:0"].logs())
     if shared and not refusal:
         return Finding("ok", "4 MB went to the ps and back through shared memory.")
@@ -113,7 +113,7 @@ def _count(task: "Task") -> int:
 
 
 def _move_array(task: "Task") -> bool:
-    """Returns whether this task has mapped a window."""
+    """Returns whether this task has mapped a shared-memory segment."""
     import numpy as np
 
     sent = np.arange(1_000_000, dtype="float32")

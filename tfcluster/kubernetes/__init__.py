@@ -1,1 +1,8 @@
-"""Renders a spec for Kubernetes. `runtime/` is what then runs in the pods."""
+"""Renders a spec as Kubernetes manifests. docs/kubernetes.md is the manual.
+
+`jobs` writes Indexed Jobs and `tfjob` a Kubeflow TFJob, both from the parts in `objects`, with the
+names in `naming`. `notices` says what pods cannot carry out, and `yaml_out` prints the result.
+`__main__` is the pods' entry point, and `runtime/` is what it runs.
+
+It may import `launcher/`, `agent/`, `task/` and all below them. Rendering imports no TensorFlow.
+"""

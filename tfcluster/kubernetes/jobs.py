@@ -14,7 +14,7 @@ from tfcluster.spec import Spec
 from tfcluster.spec.expansion import escape
 from tfcluster.spec.model import Pod
 
-_OF_SPEC = (
+_SPEC_KEYS = (
     "format",
     "name",
     "wait_for",
@@ -24,7 +24,7 @@ _OF_SPEC = (
     "malloc",
     "backend",
 )
-_OF_JOB = (
+_JOB_KEYS = (
     "replicas",
     "restarts",
     "restart_on",
@@ -36,7 +36,7 @@ _OF_JOB = (
 )
 # Room for two processes with TensorFlow. A pod above its request is the first to be evicted.
 _LAUNCHER = Pod(resources={"requests": {"cpu": "250m", "memory": "1Gi"}})
-_TIME_TO_REPORT = 10
+_REPORT_SECONDS = 10
 
 
 def render_jobs(spec: Spec, image: str | None) -> tuple[list[Manifest], list[str]]:
@@ -95,8 +95,8 @@ def _job(
     **policy: Any,
 ) -> Manifest:
     timeouts = objects.spec.timeouts
-    # The ps is stopped last, with a grace of its own.
-    grace = math.ceil(2 * timeouts.stop) + _TIME_TO_REPORT
+    # Twice `stop`, since the ps is stopped after the other tasks.
+    grace = math.ceil(2 * timeouts.stop) + _REPORT_SECONDS
     if timeouts.run is not None:
         # Only a last resort: this clock starts sooner than the launcher's, and at its end the pods
         # are deleted with their logs, where the launcher would have named the late tasks.
@@ -111,7 +111,7 @@ def _job(
         pod,
         [pod.python or "python", *ENTRY_POINT],
         args,
-        [*env, {"name": "TFCLUSTER_SPEC", "value": escape(_outline(objects))}],
+        [*env, {"name": "TFCLUSTER_SPEC", "value": escape(_spec_for_pods(objects))}],
         subdomain=objects.names.cluster,
         restartPolicy="Never",
         terminationGracePeriodSeconds=grace,
@@ -122,13 +122,13 @@ def _job(
     )
 
 
-def _outline(objects: Objects) -> str:
+def _spec_for_pods(objects: Objects) -> str:
     """The spec as pods need it. Of `env` it has only names, and of a command only the program."""
     spec, settings = objects.spec, objects.settings
     data = spec.to_data()
     jobs = {
         name: {
-            **{key: data["jobs"][name][key] for key in _OF_JOB},
+            **{key: data["jobs"][name][key] for key in _JOB_KEYS},
             "command": job.command[:1] if job.command else None,
             "env": dict.fromkeys([*spec.env, *job.env], ""),
         }
@@ -136,5 +136,5 @@ def _outline(objects: Objects) -> str:
     }
     kubernetes = {"namespace": settings.namespace, "pending": settings.pending}
     return json.dumps(
-        {**{key: data[key] for key in _OF_SPEC}, "jobs": jobs, "kubernetes": kubernetes}
+        {**{key: data[key] for key in _SPEC_KEYS}, "jobs": jobs, "kubernetes": kubernetes}
     )

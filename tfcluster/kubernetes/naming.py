@@ -30,7 +30,7 @@ class Names:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self.cluster = _label(spec.name, _NAME_LENGTH)
-        """Of the Service, the NetworkPolicy, the launcher's Job and the TFJob."""
+        """The name of the Service, the NetworkPolicy, the launcher's Job and the TFJob."""
         self.secret = f"{self.cluster}-env"
         self.launcher_host = f"{self.cluster}-0.{self.cluster}"
         self._namespace = spec.kubernetes.namespace if spec.kubernetes else None

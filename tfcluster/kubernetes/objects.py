@@ -20,10 +20,12 @@ ENTRY_POINT = ("-m", "tfcluster.kubernetes")
 LARGEST_COUNT = 2**31 - 1
 _GPU = "nvidia.com/gpu"
 # The autoscaler takes a Job's pod for one that can move, but its loss fails the run.
-_STAY = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+_NO_EVICTION = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 
 
 class Objects:
+    """Builds one spec's manifests."""
+
     def __init__(self, spec: Spec, image: str | None) -> None:
         """`image` takes the place of the spec's top-level one."""
         self.spec, self.names = spec, Names(spec)
@@ -38,7 +40,12 @@ class Objects:
             "namespace": self.settings.namespace,
             "labels": {**self.settings.labels, **self.selector},
         }
-        return {"apiVersion": api_version, "kind": kind, "metadata": _filled(metadata), **body}
+        return {
+            "apiVersion": api_version,
+            "kind": kind,
+            "metadata": _without_empty(metadata),
+            **body,
+        }
 
     def network_policy(self) -> Manifest:
         own = {"podSelector": {"matchLabels": self.selector}}
@@ -96,19 +103,22 @@ class Objects:
             "workingDir": pod.workdir,
             "command": [*map(escape, command)],
             "args": [*map(escape, args)],
-            "resources": _filled(pod.resources),
+            "resources": _without_empty(pod.resources),
             "volumeMounts": mounts,
             "terminationMessagePolicy": "FallbackToLogsOnError",
             **pod.container,
             "env": [*pod.container.get("env", ()), *env],
         }
-        metadata = {"labels": pod.labels | self.selector, "annotations": _STAY | pod.annotations}
+        metadata = {
+            "labels": pod.labels | self.selector,
+            "annotations": _NO_EVICTION | pod.annotations,
+        }
         # Whoever reaches a TensorFlow server can read its files, the token among them.
         token = {} if "serviceAccountName" in pod.pod else {"automountServiceAccountToken": False}
         # On the node's network a pod would get the node's DNS, which knows none of its peers.
         dns = {"dnsPolicy": "ClusterFirstWithHostNet"} if pod.pod.get("hostNetwork") else {}
-        spec = {**fields, **token, **dns, **pod.pod, "containers": [_filled(container)]}
-        return {"metadata": metadata, "spec": spec | _filled({"volumes": volumes})}
+        spec = {**fields, **token, **dns, **pod.pod, "containers": [_without_empty(container)]}
+        return {"metadata": metadata, "spec": spec | _without_empty({"volumes": volumes})}
 
     def _variables(self, job: str) -> dict[str, tuple[str, str]]:
         """The key in the Secret and the value, by name."""
@@ -160,5 +170,5 @@ def _volumes(pod: Pod) -> tuple[list[Manifest], list[Manifest]]:
     return list(volumes.values()), mounts
 
 
-def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_empty(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value not in (None, [], {})}

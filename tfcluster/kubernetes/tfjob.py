@@ -84,7 +84,7 @@ def _replicas(objects: Objects, name: str) -> Manifest:
         args = ["replica", name, *flags, *(["--", *words] if words else [])]
     limits = {"terminationGracePeriodSeconds": math.ceil(spec.timeouts.stop)}
     if spec.timeouts.run is not None:
-        # The operator looks at its deadline only when something happens, as it then does.
+        # The operator checks its own deadline only on an event. A pod's deadline causes one.
         limits["activeDeadlineSeconds"] = math.ceil(spec.timeouts.run)
     env = objects.secret_env(name)
     # Under Always a pod never succeeds, so a TFJob that waits for it would never end.

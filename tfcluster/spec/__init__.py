@@ -1,4 +1,16 @@
-"""The cluster spec: what users write, and the resolved form that everything else reads."""
+"""The cluster spec: what users write, and the resolved form that everything else reads.
+
+`loading` takes a spec through these steps:
+
+1. `files` and `yaml_text` read it into a `tree`, whose values remember their lines. A TFJob gets
+   there through `tfjob`, with `manifest`, `container_env` and `expansion`.
+2. `overrides` applies `--set` to the tree.
+3. `settings` and `pod_settings` check each key, with the types in `values`.
+4. `resolving` checks the rules between keys, and builds the `model`.
+
+`commands`, `hosts` and `roles` say what each task of a resolved spec runs, and where. Of tfcluster
+it imports only `names` and `errors`.
+"""
 
 from typing import TYPE_CHECKING
 

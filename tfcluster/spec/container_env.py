@@ -28,7 +28,7 @@ class ContainerEnv:
             self._add(variable)
 
     def expand(self, field: Field) -> str:
-        """Variables that each use the last one twice would soon fill the memory."""
+        """Bounded, since variables that each use the last one twice would fill the memory."""
         text = field.text()
         if sum(len(self._values.get(name, "")) for name in references(text)) > limits.CHARACTERS:
             raise field.error(

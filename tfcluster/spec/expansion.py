@@ -28,5 +28,5 @@ def escape(text: str) -> str:
 
 
 def _end_of_references(text: str) -> int:
-    """Past it, the search for the end of each "$(" would add up to quadratic time."""
+    """Searches stop here, or a long run of "$(" that is never closed would take quadratic time."""
     return text.rfind(")") + 1

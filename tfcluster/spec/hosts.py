@@ -26,13 +26,13 @@ _PORTS = "Put ssh's port in your ssh config or in ssh.args, and a task's in its 
 
 
 @dataclass(frozen=True)
-class _HostLine:
+class _HostEntry:
     name: str
     slots: int | None = None
 
 
 def checked_host(item: str) -> str:
-    """An item of a list is like a line of a hostfile. A ValueError continues a sentence on it."""
+    """Checks an item of `hosts` like a line of a hostfile. Raises ValueError as `values` does."""
     _parse_host(item)
     return item
 
@@ -50,22 +50,22 @@ def place_tasks(spec: Spec) -> dict[str, str]:
     """The host of each task. Raises SpecError."""
     if spec.backend == "local":
         return dict.fromkeys(spec.tasks, LOCAL_HOST)
-    takers: dict[tuple[str, ...] | str, list[str]] = {}
+    tasks_by_hosts: dict[tuple[str, ...] | str, list[str]] = {}
     for name, job in spec.jobs.items():
         if not (hosts := job.hosts or spec.hosts):
             raise SpecError(
                 f"backend: {spec.backend} has no host for {name}. Add `hosts: [a, b]`, or "
                 "`hosts:` with the path of a hostfile."
             )
-        takers.setdefault(hosts, []).extend(task_name(name, i) for i in range(job.replicas))
+        tasks_by_hosts.setdefault(hosts, []).extend(task_name(name, i) for i in range(job.replicas))
     placed: dict[str, str] = {}
-    for hosts, tasks in takers.items():
+    for hosts, tasks in tasks_by_hosts.items():
         if isinstance(hosts, str):
             source, listed = hosts, _read_hostfile(Path(hosts))
         else:
             source = legible(f"hosts: [{', '.join(hosts)}]", limits.ECHOED)
             listed = [*map(_parse_host, hosts)]
-        placed.update(zip(tasks, _in_turn(listed), strict=False))
+        placed.update(zip(tasks, _round_robin(listed), strict=False))
         if left := [task for task in tasks if task not in placed]:
             raise SpecError(
                 f"{source}: There are {len(tasks)} tasks for {len(tasks) - len(left)} slots, which "
@@ -76,7 +76,7 @@ def place_tasks(spec: Spec) -> dict[str, str]:
 
 
 def place_pinned(spec: Spec) -> dict[str, str]:
-    """The same for only those tasks that the spec gives hosts."""
+    """Like `place_tasks`, for only those tasks that the spec gives hosts."""
     jobs = {name: job for name, job in spec.jobs.items() if job.hosts or spec.hosts}
     return place_tasks(replace(spec, jobs=jobs))
 
@@ -88,8 +88,8 @@ def by_host(placed: dict[str, str]) -> dict[str, list[str]]:
     return hosts
 
 
-def _in_turn(hosts: list[_HostLine]) -> Iterator[str]:
-    """A host with slots fills them at its first turn, and has no other."""
+def _round_robin(hosts: list[_HostEntry]) -> Iterator[str]:
+    """A host with slots gets that many tasks in the first round, and none in later ones."""
     for host in hosts:
         yield from itertools.repeat(host.name, 1 if host.slots is None else host.slots)
     yield from itertools.cycle(host.name for host in hosts if host.slots is None)
@@ -107,7 +107,7 @@ def _check_ports(spec: Spec, placed: dict[str, str]) -> None:
                 )
 
 
-def _read_hostfile(path: Path) -> list[_HostLine]:
+def _read_hostfile(path: Path) -> list[_HostEntry]:
     from tfcluster.spec.files import read_text
 
     if not os.path.exists(path):
@@ -128,7 +128,7 @@ def _read_hostfile(path: Path) -> list[_HostLine]:
     return hosts
 
 
-def _parse_host(text: str) -> _HostLine:
+def _parse_host(text: str) -> _HostEntry:
     name, *settings = "=".join(map(str.strip, text.split("="))).split() or [text]
     if mpich := _WITH_SLOTS.fullmatch(name):
         if float(mpich[2]) > limits.TASKS:
@@ -153,4 +153,4 @@ def _parse_host(text: str) -> _HostLine:
         if (is_ceiling := known[1].lower().startswith("max")) in counts:
             raise ValueError("gives its slots twice. Keep one.")
         counts[is_ceiling] = int(known[2])
-    return _HostLine(name, min(counts.values(), default=None))
+    return _HostEntry(name, min(counts.values(), default=None))

@@ -9,7 +9,7 @@ from tfcluster.spec.tree import Entry, Key, is_null, shown, spec_error
 
 
 class Field:
-    """False where it is absent or null. Each way to read it raises SpecError for another shape."""
+    """Falsy if it is absent or null. Its readers raise SpecError if the value has another type."""
 
     def __init__(self, entry: Entry, key: Key = ()) -> None:
         self.value, self.origin, self.key = entry.value, entry.origin, key

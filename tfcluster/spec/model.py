@@ -12,7 +12,7 @@ HostChoice = tuple[str, ...] | str | None
 """Hosts as a hostfile's lines give them, such as "a" or "a:2", or the absolute path of one."""
 
 AddressChoice = str | dict[str, str]
-"""What peers call a host: "auto", an interface or a subnet, or one of these or an address each."""
+"""How peers address a host: "auto", an interface or a subnet. By host, it may be an address too."""
 
 RestartOn = Literal["failure", "signal", "exit"]
 
@@ -60,7 +60,7 @@ class Job:
     placeholders: bool = True
     kubernetes: Pod | None = None
     linger: float | None = None
-    """In the place of `timeouts.linger`."""
+    """Overrides `timeouts.linger`."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Spec:
     max_restarts: int | None
     kubernetes: Kubernetes | None = None
     notices: tuple[str, ...] = field(default=(), compare=False)
-    """What the user should hear once about how the spec was read."""
+    """What the user should be told once about how the spec was read."""
 
     @property
     def replicas(self) -> dict[str, int]:
@@ -140,7 +140,7 @@ class Spec:
         return self.timeouts.linger if job is None or job.linger is None else job.linger
 
     def hides_gpus(self, task: str) -> bool:
-        """From a ps unless it asks for some, and from the tasks that the launcher supplies."""
+        """True with `gpus: 0`, for a ps that asks for none, and for the launcher's own tasks."""
         job = self.jobs.get(job_of(task))
         return not job or job.gpus == 0 or (job.gpus is None and job_of(task) == "ps")
 

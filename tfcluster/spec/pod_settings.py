@@ -91,13 +91,22 @@ _Namespace = Annotated[
 ]
 _Image = Annotated[values.FilledText, _matching(r"\w\S*", "an image, such as team/train:1.0")]
 _Fields = Annotated[dict[str, Any], OrEmpty]
-_OF_POD = {"containers": "container", "volumes": "volumes", "restartPolicy": "restarts"} | {
+_RESERVED_POD_FIELDS = {
+    "containers": "container",
+    "volumes": "volumes",
+    "restartPolicy": "restarts",
+} | {
     "terminationGracePeriodSeconds": "timeouts.stop",
     "activeDeadlineSeconds": "timeouts.run",
     "hostname": "",
     "subdomain": "",
 }
-_OF_CONTAINER = {"command": "command", "args": "command", "workingDir": "workdir", "name": ""} | {
+_RESERVED_CONTAINER_FIELDS = {
+    "command": "command",
+    "args": "command",
+    "workingDir": "workdir",
+    "name": "",
+} | {
     "image": "image",
     "resources": "resources",
     "volumeMounts": "volumes",
@@ -123,10 +132,10 @@ class PodSettings(Settings):
     ] = ()
     labels: Annotated[dict[str, _Label], OrEmpty] = Field(default_factory=dict)
     annotations: Annotated[dict[str, values.Text], OrEmpty] = Field(default_factory=dict)
-    pod: Annotated[_Fields, _fields_without(_OF_POD)] = Field(default_factory=dict)
-    container: Annotated[_Fields, _fields_without(_OF_CONTAINER), AfterValidator(_container)] = (
-        Field(default_factory=dict)
-    )
+    pod: Annotated[_Fields, _fields_without(_RESERVED_POD_FIELDS)] = Field(default_factory=dict)
+    container: Annotated[
+        _Fields, _fields_without(_RESERVED_CONTAINER_FIELDS), AfterValidator(_container)
+    ] = Field(default_factory=dict)
 
     def resolved(self) -> Pod:
         return Pod(**self._values())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tfcluster.names import index_of, job_of
 
 ROLES = ("chief", "worker", "ps", "evaluator")
-# As a TFJob spells them. Its Master is a chief that TF_CONFIG calls by the name of old.
+# As a TFJob spells them. Its Master is a chief, which TF_CONFIG lists under the old name "master".
 TFJOB_ROLES = {role.lower(): role for role in ("Chief", "Master", "Worker", "PS", "Evaluator")}
 
 

@@ -91,7 +91,7 @@ class TFJob:
         container = self._containers[name] = self._find_container(role["template"])
         env = ContainerEnv(container, self._objects)
         self._unknown += env.unknown
-        if env.entries.pop("TF_CONFIG", None):  # as the operator's own takes its place
+        if env.entries.pop("TF_CONFIG", None):  # the operator would replace it too
             self._ignored.append("TF_CONFIG in env")
         command, self._args[name] = (
             [env.expand(word) for word in container[part].items()] for part in ("command", "args")

@@ -54,7 +54,7 @@ def spec_error(origin: str, key: Key, problem: str) -> SpecError:
 
 
 def legible(text: str, most: int = limits.NAME_BYTES) -> str:
-    """As it is, if that keeps a message short and on one line."""
+    """The text unquoted, if that keeps a message short and on one line, or else as `shown`."""
     return text if text.isprintable() and 0 < len(text) <= most else shown(text)
 
 

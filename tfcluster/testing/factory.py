@@ -11,14 +11,16 @@ from tfcluster.client.cluster import Cluster
 from tfcluster.client.launching import SpecSource, prepare_run
 from tfcluster.errors import TaskFailed
 from tfcluster.launcher.output.lines import readable_lines
-from tfcluster.testing.leaks import refuse_leaks
+from tfcluster.testing.leaks import fail_on_leaks
 
 _LOG_LINES = 200
 
 
 class _TestCluster(Cluster):
-    excused: frozenset[str] = frozenset()
-    """Processes that are a fixture's to end, or that a test has already failed for."""
+    """Fails the current test if its tasks have left a process running."""
+
+    ignored_strays: frozenset[str] = frozenset()
+    """Processes that a fixture started, or that an earlier test has already failed for."""
 
     def close(self) -> None:
         try:
@@ -28,9 +30,11 @@ class _TestCluster(Cluster):
 
     def check_leaks(self) -> None:
         try:
-            refuse_leaks(lambda: [stray for stray in self.strays() if stray not in self.excused])
+            fail_on_leaks(
+                lambda: [stray for stray in self.strays() if stray not in self.ignored_strays]
+            )
         except pytest.fail.Exception:
-            self.excused |= set(self.strays())
+            self.ignored_strays |= set(self.strays())
             raise
 
 
@@ -51,7 +55,7 @@ class ClusterFactory:
 
     def close(self) -> None:
         for cluster in self._clusters:
-            Cluster.close(cluster)  # no test is left to blame
+            Cluster.close(cluster)  # without the check for leaks, since no test is running
         self._agents.close()
 
     @pytest.hookimpl(tryfirst=True)
@@ -66,7 +70,7 @@ class ClusterFactory:
     def pytest_runtest_call(self) -> Generator[None, object, object]:
         __tracebackhide__ = True
         for cluster in self._clusters:
-            cluster.excused |= set(cluster.strays())
+            cluster.ignored_strays |= set(cluster.strays())
         try:
             result = yield
         except TaskFailed as error:
@@ -74,7 +78,7 @@ class ClusterFactory:
                 raise pytest.skip.Exception(skipped[1]) from None
             raise
         for cluster in self._clusters:
-            cluster._raise_unheard_failure()
+            cluster._raise_unreported_failure()
             cluster.check_leaks()
         return result
 

@@ -10,14 +10,14 @@ import pytest
 
 from tfcluster.system.processes import describe, is_alive
 
-_TIME_TO_END = 1.0
+_EXIT_TIMEOUT = 1.0
 # These are started once, on demand, and end with the process that they serve.
 _HELPERS = re.compile(r"resource_tracker|multiprocessing\.forkserver|\.loky\.|-m tfcluster\.agent")
 
 
-def refuse_leaks(find: Callable[[], list[str]]) -> None:
-    """`find` describes the suspects. Those that are just ending get a moment to do so."""
-    deadline = time.monotonic() + _TIME_TO_END
+def fail_on_leaks(find: Callable[[], list[str]]) -> None:
+    """`find` describes the processes that are left. Any that is exiting gets a moment to finish."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT
     while leaked := [process for process in find() if not _HELPERS.search(process)]:
         if time.monotonic() > deadline:
             listing = "\n  ".join(leaked)
@@ -31,7 +31,7 @@ def refuse_leaks(find: Callable[[], list[str]]) -> None:
 def no_new_children() -> Iterator[None]:
     before = set(psutil.Process().children())
     yield
-    refuse_leaks(
+    fail_on_leaks(
         lambda: [
             f"the test left {child.pid}: {describe(child)}"
             for child in psutil.Process().children()

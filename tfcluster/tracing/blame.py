@@ -8,20 +8,20 @@ from tfcluster.tracing.tally import Tally
 
 Interval = tuple[int, int]
 
-_RELEASE = 20_000_000
-"""A round that goes on for this long after the last recorded arrival was waiting for someone."""
+_LONGEST_RELEASE = 20_000_000
+"""In ns. A round that ends later than this after its last arrival waited for an untraced task."""
 
 
 def blames(tally: Tally) -> Counter[tuple[str, str]]:
     """The time, summed over the waiters, that was spent waiting for each task and at what."""
     found = tally.blames.copy()
-    for (what, members), times in tally.meetings.items():
-        unseen = list_tasks([member for member in members if member not in times], most=3)
+    for (what, members), times in tally.group_waits.items():
+        untraced = list_tasks([member for member in members if member not in times], most=3)
         for waits in _rounds(times):
             last = max(waits, key=lambda task: waits[task][0])
             arrival, release = waits[last][0], min(end for _, end in waits.values())
-            if unseen and release - arrival > _RELEASE:
-                last, arrival = f"{unseen} (not traced)", release
+            if untraced and release - arrival > _LONGEST_RELEASE:
+                last, arrival = f"{untraced} (not traced)", release
             found[last, what] += sum(arrival - start for start, _ in waits.values())
     return +found
 

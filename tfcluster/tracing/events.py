@@ -22,8 +22,8 @@ class TraceEvent(NamedTuple):
     detail: str = ""
     task: str = ""
     """Where it happened. While a task records, its own events leave this empty."""
-    hearsay: bool = False
-    """Another task learnt of it through a step, so the task's own record takes precedence."""
+    indirect: bool = False
+    """Recorded by the task whose step ran it. It is dropped if `task` recorded its own ops."""
     members: tuple[str, ...] | None = None
     """For a wait that ends when the last of a group arrives. Empty if the group is not known."""
     blamed: tuple[str, ...] = ()

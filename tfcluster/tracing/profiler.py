@@ -48,7 +48,7 @@ class Profile:
         return list(events_in(XSpace.FromString(written), self._began))
 
 
-def would_wake_gpu() -> bool:
+def would_start_cuda() -> bool:
     """The profiler starts CUDA, after which a script can neither choose its GPUs nor fork."""
     if not os.path.exists("/dev/nvidiactl") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
@@ -68,7 +68,7 @@ def run_reporting(
     result = run(fetches, feeds, asking, metadata)
     end = time.time_ns()
     for listener in listeners:
-        listener.hear_step(metadata.step_stats, start, end)
+        listener.on_step(metadata.step_stats, start, end)
     return result
 
 

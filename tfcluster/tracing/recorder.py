@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from tfcluster.tracing.profiler import Profile
 
 PERIOD = 2.0
-"""The profiler's memory grows until it is read, and an op that is running just then is missed."""
+"""Seconds between chunks. The profiler's memory grows until it is read, and each read misses the
+ops that are running just then."""
 
 CHUNK_EVENTS = 20_000
 """Such a chunk takes under 1 MB."""
 
-_MOST_UNREAD = 250_000
-_GLANCE = 0.02
+_MOST_QUEUED = 250_000
+_POLL = 0.02  # how often to check whether the script has imported TensorFlow
 
 _log = logging.getLogger("tfcluster")
 
@@ -47,14 +48,14 @@ class Recorder:
     ) -> None:
         self._deliver, self._limit = deliver, limit
         self._steps = Steps(steps_of) if steps_of else None
-        self._unread: deque[TraceEvent] = deque()
-        self._unheard = self._unasked = 0
+        self._queue: deque[TraceEvent] = deque()
+        self._dropped = self._skipped = 0
         self.tally = Tally(limit)
         """What goes into the next chunk. The profiler's lock guards it."""
         self._pid = os.getpid()
         self._stopped = threading.Event()
         self._flushing = threading.RLock()
-        _ops.join(self)
+        _profiler.join(self)
         spans.listeners.append(self)
         # A thread that is in TensorFlow while the interpreter exits can abort the process.
         atexit.register(self.stop)
@@ -64,7 +65,7 @@ class Recorder:
         """Delivers what has been recorded so far."""
         with self._flushing:
             if not self._stopped.is_set():
-                _ops.collect()
+                _profiler.collect()
                 self._pack()
 
     def stop(self) -> None:
@@ -76,67 +77,68 @@ class Recorder:
                 self._stopped.set()
                 atexit.unregister(self.stop)
                 spans.listeners.remove(self)
-                _ops.collect(leaver=self)
+                _profiler.collect(remove=self)
                 self._pack()
 
-    def hear(self, event: TraceEvent) -> None:
-        if len(self._unread) < _MOST_UNREAD:
-            self._unread.append(event)
+    def on_event(self, event: TraceEvent) -> None:
+        if len(self._queue) < _MOST_QUEUED:
+            self._queue.append(event)
         else:
-            self._unheard += 1
+            self._dropped += 1
 
     def wants_step(self) -> bool:
         if self._steps is None:
             return False
         wanted = self._steps.may_ask()
-        self._unasked += not wanted
+        self._skipped += not wanted
         return wanted
 
-    def hear_step(self, stats: Any, start: int, end: int) -> None:
+    def on_step(self, stats: Any, start: int, end: int) -> None:
         for event in self._steps.events(stats, start, end) if self._steps else ():
-            self.hear(event)
+            self.on_event(event)
 
     def _run(self) -> None:
         due = time.monotonic() + PERIOD
         try:
-            while not self._stopped.wait(due - time.monotonic() if _ops.tried else _GLANCE):
+            while not self._stopped.wait(due - time.monotonic() if _profiler.tried else _POLL):
                 if time.monotonic() >= due:
                     self.flush()
                     due = time.monotonic() + PERIOD
-                elif not _ops.tried:
-                    _ops.begin()
+                elif not _profiler.tried:
+                    _profiler.begin()
         except Exception as error:
             _log.warning("The trace ends here: %r", error)
             self._deliver = lambda _: None
             self.stop()
 
     def _pack(self) -> None:
-        with _ops.lock:
+        with _profiler.lock:
             tally, self.tally = self.tally, Tally(self._limit)
-        for _ in range(len(self._unread)):
-            tally.add(self._unread.popleft())
+        for _ in range(len(self._queue)):
+            tally.add(self._queue.popleft())
         missing = {
-            "{} events came faster than they could be passed on, and are in no sum": self._unheard,
-            "{} steps were not asked for their ops on other tasks, to stay fast": self._unasked,
+            "{} events came faster than they could be passed on, and are in no sum": self._dropped,
+            "{} steps were not asked for their ops on other tasks, to stay fast": self._skipped,
         }
-        self._unheard = self._unasked = 0
+        self._dropped = self._skipped = 0
         tally.notes.update({("", text): count for text, count in missing.items() if count})
         if tally:
             self._deliver(tally.dump())
 
 
-class _Ops:
+class _SharedProfiler:
     """Shares the one profiler that a process has among its recorders."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.tried = False
+        """Whether a start was tried. Until then, recorders poll for TensorFlow's import."""
         self._recorders: list[Recorder] = []
         self._profile: Profile | None = None
 
     def join(self, recorder: Recorder) -> None:
         with self.lock:
-            self.collect()  # what came before is not for this one
+            self.collect()  # so that the new recorder gets no earlier ops
             self._recorders.append(recorder)
             self.begin()
 
@@ -146,19 +148,20 @@ class _Ops:
                 return
             from tfcluster.tracing import profiler
 
-            if profiler.would_wake_gpu():
+            if profiler.would_start_cuda():
                 return
             self.tried = True
             try:
                 self._profile = profiler.Profile()
             except profiler.Unavailable as error:
-                _excuse(self._recorders, error)
+                _note_missing_ops(self._recorders, error)
 
-    def collect(self, leaver: Recorder | None = None) -> None:
+    def collect(self, remove: Recorder | None = None) -> None:
+        """Gives every recorder the ops so far, and restarts the profiler for all but `remove`."""
         with self.lock:
             profile, self._profile = self._profile, None
             recorders = self._recorders
-            self._recorders = [each for each in recorders if each is not leaver]
+            self._recorders = [each for each in recorders if each is not remove]
             if profile is None:
                 self.begin()
                 return
@@ -167,12 +170,12 @@ class _Ops:
             try:
                 try:
                     written = profile.finish()
-                finally:  # before the slow part, so that the gap is short
+                finally:  # restart before the slow parsing, so that few ops are missed
                     self.tried = False
                     self.begin()
                 events = profile.read(written)
             except profiler.Unavailable as error:
-                _excuse(recorders, error)
+                _note_missing_ops(recorders, error)
                 return
             for recorder in recorders:
                 recorder.tally.profiled.add("")
@@ -180,7 +183,7 @@ class _Ops:
                     recorder.tally.add(event)
 
 
-def _excuse(recorders: list[Recorder], reason: Exception) -> None:
+def _note_missing_ops(recorders: list[Recorder], reason: Exception) -> None:
     for recorder in recorders:
         recorder.tally.notes["", f"TensorFlow's ops are missing, since {reason}"] += 1
 
@@ -191,10 +194,10 @@ def _is_imported(name: str) -> bool:
     return module is not None and not getattr(module.__spec__, "_initializing", False)
 
 
-def _forget() -> None:
-    global _ops
-    _ops = _Ops()
+def _reset_in_child() -> None:
+    global _profiler
+    _profiler = _SharedProfiler()
 
 
-_ops = _Ops()
-os.register_at_fork(after_in_child=_forget)
+_profiler = _SharedProfiler()
+os.register_at_fork(after_in_child=_reset_in_child)

@@ -1,7 +1,12 @@
-"""`task.trace`: several tasks that record into one file, with nobody to collect for them.
+"""`task.trace`: several tasks record into one file, with no launcher to collect for them.
 
-Beside its events the file keeps each task's part as a chunk. A task that is done locks the file,
-adds its part to the others, and writes the whole anew.
+Beside its events, the file keeps each task's part as a chunk. A task that is done:
+
+1. locks the file, and reads the other tasks' parts;
+2. adds its own, and replaces the file with the joined timeline in one rename;
+3. prints the summary, if no other task is still recording.
+
+A task that dies loses only its own part: the kernel drops its locks, and the rename is atomic.
 """
 
 import base64
@@ -57,14 +62,14 @@ def trace_into(
             parts, whole = _parts_in(file, run) | {task: part}, Timeline()
             for name, each in parts.items():
                 whole.add(name, base64.b64decode(each))
-            last = presence.leave()  # under the lock, so that the last to leave has all parts
+            last = active.leave()  # under the lock, so that the last to leave has all parts
             whole.write(target, {"run": run, "parts": parts})
         if last:
             print(f"{whole.summary()}\nWrote {path}", file=sys.stderr, flush=True)
 
     with ExitStack() as stack:
-        presence = _Presence(target)
-        stack.callback(presence.close)
+        active = _ActiveRecorders(target)
+        stack.callback(active.close)
         recorder = Recorder(
             lambda chunk: own.add(task, chunk, clock_offset or 0.0), steps_of=task, limit=limit
         )
@@ -89,7 +94,7 @@ def _locked(target: Path, task: str, timeout: float) -> Iterator[BinaryIO]:
             except BlockingIOError:
                 time.sleep(_POLL)
                 continue
-            # The last holder put another file in this one's place.
+            # The last holder may have replaced the file, and then we have locked the old one.
             if target.exists() and os.path.samestat(os.fstat(file.fileno()), target.stat()):
                 yield file
                 return
@@ -110,11 +115,11 @@ def _parts_in(file: BinaryIO, run: str) -> dict[str, str]:
         return {}
 
 
-class _Presence:
+class _ActiveRecorders:
     """Shows who still records, so that only the last one prints the summary.
 
-    It is a shared lock on the byte of the folder that stands for the file's name. That needs no
-    further file, and ends with its process. Without Linux, everyone seems to be the last.
+    Each holds a shared lock on one byte of the folder, chosen by the file's name. That needs no
+    extra file, and ends with its process. Without Linux, everyone seems to be the last.
     """
 
     def __init__(self, target: Path) -> None:
@@ -123,7 +128,7 @@ class _Presence:
         try:
             if LINUX:
                 self._folder = os.open(target.parent, os.O_RDONLY)
-                self._ask(self._folder, fcntl.F_OFD_SETLK, fcntl.F_RDLCK)
+                self._lock_call(self._folder, fcntl.F_OFD_SETLK, fcntl.F_RDLCK)
         except OSError:
             self.close()
 
@@ -131,14 +136,14 @@ class _Presence:
         """Returns whether nobody else is left."""
         if self._folder is None:
             return True
-        self._ask(self._folder, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
-        return self._ask(self._folder, fcntl.F_OFD_GETLK, fcntl.F_WRLCK) == fcntl.F_UNLCK
+        self._lock_call(self._folder, fcntl.F_OFD_SETLK, fcntl.F_UNLCK)
+        return self._lock_call(self._folder, fcntl.F_OFD_GETLK, fcntl.F_WRLCK) == fcntl.F_UNLCK
 
     def close(self) -> None:
         if self._folder is not None:
             os.close(self._folder)
             self._folder = None
 
-    def _ask(self, folder: int, command: int, kind: int) -> int:
+    def _lock_call(self, folder: int, command: int, kind: int) -> int:
         request = struct.pack("hhqqi4x", kind, os.SEEK_SET, self._byte, 1, 0)
         return int(struct.unpack_from("h", fcntl.fcntl(folder, command, request))[0])

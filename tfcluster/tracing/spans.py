@@ -1,4 +1,4 @@
-"""Where tfcluster's own code reports what it does. While nobody records, that is one test."""
+"""Where tfcluster's own code reports what it does. With tracing off, it costs one `if`."""
 
 import os
 import threading
@@ -11,13 +11,13 @@ from tfcluster.tracing.events import TraceEvent
 
 
 class Listener(Protocol):
-    def hear(self, event: TraceEvent) -> None:
+    def on_event(self, event: TraceEvent) -> None:
         """Called on any thread. It must not block."""
 
     def wants_step(self) -> bool:
         """Whether the next step of a session should report the ops that it runs on other tasks."""
 
-    def hear_step(self, stats: Any, start: int, end: int) -> None:
+    def on_step(self, stats: Any, start: int, end: int) -> None:
         """Takes the StepStats of a step, and when the call began and returned."""
 
 
@@ -26,7 +26,7 @@ listeners: list[Listener] = []
 _OFF = nullcontext()
 _this_thread = threading.local()
 
-os.register_at_fork(after_in_child=listeners.clear)  # nothing would ever drain them there
+os.register_at_fork(after_in_child=listeners.clear)  # a child has no thread to drain them
 
 
 def lane() -> str:
@@ -53,7 +53,7 @@ def record(
             duration, start, own, kind, name, detail, "", False, members, tuple(blamed)
         )
         for listener in tuple(listeners):
-            listener.hear(event)
+            listener.on_event(event)
 
 
 def span(kind: str, name: str, detail: str = "") -> AbstractContextManager[None]:

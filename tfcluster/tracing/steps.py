@@ -17,8 +17,9 @@ from tfcluster.tracing.events import (
 )
 
 FREE_STEPS = 1000
-STEPS_A_SECOND = 20
-"""A step that reports takes several times as long, and makes its server log four lines."""
+STEPS_PER_SECOND = 20
+"""The rate after the first FREE_STEPS. A step that reports takes several times as long, and makes
+its server log four lines."""
 
 _DEVICE = re.compile(r"/job:([^/]+)/replica:\d+/task:(\d+)/device:(\w+:\d+)")
 _TYPE = re.compile(r" = (\w+)\(")
@@ -27,6 +28,8 @@ _BLOCKING = ("MutexLock", "QueueDequeue", "QueueEnqueue", "AccumulatorTake", "It
 
 
 class Steps:
+    """Limits how many steps ask for a report, and turns the reports into events."""
+
     def __init__(self, task: str) -> None:
         self._task = task
         self._began = time.monotonic()
@@ -34,7 +37,7 @@ class Steps:
         self._offsets: dict[str, tuple[int, int]] = {}
 
     def may_ask(self) -> bool:
-        allowed = self._asked < FREE_STEPS + (time.monotonic() - self._began) * STEPS_A_SECOND
+        allowed = self._asked < FREE_STEPS + (time.monotonic() - self._began) * STEPS_PER_SECOND
         self._asked += allowed
         return allowed
 
@@ -50,7 +53,7 @@ class Steps:
             elif found:
                 offset = self._offset(task, found, start, end)
                 for event in found:
-                    yield event._replace(start=event.start - offset, task=task, hearsay=True)
+                    yield event._replace(start=event.start - offset, task=task, indirect=True)
 
     def _offset(self, task: str, events: list[TraceEvent], start: int, end: int) -> int:
         """The least difference of the clocks that puts every op within the call that ran it."""

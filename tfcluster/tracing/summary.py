@@ -18,7 +18,7 @@ _SECTIONS: dict[str, Callable[[str], bool]] = {
 
 def summarize(tally: Tally) -> str:
     parts = [_times(tally, title, belongs) for title, belongs in _SECTIONS.items()]
-    parts.append(_culprits(tally))
+    parts.append(_waited_for(tally))
     text = "\n\n".join(filter(None, parts)) or "Nothing was recorded."
     return "\n\n".join(filter(None, [text, "\n".join(omissions(tally))]))
 
@@ -41,8 +41,8 @@ def omissions(tally: Tally) -> list[str]:
 def _times(tally: Tally, title: str, belongs: Callable[[str], bool]) -> str:
     counts: Counter[str] = Counter()
     times: dict[str, Counter[str]] = defaultdict(Counter)
-    for (task, hearsay, kind, name), (count, time) in tally.totals.items():
-        if belongs(kind) and not (hearsay and task in tally.profiled):
+    for (task, indirect, kind, name), (count, time) in tally.totals.items():
+        if belongs(kind) and not (indirect and task in tally.profiled):
             label = name if kind == OP else f"{kind} {name}"
             counts[label] += count
             times[label][task] += time
@@ -53,7 +53,7 @@ def _times(tally: Tally, title: str, belongs: Callable[[str], bool]) -> str:
     return _table((title, "time", "calls", "most on"), rows)
 
 
-def _culprits(tally: Tally) -> str:
+def _waited_for(tally: Tally) -> str:
     causes: dict[str, Counter[str]] = defaultdict(Counter)
     for (task, what), time in blames(tally).items():
         causes[task][what] += time

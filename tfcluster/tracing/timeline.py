@@ -45,9 +45,9 @@ class Timeline:
     def write(self, path: Destination, extra: Mapping[str, Any] | None = None) -> None:
         """Replaces the file in one step. Raises SpecError if it cannot, and then leaves it be."""
         tally = self._tally
-        events = [e for e in tally.events if not (e.hearsay and e.task in tally.profiled)]
+        events = [e for e in tally.events if not (e.indirect and e.task in tally.profiled)]
         about = {"tfcluster": FORMAT, "omissions": omissions(tally), **(extra or {})}
-        # Made first, so that a kill has only a moment in which it leaves the second file behind.
+        # Built first, so that the temporary file, which a kill would leave, exists only briefly.
         text = "".join(chrome.lines(events, about))
         target = check_destination(path)
         partial = target.with_name(f".tfcluster-{os.urandom(8).hex()}.partial")

@@ -21,7 +21,7 @@ _KERNEL = re.compile(r"([^\s:]+):(_?[A-Z]\w*)")
 _EAGER = "EagerLocalExecute: "
 _FUNCTION = re.compile(r"__(?:inference|forward|backward)_(.*?)(?:_\d+)?")
 _BEGUN, _DONE = "ExecutorState::ProcessAsync::Start", "ExecutorState::ProcessAsync::Done"
-_PYTHON_ENDS = ("_send_", "_recv_")  # feeds and fetches, which go nowhere
+_FEEDS_AND_FETCHES = ("_send_", "_recv_")  # they look like transfers, but move nothing
 
 
 def events_in(space: Any, began: int) -> Iterator[TraceEvent]:
@@ -76,7 +76,7 @@ def _on_host(plane: Any, began: int) -> Iterator[TraceEvent]:
 
 
 def _kernel(duration: int, start: int, node: str, op: str, kind: str) -> Iterator[TraceEvent]:
-    if not node.startswith(_PYTHON_ENDS):
+    if not node.startswith(_FEEDS_AND_FETCHES):
         kind = TRANSFER if is_transfer(op) else kind
         # A collective op is a barrier too, though it does not say among whom.
         members = () if op.startswith("Collective") and node != "eager" else None

@@ -56,7 +56,7 @@ class _Counter:
         task.barrier("initialized").wait()
 
 
-def _time_barrier(task: Task, pace: Durations, name: str) -> Timing:
+def _time_barrier(task: Task, durations: Durations, name: str) -> Timing:
     # On the ps's own server, a small step takes one round trip and no more.
     with stock.session_on(task, remote=True) as session:
         wait: Action
@@ -64,8 +64,9 @@ def _time_barrier(task: Task, pace: Durations, name: str) -> Timing:
             wait = _polling(_Counter(task, session, "polled"), task.world_size)
         else:
             wait = task.barrier("timed", via="server" if name == "server" else "auto").wait
-        timing = measure(task, wait, pace, lockstep=True)
-        timing.fault = _early_pass(wait, _Counter(task, session, "arrived"), task.world_size)
+        timing = measure(task, wait, durations, lockstep=True)
+        arrivals = _Counter(task, session, "arrived")
+        timing.mismatch = _find_early_pass(wait, arrivals, task.world_size)
     return timing
 
 
@@ -82,12 +83,12 @@ def _polling(counter: _Counter, members: int) -> Action:
     return wait
 
 
-def _early_pass(wait: Action, arrivals: _Counter, members: int) -> str | None:
-    """Apart from the timed rounds, since counting costs more than the fastest barrier."""
-    fault = None
+def _find_early_pass(wait: Action, arrivals: _Counter, members: int) -> str | None:
+    """Checks that nobody passes early. Not timed, since counting is slower than a barrier."""
+    mismatch = None
     for number in range(1, _CHECKED_ROUNDS + 1):
         arrivals.increment()
         wait()
         if (missing := number * members - arrivals.read()) > 0:
-            fault = f"a worker passed the barrier with {missing} arrivals still missing"
-    return fault
+            mismatch = f"a worker passed the barrier with {missing} arrivals still missing"
+    return mismatch

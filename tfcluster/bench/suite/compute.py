@@ -48,7 +48,7 @@ def compute(*, side: Values = defaults.COMPUTE_SIDES, **options: Unpack[Options]
     return bed.result(side=sides)
 
 
-def _multiply(task: Task, pace: Durations, name: str, side: int, xla: bool) -> Timing:
+def _multiply(task: Task, durations: Durations, name: str, side: int, xla: bool) -> Timing:
     import tensorflow as tf
 
     # A permutation takes as long as any other matrix, and makes the product known exactly.
@@ -67,10 +67,10 @@ def _multiply(task: Task, pace: Durations, name: str, side: int, xla: bool) -> T
                 additions.append(stock.add(total, product(a.read_value(), b.read_value())))
         with tf.device(_DEVICES[name][0]):
             step = session.make_callable(tf.group(additions))
-        timing = measure(task, step, pace, among=task.name)
+        timing = measure(task, step, durations, among=task.name)
         expected = left[:, order] * min(sum(timing.steps), EXACT_COUNT)
         for total in totals:
-            timing.fault = timing.fault or difference(session.run(total), expected)
+            timing.mismatch = timing.mismatch or difference(session.run(total), expected)
     return timing
 
 

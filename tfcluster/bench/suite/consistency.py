@@ -74,11 +74,11 @@ def consistency(
 def _run_case(bed: Testbed, cluster: Cluster, case: dict[str, Any], name: str) -> None:
     dense, sparse = {**case, "op": "assign_add"}, {**case, "op": "scatter_add"}
     length = max(1, case["size"] // 8)
-    rounds = bed.time(cluster, dense, name, _tear, name, length).rounds
+    rounds = bed.time(cluster, dense, name, _count_torn_reads, name, length).rounds
     bed.add(dense, name, TORN, [100 * each.notes[0] / each.steps[0] for each in rounds])
     bed.add(dense, name, READS, [each.steps[0] / each.seconds for each in rounds])
     bed.add(dense, name, UPDATES, [sum(each.steps[1:]) / each.seconds for each in rounds])
-    timing = bed.time(cluster, sparse, name, _lose, name, length)
+    timing = bed.time(cluster, sparse, name, _count_lost_updates, name, length)
     bed.add(sparse, name, LOST, [100 * each.notes[0] for each in timing.rounds])
     bed.add(sparse, name, UPDATES, timing.rates(1))
 
@@ -138,7 +138,7 @@ def _stock(task: Task, name: str, length: int) -> _Access:
 _OPEN = {"tfcluster": _shared, "stock": _stock}
 
 
-def _tear(task: Task, pace: Durations, name: str, length: int) -> Timing:
+def _count_torn_reads(task: Task, durations: Durations, name: str, length: int) -> Timing:
     """The chief reads and the others add, so a whole read has only one value in it."""
     access = _OPEN[name](task, "dense", length)
     torn = [0]  # in each round
@@ -151,15 +151,16 @@ def _tear(task: Task, pace: Durations, name: str, length: int) -> Timing:
         torn.append(0)
         return int(torn[-2])
 
-    timing = measure(task, read if task.is_chief else access.assign_add, pace, note=close_round)
+    step = read if task.is_chief else access.assign_add
+    timing = measure(task, step, durations, note=close_round)
     if task.is_chief:
-        timing.fault = difference(np.concatenate(access.read()), sum(timing.steps[1:]))
+        timing.mismatch = difference(np.concatenate(access.read()), sum(timing.steps[1:]))
     if name == "tfcluster" and any(torn):
-        timing.fault = f"{sum(torn):,} of {timing.steps[0]:,} reads mixed two versions"
+        timing.mismatch = f"{sum(torn):,} of {timing.steps[0]:,} reads mixed two versions"
     return timing
 
 
-def _lose(task: Task, pace: Durations, name: str, length: int) -> Timing:
+def _count_lost_updates(task: Task, durations: Durations, name: str, length: int) -> Timing:
     """All add to the same rows, and after each round the chief counts what arrived."""
     access = _OPEN[name](task, "sparse", length)
     totals = [0]
@@ -170,12 +171,12 @@ def _lose(task: Task, pace: Durations, name: str, length: int) -> Timing:
         totals.append(sum(int(part.sum()) for part in access.read()))
         return 1 - (totals[-1] - totals[-2]) / (steps * length)
 
-    timing = measure(task, access.scatter_add, pace, note=lost_share)
+    timing = measure(task, access.scatter_add, durations, note=lost_share)
     if task.is_chief:
         found = np.concatenate(access.read())
         full = np.bincount(_hot_rows(length), minlength=length) * sum(timing.steps)
         # Stock may lose updates, but it can neither lose all nor invent one.
-        timing.fault = difference(
+        timing.mismatch = difference(
             found, full if name == "tfcluster" else found.clip(full > 0, full)
         )
     return timing

@@ -40,7 +40,7 @@ def latency(**options: Unpack[Options]) -> Result:
     return bed.result()
 
 
-def _in_session(task: Task, pace: Durations, name: str, remote: bool) -> Timing:
+def _in_session(task: Task, durations: Durations, name: str, remote: bool) -> Timing:
     import tensorflow as tf
 
     with stock.session_on(task, remote) as session:
@@ -53,18 +53,18 @@ def _in_session(task: Task, pace: Durations, name: str, remote: bool) -> Timing:
             "variable": partial(session.run, total),
             "callable": session.make_callable(total),
         }
-        timing = measure(task, steps[name], pace)
-        timing.fault = difference(session.run(counter), sum(timing.steps))
+        timing = measure(task, steps[name], durations)
+        timing.mismatch = difference(session.run(counter), sum(timing.steps))
     return timing
 
 
-def _eagerly(task: Task, pace: Durations, name: str) -> Timing:
+def _eagerly(task: Task, durations: Durations, name: str) -> Timing:
     import tensorflow as tf
 
     with tf.device("/device:CPU:0"):
         counter, one = stock.zeros("counter", (), "int64"), tf.Variable(np.int64(1))
         add = partial(counter.assign_add, one)
         call = tf.function(lambda: add(), autograph=False) if name == "tf.function" else add
-        timing = measure(task, lambda: call().numpy(), pace)
-    timing.fault = difference(counter.numpy(), sum(timing.steps))
+        timing = measure(task, lambda: call().numpy(), durations)
+    timing.mismatch = difference(counter.numpy(), sum(timing.steps))
     return timing

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfcluster.bench import arguments, defaults, memory, stock
 from tfcluster.bench.arguments import Values
-from tfcluster.bench.payload import fault_in
+from tfcluster.bench.payload import mismatch_in
 from tfcluster.bench.ps_clients import NumpyClient, PsClient, SharedClient, VariableClient
 from tfcluster.bench.result import Metric, Result
 from tfcluster.bench.testbed import Options, Testbed, sweep
@@ -30,7 +30,7 @@ PEAK_MEMORY = Metric("ps_peak_memory", "B", "lower")
 class _Variant:
     client: type[PsClient]
     in_flight: int
-    """Copies of the variable that each worker can have on their way."""
+    """How many copies of the variable each worker can have in transit."""
     settings: dict[str, str] = field(default_factory=dict)
 
 
@@ -69,7 +69,7 @@ def ps(
     names = _chosen(contenders, tcmalloc)
     cases = list(sweep(**axes))
     for name in names:
-        _check_room(bed, axes, ops, name)
+        _check_limits(bed, axes, ops, name)
     with bed:
         bed.expect(len(cases) * len(names) * len(ops))
         if any(name.endswith("tcmalloc") for name in names):
@@ -85,13 +85,13 @@ def _chosen(contenders: Values, tcmalloc: bool) -> list[str]:
     names = arguments.choices("contenders", contenders, defaults.PS_ALL_CONTENDERS)
     if not tcmalloc:
         return names
-    twins = [f"{name}-tcmalloc" for name in names if f"{name}-tcmalloc" in _CONTENDERS]
-    if not twins:
+    with_tcmalloc = [f"{name}-tcmalloc" for name in names if f"{name}-tcmalloc" in _CONTENDERS]
+    if not with_tcmalloc:
         raise SpecError("tcmalloc: It applies to stock and stock-numpy. Add one to the contenders.")
-    return arguments.choices("contenders", names + twins, defaults.PS_ALL_CONTENDERS)
+    return arguments.choices("contenders", names + with_tcmalloc, defaults.PS_ALL_CONTENDERS)
 
 
-def _check_room(bed: Testbed, axes: dict[str, list[int]], ops: list[str], name: str) -> None:
+def _check_limits(bed: Testbed, axes: dict[str, list[int]], ops: list[str], name: str) -> None:
     contender, largest = _CONTENDERS[name], {key: max(values) for key, values in axes.items()}
     per_worker = 1 + (ops != ["push"]) + contender.in_flight
     # The variable, an older version that is being read, and the value that is checked.
@@ -142,15 +142,15 @@ def _bytes_per_ps(task: Task) -> list[int]:
     return client.bytes_per_ps()
 
 
-def _time_op(task: Task, pace: Durations, op: str) -> Timing:
+def _time_op(task: Task, durations: Durations, op: str) -> Timing:
     client: PsClient = task.state["client"]
     client.push()  # or a pull that moved nothing would leave the right value from before
-    timing = measure(task, getattr(client, op), pace)
+    timing = measure(task, getattr(client, op), durations)
     task.state["pushes"] += task.world_size
     if op != "pull":
         task.state["pushes"] += sum(timing.steps) + 1
         if not task.is_chief:  # a copy for each would take memory that pushing alone does not
             return timing
         client.both()  # once more, alone, so that the value it pulls is known
-    timing.fault = fault_in(client.pulled(), client.length, task.state["pushes"])
+    timing.mismatch = mismatch_in(client.pulled(), client.length, task.state["pushes"])
     return timing

@@ -46,7 +46,7 @@ def startup(
             f"startup measures processes on this host, and the spec has backend: {bed.backend}. "
             "Run it on one of those hosts, with a local spec or none."
         )
-    counts, repeats = arguments.counts("servers", servers), bed.pace.repeats
+    counts, repeats = arguments.counts("servers", servers), bed.durations.repeats
     data = (counts[-1] - 1) * memory.INTERPRETER_BYTES
     memory.require(f"A start of {counts[-1]:,} fresh servers", data, tasks=0)
     ways = {"forked": _forked, "fresh": _fresh}
@@ -54,7 +54,7 @@ def startup(
     _import_seconds()  # the warm-up: TensorFlow's files are in the page cache from here on
     imports = []
     trials: dict[tuple[int, str], list[_Startup]] = {(n, name): [] for n in counts for name in ways}
-    # In turns, so that a change in the machine's load hits all contenders.
+    # Interleaved, so that a change in the machine's load hits all contenders.
     for _ in range(repeats):
         bed.begin({}, "import")
         imports.append(_import_seconds())
@@ -87,8 +87,8 @@ def _forked(layout: dict[str, Any]) -> _Startup:
     start = time.perf_counter()
     with launch(layout, echo=False) as cluster:
         seconds = time.perf_counter() - start
-        line = psutil.Process(cluster["ps:0"].pid).parents()
-        watchdog = next(process for process in line if process.ppid() == os.getpid())
+        ancestors = psutil.Process(cluster["ps:0"].pid).parents()
+        watchdog = next(process for process in ancestors if process.ppid() == os.getpid())
         pss = _pss([watchdog, *watchdog.children(recursive=True)])
         return seconds, pss, cluster.run(_square, on="ps")
 
@@ -98,7 +98,7 @@ def _square(task: "Task") -> int:
 
 
 def _fresh(layout: dict[str, Any]) -> _Startup:
-    """Under the launcher too, which confines and ends them. Its memory does not count."""
+    """These too run under the launcher, which confines and ends them. Its memory is not counted."""
     layout["jobs"]["ps"]["command"] = ["python", "-m", fresh_server.__name__]
     start = time.perf_counter()
     with launch({**layout, "malloc": "system"}, echo=False) as cluster:
@@ -107,7 +107,7 @@ def _fresh(layout: dict[str, Any]) -> _Startup:
         processes = [psutil.Process(task.pid) for task in cluster]
         pss = _pss(processes)
         for process in processes:
-            process.send_signal(fresh_server.QUESTION)
+            process.send_signal(fresh_server.CHECK_SIGNAL)
         answers = _await_lines(cluster, rf"{fresh_server.ANSWER} (-?\d+)\.")
     return seconds, pss, [int(answer) for answer in answers]
 

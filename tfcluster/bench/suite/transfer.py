@@ -10,7 +10,7 @@ import numpy as np
 
 from tfcluster.bench import arguments, defaults, stock
 from tfcluster.bench.arguments import Values
-from tfcluster.bench.payload import fault_in, vector
+from tfcluster.bench.payload import mismatch_in, vector
 from tfcluster.bench.result import Case, Metric, Result
 from tfcluster.bench.testbed import Options, Testbed
 from tfcluster.bench.timing import Durations, Timing, measure
@@ -62,6 +62,7 @@ def transfer(*, size: Values = defaults.TRANSFER_SIZES, **options: Unpack[Option
 
 
 def _run_limits(bed: Testbed, cluster: Cluster, size: int) -> None:
+    """What the machine can do at best: a copy in memory, and one TCP stream."""
     case: Case = {"size": size}
     timing = bed.time(cluster, case, "memory-copy", _copy, size // 4)
     bed.add(case, "memory-copy", RATE, timing.rates(size))
@@ -78,12 +79,12 @@ def _has_gpu(task: Task) -> bool:
     return bool(tf.config.list_physical_devices("GPU"))
 
 
-def _add_here(task: Task, pace: Durations, length: int, device: str) -> Timing:
+def _add_here(task: Task, durations: Durations, length: int, device: str) -> Timing:
     with stock.session_on(task, remote=False) as session:
-        return _add(task, pace, length, session, device)
+        return _add(task, durations, length, session, device)
 
 
-def _add_on_ps(task: Task, pace: Durations, length: int) -> Timing:
+def _add_on_ps(task: Task, durations: Durations, length: int) -> Timing:
     import tensorflow as tf
 
     with (
@@ -91,10 +92,10 @@ def _add_on_ps(task: Task, pace: Durations, length: int) -> Timing:
         tf.device(stock.own_device(task)),
         task.session(config=stock.config()) as session,
     ):
-        return _add(task, pace, length, session, stock.ps_device(0))
+        return _add(task, durations, length, session, stock.ps_device(0))
 
 
-def _add(task: Task, pace: Durations, length: int, session: Any, device: str) -> Timing:
+def _add(task: Task, durations: Durations, length: int, session: Any, device: str) -> Timing:
     """From a variable on the current device to one on `device`."""
     import tensorflow as tf
 
@@ -103,12 +104,12 @@ def _add(task: Task, pace: Durations, length: int, session: Any, device: str) ->
         total = stock.zeros("added", (length,))
         add = stock.add(total, value)
     session.run(total.initializer)
-    timing = measure(task, session.make_callable(add), pace)
-    timing.fault = fault_in([session.run(total)], length, sum(timing.steps))
+    timing = measure(task, session.make_callable(add), durations)
+    timing.mismatch = mismatch_in([session.run(total)], length, sum(timing.steps))
     return timing
 
 
-def _feed(task: Task, pace: Durations, length: int, remote: bool) -> Timing:
+def _feed(task: Task, durations: Durations, length: int, remote: bool) -> Timing:
     import tensorflow as tf
 
     with stock.session_on(task, remote) as session:
@@ -117,12 +118,12 @@ def _feed(task: Task, pace: Durations, length: int, remote: bool) -> Timing:
         session.run(total.initializer)
         # Added, since an assignment could keep a pointer to the array and move nothing.
         step = partial(session.run, stock.add(total, fed), {fed: vector(length)})
-        timing = measure(task, step, pace)
-        timing.fault = fault_in([session.run(total)], length, sum(timing.steps))
+        timing = measure(task, step, durations)
+        timing.mismatch = mismatch_in([session.run(total)], length, sum(timing.steps))
     return timing
 
 
-def _fetch(task: Task, pace: Durations, length: int, remote: bool) -> Timing:
+def _fetch(task: Task, durations: Durations, length: int, remote: bool) -> Timing:
     with stock.session_on(task, remote) as session:
         source = stock.holding(session, "fetched", vector(length))
         fetch = session.make_callable(source.read_value())
@@ -132,15 +133,15 @@ def _fetch(task: Task, pace: Durations, length: int, remote: bool) -> Timing:
             latest.clear()
             latest.append(fetch())
 
-        timing = measure(task, step, pace)
-    timing.fault = fault_in(latest, length, 1)
+        timing = measure(task, step, durations)
+    timing.mismatch = mismatch_in(latest, length, 1)
     return timing
 
 
-def _copy(task: Task, pace: Durations, length: int) -> Timing:
+def _copy(task: Task, durations: Durations, length: int) -> Timing:
     target = np.zeros(length, np.float32)
-    timing = measure(task, partial(np.copyto, target, vector(length)), pace)
-    timing.fault = fault_in([target], length, 1)
+    timing = measure(task, partial(np.copyto, target, vector(length)), durations)
+    timing.mismatch = mismatch_in([target], length, 1)
     return timing
 
 
@@ -164,10 +165,10 @@ def _receive(task: Task, length: int) -> str | None:
             filled = (filled + count) % len(space)
             if not filled:
                 connection.sendall(b"!")
-    return fault_in([target], length, 1)
+    return mismatch_in([target], length, 1)
 
 
-def _send(task: Task, pace: Durations, length: int, address: tuple[str, int]) -> Timing:
+def _send(task: Task, durations: Durations, length: int, address: tuple[str, int]) -> Timing:
     data = vector(length).data
     with socket.create_connection(address, _SOCKET_TIMEOUT) as connection:
         connection.settimeout(None)  # with one, each call would poll first
@@ -177,4 +178,4 @@ def _send(task: Task, pace: Durations, length: int, address: tuple[str, int]) ->
             connection.sendall(data)
             connection.recv(1)  # like an addition, it is done when it has arrived
 
-        return measure(task, step, pace)
+        return measure(task, step, durations)

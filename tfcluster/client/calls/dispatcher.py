@@ -1,4 +1,11 @@
-"""The calls that are on their way to tasks and back."""
+"""The half of a call that runs in the run thread: sending it, and completing its future.
+
+1. `add` queues a call for its task, and sends it at once or when the task becomes ready.
+2. A task runs its calls in order, so a result belongs to the oldest call in that task's queue.
+3. If the function timed out on other tasks, all tasks are inspected to find the one at fault.
+4. If the task exits, its sent calls fail. The unsent ones stay queued if it will be restarted.
+5. When the run ends, `finish` fails every call that is left, so no future waits for ever.
+"""
 
 import itertools
 import queue
@@ -39,8 +46,8 @@ class PendingCall:
 
 
 @dataclass
-class _Timeout:
-    """A call that gave up waiting for other tasks, while they are being looked at."""
+class _TimedOutCall:
+    """A call that gave up waiting for other tasks. Its error comes once they are inspected."""
 
     task: str
     awaited: list[str]
@@ -49,39 +56,40 @@ class _Timeout:
     errors: "queue.SimpleQueue[TaskFailed]" = field(default_factory=queue.SimpleQueue)
 
 
-class Calls:
-    """Used in the run's thread. Futures complete in another, since they run the user's code."""
+class CallDispatcher:
+    """Futures are completed in a thread of their own, since their callbacks are the user's code."""
 
     def __init__(self, run: Run) -> None:
-        self.told = False
-        """Whether a call has failed of the cluster's end."""
+        self.end_reported = False
+        """Whether a call has failed with the error that says why the run ended."""
         self._run = run
         self._pending: defaultdict[str, deque[PendingCall]] = defaultdict(deque)
         self._parts: defaultdict[str, list[bytes]] = defaultdict(list)
         self._deliveries: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._deliver, name="tfcluster-calls", daemon=True)
         self._thread.start()
-        self._timeouts: list[_Timeout] = []
+        self._timed_out: list[_TimedOutCall] = []
         run.on_result = self._on_result
         run.observers.append(self._on_event)
 
     def add(self, calls: list[PendingCall]) -> None:
         supervisor = self._run.supervisor
-        # All the news first, so that no task starts and takes one of the others for gone.
+        # Peer updates go out before any call, or a task could start its call and still count
+        # another of these tasks as gone.
         for call in calls:
             if supervisor.roster[call.task].peer.gone:
                 self._run.dispatch(e.CallSent(call.task))
         for call in calls:
-            life = supervisor.roster[call.task].now
+            attempt = supervisor.roster[call.task].now
             if supervisor.outcome:
                 self._fail(call, self._run.error_for(supervisor.outcome))
-            elif life.running or life.restart_due or supervisor.restarting:
+            elif attempt.running or attempt.restart_due or supervisor.restarting:
                 self._pending[call.task].append(call)
-                if life.running and life.ready and not life.ended_by:
+                if attempt.running and attempt.ready and not attempt.ended_by:
                     self._send(call)
             else:
-                text = f"{call.task} {life.fate} earlier. Use cluster[{call.task!r}].restart()."
-                self._fail(call, TaskFailed(text, task=call.task, exit_code=life.exit_code))
+                text = f"{call.task} {attempt.fate} earlier. Use cluster[{call.task!r}].restart()."
+                self._fail(call, TaskFailed(text, task=call.task, exit_code=attempt.exit_code))
 
     def abandon(self, calls: list[PendingCall]) -> None:
         """Interrupts those of the calls that are not done."""
@@ -133,20 +141,20 @@ class Calls:
         hints = "".join(f"\nHint: {hint}" for hint in hints_for_text(result.error, other_python))
         details = f"In {call.function}:\n{result.error.rstrip()}{hints}"
         if not call.abandoned and (awaited := awaited_in_traceback(result.error)):
-            self._on_timeout(call, _Timeout(call.task, awaited, reason, details))
+            self._on_timeout(call, _TimedOutCall(call.task, awaited, reason, details))
         else:
             self._fail(call, TaskFailed(f"{call.task} {reason}\n\n{details}", task=call.task))
 
-    def _on_timeout(self, call: PendingCall, timeout: _Timeout) -> None:
-        """Later results wait behind this one, or a mere consequence would be raised first."""
-        self.told |= self._run.supervisor.outcome is not None
+    def _on_timeout(self, call: PendingCall, timeout: _TimedOutCall) -> None:
+        """Holds back later results, or a secondary failure would be raised before this one."""
+        self.end_reported |= self._run.supervisor.outcome is not None
         self._deliveries.put(lambda: call.future.set_exception(timeout.errors.get()))
-        self._timeouts.append(timeout)
-        if len(self._timeouts) > 1:
-            return  # one look at the tasks serves all who gave up together
+        self._timed_out.append(timeout)
+        if len(self._timed_out) > 1:
+            return  # one inspection serves all calls that timed out together
 
         def blame(found: e.Inspected) -> None:
-            if self._timeouts and self._timeouts[0] is timeout:  # else it is for an earlier one
+            if self._timed_out and self._timed_out[0] is timeout:  # else it is for an earlier one
                 self._blame(found)
 
         run = self._run
@@ -155,7 +163,7 @@ class Calls:
         run.loop.later(INSPECTION_TIMEOUT, partial(blame, e.Inspected(0, {})))
 
     def _blame(self, found: e.Inspected) -> None:
-        roster, timeouts, self._timeouts = self._run.supervisor.roster, self._timeouts, []
+        roster, timeouts, self._timed_out = self._run.supervisor.roster, self._timed_out, []
         waits = found.waits | {timeout.task: timeout.awaited for timeout in timeouts}
         for timeout in timeouts:
             cause, text = timeout.task, f"{timeout.task} {timeout.reason}"
@@ -176,15 +184,15 @@ class Calls:
             case e.Conclude():
                 for call in itertools.chain(*self._pending.values()):
                     if call.on_cluster_failure:
-                        self.told = True
+                        self.end_reported = True
                         call.on_cluster_failure(self._run.error_for(event.outcome))
 
     def _on_exit(self, name: str) -> None:
         supervisor, calls = self._run.supervisor, self._pending[name]
         task = supervisor.roster[name]
         self._parts.pop(name, None)
-        returns = task.now.restart_due or supervisor.restarting
-        for call in [call for call in calls if call.sent or not returns]:
+        will_restart = task.now.restart_due or supervisor.restarting
+        for call in [call for call in calls if call.sent or not will_restart]:
             calls.remove(call)
             if supervisor.outcome and task.now.ended_by == "launcher":
                 self._fail(call, self._run.error_for(supervisor.outcome))
@@ -193,7 +201,7 @@ class Calls:
                 self._fail(call, TaskFailed(text, task=name, exit_code=task.now.exit_code))
 
     def _fail(self, call: PendingCall, error: TFClusterError) -> None:
-        self.told |= self._run.supervisor.outcome is not None
+        self.end_reported |= self._run.supervisor.outcome is not None
         self._deliveries.put(partial(call.future.set_exception, error))
 
     def _deliver(self) -> None:
