@@ -1,4 +1,10 @@
-"""One run of a benchmark, as the launching process sees it: its clusters, progress and rows."""
+"""One run of a benchmark, as the launching process sees it: its clusters, progress and rows.
+
+Tasks import this too, along with a benchmark's functions. So the launcher and the reader of specs,
+which would cost each task half a second, are imported only where they are used.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,18 +18,14 @@ from tfcluster.bench import arguments, defaults, machine, memory
 from tfcluster.bench.result import Case, Metric, Result, Row
 from tfcluster.bench.timing import Durations, Timing
 from tfcluster.bench.units import describe
-from tfcluster.client.cluster import Cluster
-from tfcluster.client.launching import SpecSource
 from tfcluster.errors import TFClusterError
-from tfcluster.launcher.inspection.timelines import collect
-from tfcluster.launcher.output.console import Console
-from tfcluster.launcher.run import Run
-from tfcluster.spec import load_spec, spec_from_dict
 from tfcluster.tracing import spans
-from tfcluster.tracing.timeline import Timeline
 
 if TYPE_CHECKING:
+    from tfcluster.client.cluster import Cluster
+    from tfcluster.client.launching import SpecSource
     from tfcluster.task.handle import Task
+    from tfcluster.tracing.timeline import Timeline
 
 OnProgress = Callable[[int, int, str], object]
 """Gets the number of measurements that are done, the number of all, and what comes next."""
@@ -76,7 +78,7 @@ class Testbed:
         self._rows: list[Row] = []
         self._done = self._total = 0
 
-    def __enter__(self) -> "Testbed":
+    def __enter__(self) -> Testbed:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -112,6 +114,12 @@ class Testbed:
 
     def launch(self, jobs: Mapping[str, int], **settings: str) -> Cluster:
         """New processes each time, all forked from one import of TensorFlow."""
+        from tfcluster.client.cluster import Cluster
+        from tfcluster.launcher.inspection.timelines import collect
+        from tfcluster.launcher.output.console import Console
+        from tfcluster.launcher.run import Run
+        from tfcluster.spec import spec_from_dict
+
         spec = spec_from_dict(self.layout(jobs, **settings))
         if self._timeline:
             spec = replace(spec, env={**spec.env, "TFCLUSTER_TRACE": "1"})
@@ -182,12 +190,14 @@ def sweep(**axes: Sequence[int | str]) -> Iterator[dict[str, Any]]:
     return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
 
 
-def _labelled(task: "Task", label: str, function: Callable[..., Timing], *args: object) -> Timing:
+def _labelled(task: Task, label: str, function: Callable[..., Timing], *args: object) -> Timing:
     with spans.span("measuring", label):
         return function(task, *args)
 
 
 def _read(source: SpecSource) -> dict[str, Any]:
+    from tfcluster.spec import load_spec, spec_from_dict
+
     if source is None:
         return {}
     spec = load_spec(source) if isinstance(source, (str, os.PathLike)) else spec_from_dict(source)
