@@ -1,27 +1,16 @@
-import sys
-
 import pytest
+from bench.warm import SHORTEST, use_warm_fork_server
+from cli.in_process import run_command
 
 from tfcluster.bench import testbed
 from tfcluster.bench.result import Metric, Result
-from tfcluster.cli import main
-
-
-class BorrowedPool:
-    """Outlives each benchmark, so that all share the other tests' import of TensorFlow."""
-
-    def __init__(self, pool):
-        self.take, self.give_back = pool.take, pool.give_back
-
-    def close(self):
-        pass
 
 
 @pytest.fixture
 def quick(tf_cluster_factory, monkeypatch):
     """Options for the shortest possible run."""
-    monkeypatch.setattr(testbed, "AgentPool", lambda warm: BorrowedPool(tf_cluster_factory._agents))
-    return {"seconds": 0.01, "repeats": 2, "warmup": 0}
+    use_warm_fork_server(tf_cluster_factory, monkeypatch)
+    return SHORTEST
 
 
 @pytest.fixture
@@ -60,14 +49,7 @@ def made_up():
 
 
 @pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs it in this process, and returns its exit status and its output."""
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["tfcluster", "bench", *args])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code or 0, "".join(capsys.readouterr())
-
+def command(monkeypatch, tmp_path):
+    """Runs `tfcluster bench` in this process, and returns its exit status and its output."""
     monkeypatch.chdir(tmp_path)
-    return run
+    return lambda *args: run_command("bench", *args)

@@ -30,9 +30,14 @@ def record_launches(monkeypatch):
 
 def test_ps_measures_each_contender_on_its_own_kind_of_cluster(quick, monkeypatch):
     names = ["tfcluster", "tfcluster-grpc", "stock", "stock-numpy"]
-    launched, told = record_launches(monkeypatch), []
+    launched, progress = record_launches(monkeypatch), []
     result = bench.ps(
-        workers=2, ps=2, size="8MB", contenders=names, progress=lambda *at: told.append(at), **quick
+        workers=2,
+        ps=2,
+        size="8MB",
+        contenders=names,
+        progress=lambda *at: progress.append(at),
+        **quick,
     )
     assert [(spec.malloc, spec.transport) for spec, _ in launched] == [
         ("auto", "auto"),
@@ -50,7 +55,7 @@ def test_ps_measures_each_contender_on_its_own_kind_of_cluster(quick, monkeypatc
             # The common interval contains each worker's own.
             assert 0 < aggregate[0] <= own[0] + own[1]
             assert 0 < aggregate[1] <= own[2] + own[3]
-    assert [(done, total) for done, total, _ in told[1:]] == [(n, 12) for n in range(13)]
+    assert [(done, total) for done, total, _ in progress[1:]] == [(n, 12) for n in range(13)]
 
 
 def test_ps_takes_a_variable_smaller_than_the_number_of_shards(quick):
@@ -106,14 +111,11 @@ def test_latency(quick):
 
 
 def test_barrier(quick):
-    assert contenders(bench.barrier(workers=3, **quick), workers=3) == [
-        "agent",
-        "server",
-        "polling",
-    ]
+    result = bench.barrier(workers=3, **quick)
+    assert contenders(result, workers=3) == ["agent", "server", "polling"]
 
 
-def test_consistency_finds_no_fault_in_tfcluster(quick):
+def test_consistency_finds_nothing_wrong_with_tfcluster(quick):
     result = bench.consistency(size="400KB", **quick)
     for metric in ("torn_reads", "lost_updates"):
         assert result.one(contender="tfcluster", metric=metric).samples == [0, 0]
@@ -227,8 +229,8 @@ def test_a_wrong_value_gives_no_figures(command, quick, sabotage, tmp_path):
         NumpyClient.push = lambda self: None
 
     sabotage(push_nothing)
-    code, output = command(
-        "ps", "--size=4B", "--contenders=stock-numpy", "--json=a.json", "--repeats=1"
-    )
+    case = ["--workers=1", "--size=4B", "--contenders=stock-numpy"]
+    shortest = [f"--{name}={value}" for name, value in quick.items()]
+    code, output = command("ps", *case, *shortest, "--json=a.json")
     assert (code, "wrong value from stock-numpy" in output) == (1, True)
     assert not (tmp_path / "a.json").exists()

@@ -15,9 +15,8 @@ from tfcluster.bench import tables, testbed
 
 
 def test_a_run_writes_all_that_was_asked_for_and_leaves_no_process(program, tmp_path, monkeypatch):
-    monkeypatch.setitem(
-        sys.modules, "tensorboard.compat.notf", sys
-    )  # spares an import of TensorFlow
+    # With this, TensorBoard does not import TensorFlow.
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.notf", sys)
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     case = ["--workers=2", "--contenders=agent", "--seconds=0.01", "--repeats=3", "--warmup=0"]
@@ -121,6 +120,7 @@ def test_bad_usage_starts_nothing_and_writes_nothing(command, monkeypatch, tmp_p
 
 
 def test_a_tensor_too_large_for_stock_is_refused(command, monkeypatch):
+    monkeypatch.delattr(testbed.Testbed, "expect")  # so that it cannot start, if it is let through
     monkeypatch.setattr("tfcluster.bench.memory.available", lambda: 10**15)
     code, output = command("ps", "--size", "3GB", "--ps", "1,2")
     assert (code, "cannot send 3 GB as one tensor" in output) == (2, True)

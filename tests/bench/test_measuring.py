@@ -38,14 +38,14 @@ def test_the_warm_up_lasts_while_the_rate_rises(rates, warmup, warm):
 
 def test_the_interval_is_common_although_clocks_are_far_apart(monkeypatch):
     """Two hosts, whose steps take 1 s and 4 s. Time passes only in steps and at barriers."""
-    host, meeting, board = threading.local(), threading.Barrier(2, timeout=60), {}
+    host, both, arrivals = threading.local(), threading.Barrier(2, timeout=60), {}
 
     def gather(value=None):
-        board[host.index] = host.now, value
-        meeting.wait()
-        host.now = max(now for now, _ in board.values())
-        values = [board[index][1] for index in range(2)]
-        meeting.wait()
+        arrivals[host.index] = host.now, value
+        both.wait()
+        host.now = max(now for now, _ in arrivals.values())
+        values = [arrivals[index][1] for index in range(2)]
+        both.wait()
         return values
 
     def work(index, cost):
@@ -93,7 +93,7 @@ def test_no_shard_is_fed_unaligned():
 
 
 @pytest.mark.parametrize("resettable", [True, False])
-def test_the_peak_counts_a_window_that_is_gone_again(monkeypatch, resettable):
+def test_the_peak_counts_a_segment_that_is_gone_again(monkeypatch, resettable):
     def refuse(*_):
         raise PermissionError
 
@@ -102,10 +102,10 @@ def test_the_peak_counts_a_window_that_is_gone_again(monkeypatch, resettable):
     size = 64_000_000
     np.ones(3 * size, np.uint8)  # an earlier peak, which must not count
     peak = memory.Peak()
-    with open(os.memfd_create("window"), "r+b") as file:
+    with open(os.memfd_create("segment"), "r+b") as file:
         file.truncate(size)
-        with mmap.mmap(file.fileno(), 0) as window:
-            np.frombuffer(window, np.uint8).fill(1)
+        with mmap.mmap(file.fileno(), 0) as segment:
+            np.frombuffer(segment, np.uint8).fill(1)
             until(lambda: resettable or peak.so_far() > 0.9 * size)
     assert 0.9 * size < peak.stop() < 1.5 * size
 

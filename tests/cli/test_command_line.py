@@ -4,9 +4,15 @@ import sys
 from pathlib import Path
 
 import pytest
+from cli.in_process import output_of
 from programs import ROOT, TFCLUSTER
 
 WHO = "import os, sys; print(os.environ['TFCLUSTER_TASK'], *sys.argv[1:])"
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize("args", [["--help"], ["check", ROOT / "configs/digits.yaml"]])
@@ -22,25 +28,25 @@ def test_the_installed_command_is_the_same_program():
     assert subprocess.check_output([command, "-h"]) == subprocess.check_output([*TFCLUSTER, "-h"])
 
 
-def test_what_check_prints_is_a_spec_that_checks_the_same(program, tmp_path):
+def test_what_check_prints_is_a_spec_that_checks_the_same(tmp_path):
     (tmp_path / "a.yaml").write_text("env: {A: 010, B: no}\njobs: {PS: 2, worker: {command: env}}")
     args = ["check", "--set", "jobs.worker.replicas=3"]
-    resolved = json.loads(program(*TFCLUSTER, *args, "a.yaml", "--json").finish().screen)
+    resolved = json.loads(output_of(*args, "a.yaml", "--json"))
     assert resolved["env"] == {"A": "010", "B": "no"}
     assert [job["replicas"] for job in resolved["jobs"].values()] == [2, 3]
-    (tmp_path / "b.yaml").write_text(program(*TFCLUSTER, *args, "a.yaml").finish().screen)
-    assert json.loads(program(*TFCLUSTER, "check", "b.yaml", "--json").finish().screen) == resolved
+    (tmp_path / "b.yaml").write_text(output_of(*args, "a.yaml"))
+    assert json.loads(output_of("check", "b.yaml", "--json")) == resolved
     assert not (tmp_path / ".tfcluster").exists()
 
 
-def test_check_prints_the_schema(program):
-    schema = json.loads(program(*TFCLUSTER, "check", "--schema").finish().screen)
+def test_check_prints_the_schema():
+    schema = json.loads(output_of("check", "--schema"))
     assert "jobs" in schema["properties"]
 
 
 def test_check_warns_of_what_run_refuses(program, tmp_path):
     (tmp_path / "a.yaml").write_text("backend: ssh\njobs: {worker: {command: no-such-program}}")
-    screen = program(*TFCLUSTER, "check", "a.yaml").finish().screen
+    screen = output_of("check", "a.yaml")
     assert "Warning: backend: ssh has no host for worker" in screen
     assert 'worker:0 cannot run "no-such-program"' in screen
     assert "has no host for worker" in program(*TFCLUSTER, "run", "a.yaml").finish(2).screen
@@ -61,11 +67,15 @@ def test_a_wrong_spec_gets_one_message_and_starts_nothing(program, tmp_path):
         (["train.py"], "-- python train.py"),
         (["a.yaml", "--workers", "2"], "--set jobs.worker.replicas"),
         (["--workers", "-1", "--", "true"], "--workers"),
-        (["--run-dir", "/proc/no/way", "--", "true"], "Choose another with --run-dir"),
     ],
 )
-def test_wrong_usage_says_what_to_type(program, args, advice):
-    assert advice in program(*TFCLUSTER, "run", *args).finish(2).screen
+def test_wrong_usage_says_what_to_type(args, advice):
+    assert advice in output_of("run", *args, code=2)
+
+
+def test_a_run_folder_that_cannot_be_made_is_refused(program):
+    run = program(*TFCLUSTER, "run", "--run-dir", "/proc/no/way", "--", "true")
+    assert "Choose another with --run-dir" in run.finish(2).screen
 
 
 def test_the_second_form_runs_the_command_on_every_job_but_ps(program):

@@ -96,7 +96,7 @@ def test_a_host_that_refuses_shared_memory_gets_a_warning(tf_cluster):
     assert (finding.level, "ulimit -f" in finding.advice) == ("warning", True)
 
 
-def test_a_port_that_cannot_be_guarded_gets_a_warning(monkeypatch):
+def test_a_port_that_cannot_be_confined_gets_a_warning(monkeypatch):
     def refuse(*_):
         raise OSError(errno.EPERM, "Operation not permitted")
 

@@ -1,12 +1,18 @@
+"""Runs every example and config as it is shipped."""
+
+import importlib.util
 import json
 import re
+import shutil
 import sys
 
+import psutil
 import pytest
 from effort import scaled
 from programs import ROOT, TFCLUSTER
 from waiting import until
 
+import tfcluster
 from tfcluster.launcher.output.lines import readable_lines
 from tfcluster.spec import load_spec
 
@@ -15,32 +21,68 @@ FROM_THE_COMMAND_LINE = scaled(["digits"], ["digits", "multi_worker"])
 FROM_A_WARM_FORK_SERVER = ["one_script", "between_graph", "keras_sync", "keras_async", "embedding"]
 FROM_A_WARM_FORK_SERVER += ["multi_worker"]
 
+# Importing scikit-learn costs each task more than most examples' training. This reads its data
+# file instead. The runs from the command line use scikit-learn itself.
+LOAD_DIGITS = """
+from importlib import metadata
+import numpy as np
+
+def load_digits(return_X_y):
+    path = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(path, delimiter=",")
+    return rows[:, :-1], rows[:, -1].astype(int)
+"""
+
 
 @pytest.fixture
-def launch_config(tf_cluster_factory, tmp_path):
-    """Runs a config to its end without a new import of TensorFlow, and returns the cluster."""
+def start_config(tf_cluster_factory, tmp_path):
+    """Starts a copy of a config and its script, without a new import of TensorFlow."""
+    for folder in ("configs", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "examples/sklearn").mkdir()
+    (tmp_path / "examples/sklearn/__init__.py").touch()
+    (tmp_path / "examples/sklearn/datasets.py").write_text(LOAD_DIGITS)
 
-    def launch(name):
-        spec = load_spec(ROOT / f"configs/{name}.yaml").to_data()
+    def start(name, *overrides, **options):
+        spec = load_spec(tmp_path / f"configs/{name}.yaml", overrides=overrides).to_data()
         for job in spec["jobs"].values():
             job["preload"] = bool(job["command"])
-        with tf_cluster_factory(spec, run_dir=tmp_path) as cluster:
+        return tf_cluster_factory(spec, run_dir=tmp_path / "run", **options)
+
+    return start
+
+
+@pytest.fixture
+def run_config(start_config, tmp_path):
+    """Runs a config to its end, and returns the cluster."""
+
+    def run(name):
+        with start_config(name) as cluster:
             cluster.wait(200)
-        assert json.loads((tmp_path / "summary.json").read_text())["status"] == "succeeded"
+        assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "succeeded"
         return cluster
 
-    return launch
+    return run
+
+
+@pytest.fixture
+def run_script(tf_cluster_factory, monkeypatch, capsys):
+    """Runs a script that calls `launch` in this process, and returns what it printed."""
+    monkeypatch.setattr(tfcluster, "launch", tf_cluster_factory)
+    if "tensorflow" not in sys.modules:  # only the tasks use it, so an empty module will do here
+        empty = importlib.util.module_from_spec(importlib.util.find_spec("tensorflow"))
+        monkeypatch.setitem(sys.modules, "tensorflow", empty)
+
+    def run(name):
+        exec((ROOT / "examples" / name).read_text(), {"__name__": "__main__"})
+        return capsys.readouterr().out
+
+    return run
 
 
 def accuracy_in(text):
     (accuracy,) = re.findall(r"held-out accuracy: (\S+)", text)
     return float(accuracy)
-
-
-def run_config(program, name, *more):
-    return program(
-        *TFCLUSTER, "run", ROOT / f"configs/{name}.yaml", "--set", "timeouts.linger=0", *more
-    )
 
 
 def test_every_example_and_config_is_run_here():
@@ -56,49 +98,55 @@ def test_every_example_and_config_is_run_here():
 
 @pytest.mark.parametrize("name", FROM_THE_COMMAND_LINE)
 def test_training_reaches_95_percent(program, name):
-    run = run_config(program, name).finish(seconds=200)
+    line = ["run", ROOT / f"configs/{name}.yaml", "--set", "timeouts.linger=0"]
+    run = program(*TFCLUSTER, *line, env={"TEST_FULL_IMPORT": "1"}).finish(seconds=200)
     assert accuracy_in(run.screen) >= 0.95
     assert run.summary["status"] == "succeeded"
 
 
 @pytest.mark.parametrize("name", FROM_A_WARM_FORK_SERVER)
-def test_preloaded_training_reaches_95_percent(launch_config, name):
-    assert accuracy_in("".join(task.logs() for task in launch_config(name))) >= 0.95
+def test_preloaded_training_reaches_95_percent(run_config, name):
+    assert accuracy_in("".join(task.logs() for task in run_config(name))) >= 0.95
 
 
-def test_custom_loop_survives_sigkill_of_a_ps(program, tmp_path):
-    saves = ["--set", f"checkpoint.dir={tmp_path / 'ckpt'}", "--set", "checkpoint.every=0.3"]
-    run = run_config(program, "custom_loop", *saves)
-    run.expect("epoch 8 done")
-    saved = set(tmp_path.glob("ckpt/ckpt-*"))
-    until(lambda: len(set(tmp_path.glob("ckpt/ckpt-*")) - saved) >= 2)
-    run.server_of("ps:1").kill()
-    before, _, after = run.finish(seconds=200).screen.partition("Restarting the cluster (1 of 2)")
+def test_custom_loop_survives_sigkill_of_a_ps(start_config, tmp_path, capsys):
+    def checkpoints():
+        return set(tmp_path.glob(".tfcluster/custom_loop/ckpt-*"))
+
+    with start_config("custom_loop", "checkpoint.every=0.3", echo=True) as cluster:
+        ps = psutil.Process(cluster["ps:1"].pid)
+        until(lambda: "epoch 8 done" in cluster["worker:0"].logs(), 200, pause=0.05)
+        older = checkpoints()
+        until(lambda: len(checkpoints() - older) >= 2)
+        ps.kill()  # as a crash, since `TaskHandle.kill` would not restart the cluster
+        cluster.wait(200)
+    before, _, after = capsys.readouterr().out.partition("Restarting the cluster (1 of 2)")
     assert "ps:1 was killed by SIGKILL" in before
     assert 8 <= int(re.search(r"epoch (\d+) done", after.partition("Resumed from")[2])[1]) - 1 < 20
     assert accuracy_in(after) >= 0.95
 
 
-def test_barrier_rounds(launch_config):
-    cluster = launch_config("barrier_rounds")
+def test_barrier_rounds(run_config):
+    cluster = run_config("barrier_rounds")
     for index in range(4):
         assert readable_lines(cluster[f"worker:{index}"].logs()) == [
             f"round {r}: local value {4 * r}" for r in range(5)
         ]
 
 
-def test_torn_copy(program):
-    screen = program(sys.executable, ROOT / "examples/torn_copy.py").finish(seconds=200).screen
+def test_torn_copy(run_script):
+    screen = run_script("torn_copy.py")
     assert int(re.search(r"plain TensorFlow: (\d+) of 100", screen)[1]) > 0
     assert "tfcluster: 0 of 100 copies were torn" in screen
 
 
-def test_launch_cluster(program):
-    screen = program(sys.executable, ROOT / "examples/launch_cluster.py").finish().screen
+def test_launch_cluster(run_script):
+    screen = run_script("launch_cluster.py")
     assert "squares: [array([1, 9], dtype=int32), array([ 4, 16], dtype=int32)]" in screen
     assert "attempts: [0, 1]" in screen
 
 
 def test_the_test_file_passes_under_xdist_in_a_project_of_its_own(program, tmp_path):
     (tmp_path / "test_mine.py").write_text((ROOT / "examples/test_with_cluster.py").read_text())
-    assert "3 passed" in program(sys.executable, "-m", "pytest", "-n", "2").finish().screen
+    workers = scaled(1, 2)  # each imports TensorFlow
+    assert "3 passed" in program(sys.executable, "-m", "pytest", "-n", workers).finish().screen

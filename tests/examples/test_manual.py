@@ -6,6 +6,7 @@ import re
 import click
 import pytest
 import yaml
+from bench.warm import SHORTEST, use_warm_fork_server
 from programs import ROOT
 
 import tfcluster
@@ -17,40 +18,50 @@ TEXT = "".join(page.read_text() for page in PAGES.values())
 
 # What the fragments leave to the reader.
 GIVEN = """
-import keras, numpy as np, tfcluster
+import numpy as np, tfcluster
 x, y, loss = np.ones((8, 2), "float32"), np.ones((8, 1), "float32"), 0.5
-model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
-model.compile("sgd", "mse")
 load_weights, gradient, append_to_report = lambda: np.ones(3), np.negative, lambda: None
 task.variable("something to save", 0)
 """
+GIVEN_MODEL = """
+import keras
+model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+"""
 
 
-def blocks(language):
+def blocks(language, but=None):
     return [
         pytest.param(text, id=f"{name}-{number}")
         for name, page in PAGES.items()
         for number, text in enumerate(re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text()))
+        if (name, number) != but
     ]
 
 
 def run_fragment(task, text):
-    exec(GIVEN + text, {"task": task})
+    exec(GIVEN + GIVEN_MODEL * ("model" in text) + text, {"task": task})
 
 
-@pytest.mark.parametrize("text", blocks("python"))
+# tests/tracing/test_tasks.py runs the example of tracing.md, and reads its trace.
+@pytest.mark.parametrize("text", blocks("python", but=("tracing.md", 0)))
 def test_python_snippets_run(text, tf_cluster_factory, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tfcluster, "launch", tf_cluster_factory)  # which spares each an import
     if "current_task()" in text or not text.startswith(("import ", "from ")):
         with tf_cluster_factory(ps=1, worker=2) as cluster:
             cluster.run(run_fragment, text, timeout=200)
-    elif "connect(" in text:
-        with tf_cluster_factory(ps=1) as cluster:
-            exec(text.replace('"demo"', repr(cluster.name)), {})
+    elif "connect(" in text:  # in a task, which has TensorFlow imported already
+        with tf_cluster_factory(ps=1, worker={"server": False}) as cluster:
+            text = text.replace('"demo"', repr(cluster.name))
+            cluster.run(lambda task: exec(text, {}), timeout=200)
+    elif "bench.ps(" in text:
+        use_warm_fork_server(tf_cluster_factory, monkeypatch)
+        text = text.replace("128MB", "1MB").replace("bench.ps(", "bench.ps(**SHORTEST, ")
+        exec(text, {"SHORTEST": SHORTEST})
     else:
         names = {"__name__": "__main__"}
-        exec(text.replace("128MB", "1MB"), names)
+        exec(text, names)
         for test in [value for name, value in names.items() if name.startswith("test_")]:
             with tf_cluster_factory(**test.pytestmark[0].kwargs) as cluster:
                 test(cluster)

@@ -4,20 +4,8 @@ import json
 
 WORDS = [
     *("two words", 'it\'s "quoted"', "$HOME", "$(TOKEN)", "$$(TOKEN)", "$$", "$(", "a$", "`id`"),
-    *(
-        "line\n---\nbreak\n",
-        "-x",
-        "--",
-        "",
-        " ",
-        "y",
-        "1e3",
-        "0o7",
-        "1_000",
-        "~",
-        "é\u2028😀",
-        "a\\nb",
-    ),
+    *("line\n---\nbreak\n", "-x", "--", "", " ", "y", "1e3", "0o7", "1_000", "~"),
+    *("é\u2028😀", "a\\nb"),
 ]
 SECRET = "hunter2 $(OTHER) $$ '\"\n-x"
 ENV = {"TOKEN": SECRET, "OTHER": "no", "odd name.1": "007", "EMPTY": ""}

@@ -1,6 +1,7 @@
 """Stands in for the kubelet and the cluster's DNS: runs rendered pods on namespace hosts."""
 
 import base64
+import contextlib
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 import psutil
+from programs import SITE
 from waiting import until
 
 TIMEOUT = 150
@@ -41,11 +43,13 @@ def process_of(container, manifests, extra_env):
     env |= extra_env
     words = [*container["command"], *container.get("args", ())]
     image = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "HOME": os.environ["HOME"]}
+    image["PYTHONPATH"] = SITE
     return [kubelet_expand(word, env) for word in words], image | env
 
 
 class Pod:
-    def __init__(self, prefix):
+    def __init__(self, prefix, network):
+        self.network = network
         self.files = {kind: Path(f"{prefix}.{kind}") for kind in ("log", "pid", "code")}
         self.files["log"].touch()
         self.popen = None
@@ -63,7 +67,11 @@ class Pod:
         """Its first process."""
         if self.popen:
             return until(psutil.Process(self.popen.pid).children)[0]
-        return psutil.Process(until(lambda: self._number("pid"), TIMEOUT))
+        process = psutil.Process(until(lambda: self._number("pid"), TIMEOUT))
+        # The zygote reaps it, so by now the pid may be another process's.
+        if not os.path.samefile(f"/proc/{process.pid}/ns/net", self.network):
+            raise psutil.NoSuchProcess(process.pid)
+        return process
 
     def expect(self, pattern):
         until(lambda: self.code is not None or re.search(pattern, self.log), TIMEOUT)
@@ -121,7 +129,8 @@ class Cluster:
     def close(self):
         for pod in self._started:
             if pod.code is None:
-                pod.process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess, OSError):  # it has just ended
+                    pod.process.kill()
                 until(lambda pod=pod: pod.code is not None)
 
     def _run(self, name, fresh):
@@ -129,7 +138,8 @@ class Cluster:
         (container,) = spec["containers"]
         argv, env = process_of(container, self._manifests, {"JOB_COMPLETION_INDEX": str(index)})
         workdir = container.get("workingDir", str(self._folder))
-        pod, host = Pod(self._folder / f"{name}-{len(self._started)}"), self.hosts[name]
+        host = self.hosts[name]
+        pod = Pod(self._folder / f"{name}-{len(self._started)}", f"/proc/{host.pid}/ns/net")
         self._started.append(pod)
         if fresh:
             enter = host.enter_named({"/etc/hosts": self._dns})
@@ -141,7 +151,7 @@ class Cluster:
                 pod.popen = subprocess.Popen([*enter, *first, *argv], **options)
         else:
             request = {kind: str(path) for kind, path in pod.files.items()}
-            request |= {"network": f"/proc/{host.pid}/ns/net", "hosts": str(self._dns)}
+            request |= {"network": pod.network, "hosts": str(self._dns)}
             request |= {"argv": argv, "env": env, "workdir": workdir}
             print(json.dumps(request), file=self._zygote.stdin, flush=True)
         return pod

@@ -13,6 +13,8 @@ from waiting import until
 
 pytestmark = pytest.mark.timeout(400)
 
+PAUSE = 0.3  # between two polls, each of which starts a kubectl
+
 FULL = {
     "env": hostile.ENV,
     "jobs": {
@@ -69,15 +71,11 @@ class ApiServer:
         )
         log = folder / "kube-apiserver.log"
         until(lambda: "Serving securely" in log.read_text(), 200, log.read_text)
-        until(lambda: self.serves("/readyz"), 100, log.read_text)
+        until(lambda: self.serves("/readyz"), 100, log.read_text, PAUSE)
         self._start(
             "kube-controller-manager",
-            *(
-                "--kubeconfig=config",
-                "--controllers=job",
-                "--leader-elect=false",
-                "--secure-port=0",
-            ),
+            *("--kubeconfig=config", "--controllers=job"),
+            *("--leader-elect=false", "--secure-port=0"),
         )
 
     def kubectl(self, *words, text=None):
@@ -117,7 +115,7 @@ def server(tmp_path_factory):
 
 def test_the_job_controller_makes_the_pods_that_the_entry_point_expects(server, render_text):
     objects = server.create(render_text(FULL).stdout)
-    until(lambda: len(server.get("pods")["items"]) == 4)
+    until(lambda: len(server.get("pods")["items"]) == 4, pause=PAUSE)
     pods = {pod["spec"]["hostname"]: pod for pod in server.get("pods")["items"]}
     assert sorted(pods) == ["demo-0", "demo-ps-0", "demo-worker-0", "demo-worker-1"]
     service, policy = (
@@ -149,8 +147,10 @@ def test_the_job_controller_makes_the_pods_that_the_entry_point_expects(server, 
         found = server.get("pods", "-l", "job-name=demo-worker")["items"]
         return [pod["spec"]["hostname"] for pod in found if pod["status"]["phase"] == "Pending"]
 
-    assert until(pending) == ["demo-worker-0"]
-    until(lambda: server.get("job", "demo-worker")["status"].get("failedIndexes") == "1")
+    assert until(pending, pause=PAUSE) == ["demo-worker-0"]
+    until(
+        lambda: server.get("job", "demo-worker")["status"].get("failedIndexes") == "1", pause=PAUSE
+    )
 
 
 def test_any_names_make_valid_objects(server, render_text):
@@ -161,9 +161,11 @@ def test_any_names_make_valid_objects(server, render_text):
     assert len({(each["kind"], each["metadata"]["name"]) for each in objects}) == 7 * len(names)
 
 
-def test_a_tfjob_is_valid_by_kubeflows_definition(server, render_text):
-    server.kubectl("create", "--filename", kubeflow_file("crd.yaml"))
-    until(lambda: server.serves("/apis/kubeflow.org/v1"))
+def test_a_tfjob_is_valid_by_kubeflows_definition(request, render_text):
+    definition = kubeflow_file("crd.yaml")  # first, so that no server is started for a skip
+    server = request.getfixturevalue("server")
+    server.kubectl("create", "--filename", definition)
+    until(lambda: server.serves("/apis/kubeflow.org/v1"), pause=PAUSE)
     text = render_text({**FULL, "name": "other"}, to="tfjob").stdout
     objects = server.create(text, "--dry-run=server")
     worker = objects[-1]["spec"]["tfReplicaSpecs"]["Worker"]["template"]["spec"]

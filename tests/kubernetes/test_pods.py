@@ -16,7 +16,7 @@ from waiting import until
 
 pytestmark = pytest.mark.timeout(400)
 
-BRISK = {"linger": 0.2, "stop": 2}
+SHORT = {"linger": 0.2, "stop": 2}
 HEAD = 'me=$TFCLUSTER_TASK; echo "$me is up, attempt $TFCLUSTER_ATTEMPT"; '
 UNTIL_GO = "until [ -e go ]; do sleep 0.05; done"
 
@@ -51,7 +51,7 @@ def cluster(render, network, zygote, tmp_path):
     made = []
 
     def make(jobs, timeouts=None, **settings):
-        spec = {"jobs": jobs, "timeouts": BRISK | (timeouts or {}), **settings}
+        spec = {"jobs": jobs, "timeouts": SHORT | (timeouts or {}), **settings}
         made.append(Cluster(render(spec), network, zygote, tmp_path))
         return made[-1]
 
@@ -89,8 +89,8 @@ def test_a_resident_ps_serves_and_then_exits_by_itself(cluster, tmp_path):
                 frame = ps.recv(4)
         print("frame of type", frame[3])
     """
-    (tmp_path / "knock.py").write_text(textwrap.dedent(script))
-    pods = cluster({"ps": 1, "worker": {"command": "python knock.py"}})
+    (tmp_path / "connect.py").write_text(textwrap.dedent(script))
+    pods = cluster({"ps": 1, "worker": {"command": "python connect.py"}})
     log = pods.start().finish()
     assert log.count("unauthenticated") == 1
     assert "frame of type 4" in pods["worker-0"].log  # the SETTINGS that a gRPC server opens with
@@ -187,8 +187,8 @@ def test_a_pod_that_is_replaced_runs_the_next_attempt(cluster, how):
 
 
 def test_a_pod_that_is_cut_off_is_the_cause_and_ends_itself(cluster, network, tmp_path):
-    witness = {"command": shell(f"{UNTIL_GO}; echo UnavailableError: Socket closed; exit 1")}
-    pods = cluster({"ps": forever(), "worker": witness}, timeouts={"heartbeat": 6}).start()
+    secondary = {"command": shell(f"{UNTIL_GO}; echo UnavailableError: Socket closed; exit 1")}
+    pods = cluster({"ps": forever(), "worker": secondary}, timeouts={"heartbeat": 6}).start()
     for name in ("ps-0", "worker-0"):
         pods[name].expect("is up")
     network.cut_off(pods.hosts["ps-0"])

@@ -17,10 +17,15 @@ from pathlib import Path
 NET, PID, MOUNTS = 0x40000000, 0x20000000, 0x20000
 
 
+def call_libc(name, *args):
+    """Raises on failure, or the mounts below would replace the machine's own /proc and hosts."""
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*args):
+        raise OSError(ctypes.get_errno(), f"{name} failed")
+
+
 def be_pod(request):
-    libc = ctypes.CDLL(None)
-    assert libc.setns(os.open(request["network"], os.O_RDONLY), NET) == 0
-    assert libc.unshare(PID) == 0
+    call_libc("setns", os.open(request["network"], os.O_RDONLY), NET)
+    call_libc("unshare", PID)
     if first := os.fork():
         Path(request["pid"]).write_text(str(first))
         code = os.waitstatus_to_exitcode(os.waitpid(first, 0)[1])
@@ -29,9 +34,9 @@ def be_pod(request):
     log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (log, 1), (log, 2)):
         os.dup2(source, target)
-    assert libc.unshare(MOUNTS) == 0
-    dress = 'mount --make-rprivate / && mount -nt proc proc /proc && mount -nB "$0" /etc/hosts'
-    subprocess.run(["sh", "-c", dress, request["hosts"]], check=True)
+    call_libc("unshare", MOUNTS)
+    mounts = 'mount --make-rprivate / && mount -nt proc proc /proc && mount -nB "$0" /etc/hosts'
+    subprocess.run(["sh", "-c", mounts, request["hosts"]], check=True)
     os.chdir(request["workdir"])
     os.environ.clear()
     os.environ.update(request["env"])
@@ -41,6 +46,7 @@ def be_pod(request):
 
 
 if __name__ == "__main__":
+    runpy.run_path(str(Path(__file__).parents[1] / "site/sitecustomize.py"))  # which -I ignores
     importlib.import_module("tensorflow")
     for module in ("kubernetes.runtime.launcher", "kubernetes.runtime.pod", "sync.rpc.link"):
         importlib.import_module(f"tfcluster.{module}")

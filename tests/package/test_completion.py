@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pexpect
 import pytest
+from effort import THOROUGH
 from waiting import TIMEOUT
 
 import tfcluster
@@ -28,10 +29,10 @@ def name():
         yield name
 
 
-@pytest.fixture(params=SHELLS)
-def complete(request, tmp_path):
+@pytest.fixture
+def complete(shell, tmp_path):
     """Types these words and a Tab, and returns the words that are then on the line."""
-    shell, (options, setup) = request.param, SHELLS[request.param]
+    options, setup = SHELLS[shell]
     if not shutil.which(shell) and not os.environ.get("CI"):
         pytest.skip(f"needs {shell}")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -50,19 +51,24 @@ def complete(request, tmp_path):
     terminal.close(force=True)
 
 
-def test_commands_options_files_clusters_and_tasks_are_completed(complete, name, tmp_path):
+@pytest.mark.parametrize("shell", SHELLS)
+def test_commands_options_files_clusters_and_tasks_are_completed(complete, shell, name, tmp_path):
     (tmp_path / "my spec.yaml").touch()
     (tmp_path / "train.py").touch()
-    for typed, expected in [
-        ("doc", "doctor"),
-        ("bench lat", "bench latency"),
-        ("run --wor", "run --workers"),
+    cases = [  # Each shell splits words and inserts files in its own way.
         ("render x --to=kub", "render x --to=kubernetes"),
         ("check my", "check my spec.yaml"),
         ("run --workers 2 -- python tra", "run --workers 2 -- python train.py"),
-        (f"status {name[:16]}", f"status {name}"),
-        (f"logs {name} wo", f"logs {name} worker:0"),
         (f"debug {name} chief:", f"debug {name} chief:0"),
         (f"stacks {name}-not wo", f"stacks {name}-not wo"),
-    ]:
+    ]
+    if shell == "bash" or THOROUGH:  # These are plain words, which the same code finds for all.
+        cases += [
+            ("doc", "doctor"),
+            ("bench lat", "bench latency"),
+            ("run --wor", "run --workers"),
+            (f"status {name[:16]}", f"status {name}"),
+            (f"logs {name} wo", f"logs {name} worker:0"),
+        ]
+    for typed, expected in cases:
         assert complete(typed) == expected

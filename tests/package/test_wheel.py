@@ -9,6 +9,14 @@ import pytest
 from package.building import build_wheel
 from programs import ROOT
 
+# The script's calls have none of these packages' types, and reading them is half of mypy's time.
+SKIPPED = """
+[mypy]
+[mypy-pytest.*,_pytest.*,pydantic.*,pydantic_core.*,rich.*,click.*,psutil.*,yaml.*,matplotlib.*]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
+
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
@@ -28,6 +36,7 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
 def test_a_typed_script_passes_mypy_strict_against_the_wheel(wheel, tmp_path):
     wheel.extractall(tmp_path / "site")  # mypy takes what is on PYTHONPATH for installed
     shutil.copy(Path(__file__).with_name("typed_script.py"), tmp_path)
+    (tmp_path / "mypy.ini").write_text(SKIPPED)
     checked = subprocess.run(
         [sys.executable, "-m", "mypy", "--strict", "--cache-dir", os.devnull, "typed_script.py"],
         cwd=tmp_path,

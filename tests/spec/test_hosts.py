@@ -102,7 +102,7 @@ def test_slots_that_look_like_a_port_get_a_notice(load, slots, notices):
     assert spec_from_dict(spec.to_data()) == spec
 
 
-def test_jobs_with_the_same_hosts_take_turns_and_others_start_afresh(place):
+def test_jobs_with_the_same_hosts_share_one_round_robin_and_others_start_afresh(place):
     assert place("{ps: 1, worker: 3}", "[a, b]") == "a b a b"
     assert place("{ps: {hosts: [c]}, worker: 3}", "[a, b]") == "c a b a"
     assert place("{ps: {hosts: nodes}, worker: 2}", "[a]", file="c") == "c a a"

@@ -135,9 +135,10 @@ def test_what_is_no_spec_file(tmp_path, monkeypatch, name, problem):
         load_spec(name)
 
 
-def _doubling(template):
-    levels = [f"x-{n}: &a{n} " + template.replace("*", f"*a{n - 1}") for n in range(1, 16)]
-    return "\n".join(["x-0: &a0 {A: b}", *levels, "env: *a15"])
+def _bomb(template):
+    """Several times the limit, and no more, so that it would still fit in memory if it got through."""
+    levels = [f"x-{n}: &a{n} " + template.replace("*", f"*a{n - 1}") for n in range(1, 9)]
+    return "\n".join(["x-0: &a0 {A: b}", *levels, "env: *a8"])
 
 
 @pytest.mark.parametrize(
@@ -146,8 +147,8 @@ def _doubling(template):
         pytest.param("#" * (limits.FILE_BYTES + 1), "256 KiB", id="size"),
         pytest.param("env: " + "[" * 100_000, "20 levels", id="nesting"),
         pytest.param("env: [" + "a," * 100_000 + "]", "20,000 values", id="values"),
-        pytest.param(_doubling("[*, *, *, *]"), "20,000 values", id="alias bomb"),
-        pytest.param(_doubling("{<<: [*, *, *, *]}"), "20,000 values", id="merge bomb"),
+        pytest.param(_bomb("[*, *, *, *]"), "20,000 values", id="alias bomb"),
+        pytest.param(_bomb("{<<: [*, *, *, *]}"), "20,000 values", id="merge bomb"),
         pytest.param(f"x-a: &a {'a' * 99_999}\nenv: [{'*a,' * 99}]", "characters", id="text bomb"),
         pytest.param("env: &a [*a]", "contains itself", id="alias cycle"),
         pytest.param("env: &a {<<: *a}", "contains itself", id="merge cycle"),

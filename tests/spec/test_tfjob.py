@@ -198,7 +198,7 @@ def test_what_kubectl_get_prints_is_read(load):
             "is not base64",
         ),
         (
-            in_container(["env: [" + "{name: A, value: $(A)$(A)}, " * 60 + "]"]),
+            in_container(["env: [" + "{name: A, value: $(A)$(A)}, " * 22 + "]"]),
             14,
             "4,194,304 characters",
         ),

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from programs import ROOT
 from tracing.traces import named, read_trace, table
+from waiting import until
 
 from tfcluster.errors import SpecError
 from tfcluster.sync import SharedState
@@ -26,14 +27,6 @@ def cluster(tf_cluster_factory):
         yield cluster
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return value
-
-
 def train(task, path):
     import tensorflow as tf
 
@@ -41,7 +34,7 @@ def train(task, path):
     def square(x):
         return x @ x
 
-    weights = task.variable("weights", np.ones((64, 64), "float32"))
+    matrix = task.variable("matrix", np.ones((64, 64), "float32"))
     with tf.Graph().as_default() as graph:
         with tf.device("/job:ps/task:1"):
             noise = tf.random.normal([100, 100])
@@ -50,14 +43,14 @@ def train(task, path):
     session = task.session(graph)
     recorder.PERIOD = 600  # an op is missed if it runs while the profiler is being read
     with task.trace(path):
-        weights.assign_add(square(weights.read()))
+        matrix.assign_add(square(matrix.read()))
         tf.linalg.inv(tf.eye(50))
         session.run(total)
         task.barrier("ready").wait()
 
 
-def dawdle(task, path):
-    """worker:1 is late twice, for as long as it takes worker:0 to be seen waiting."""
+def contend_for_lock(task, path):
+    """worker:1 holds a lock until worker:0 is seen waiting for it, and then for DELAY more."""
     with task.trace(path):
         if task.index == 1:
             with task.lock("report"):
@@ -67,11 +60,11 @@ def dawdle(task, path):
         else:
             task.barrier("locked").wait()
 
-            def tell():
+            def mark_blocked():
                 until(lambda: any(wait.kind == "lock" for wait in current_waits()))
                 path.with_suffix(".blocked").touch()
 
-            threading.Thread(target=tell).start()
+            threading.Thread(target=mark_blocked).start()
             with task.lock("report"):
                 pass
 
@@ -100,8 +93,8 @@ def test_tasks_share_one_file_with_a_lane_for_each_task_and_device(traced):
         ("MatrixInverse", "CPU:0"),
         ("MatMul", "CPU:0"),
         ("square", "tf.function"),
-        ("pull weights", "tfcluster MainThread"),
-        ("push weights", "tfcluster MainThread"),
+        ("pull matrix", "tfcluster MainThread"),
+        ("push matrix", "tfcluster MainThread"),
         ("barrier ready", "tfcluster MainThread"),
     ],
 )
@@ -110,7 +103,7 @@ def test_each_thing_that_a_worker_did_is_there_once(traced, task, name, lane):
 
 
 def test_the_ops_of_a_ps_that_does_not_record_lie_within_the_pushes(traced):
-    pushes, adds = named(traced.slices, "push weights"), named(traced.slices, "AssignAddVariableOp")
+    pushes, adds = named(traced.slices, "push matrix"), named(traced.slices, "AssignAddVariableOp")
     assert [add.task for add in adds] == ["ps:0"] * 2
     for push in pushes:
         assert any(push.start <= add.start and add.end <= push.end for add in adds)
@@ -128,23 +121,22 @@ def test_only_the_last_task_prints_the_summary(traced):
     (summary,) = [task.logs() for task in traced.logs if f"Wrote {traced.path}" in task.logs()]
     summary = summary[summary.index("Time by op") :]
     assert len(table(summary, "Time by op")) > 3
-    assert ["push", "weights"] in [row[:2] for row in table(summary, "Time in tfcluster")]
+    assert ["push", "matrix"] in [row[:2] for row in table(summary, "Time in tfcluster")]
 
 
 def test_the_example_in_the_manual(cluster, tmp_path):
     def run(task, code):
         os.chdir(tmp_path)
-        exec(code.replace('"weights"', '"example"'), {})
+        exec(code, {})
 
-    cluster.run(
-        run, re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/tracing.md").read_text())[1]
-    )
+    page = (ROOT / "docs/tracing.md").read_text()
+    cluster.run(run, re.search(r"(?s)```python\n(.*?)```", page)[1])
     assert len(named(read_trace(tmp_path / "steps.json"), "barrier step")) == 10
 
 
 def test_the_holder_of_a_lock_is_who_was_waited_for(cluster, tmp_path):
     path = tmp_path / "lock.json"
-    cluster.run(dawdle, path)
+    cluster.run(contend_for_lock, path)
     slices = read_trace(path)
     waits = named(slices, "waiting for lock report", "worker:0")
     assert waits[0].detail == "held by worker:1"
@@ -227,7 +219,7 @@ def test_a_task_tells_what_each_of_its_threads_waits_for(cluster):
 
         return sorted(str(wait._replace(seconds=42)) for wait in until(known))
 
-    def relieve(task):
+    def unblock(task):
         task.state["lock"].__exit__(None, None, None)
         task.variable("later", 0)
         task.barrier("epoch", via="server").wait()
@@ -243,7 +235,7 @@ def test_a_task_tells_what_each_of_its_threads_waits_for(cluster):
         "lock held, 42 s, held by worker:1",
         "variable later, 42 s, nobody has created it",
     ]
-    cluster.run(relieve, on="worker:1")
+    cluster.run(unblock, on="worker:1")
     assert cluster.run(finish, on="worker:0") == [[]]
 
 
@@ -255,7 +247,7 @@ def test_a_call_on_a_frozen_server_shows_as_a_wait(cluster):
         return wait.kind, wait.tasks
 
     def open_(task):
-        task.state["variable"] = task.variable("split", shape=[100_000], dtype="float32")
+        task.state["variable"] = task.variable("sharded", shape=[100_000], dtype="float32")
 
     cluster.run(open_, on="worker:0")
     cluster["ps:1"].pause()
