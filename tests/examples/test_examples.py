@@ -113,16 +113,16 @@ def test_custom_loop_survives_sigkill_of_a_ps(start_config, tmp_path, capsys):
     def checkpoints():
         return set(tmp_path.glob(".tfcluster/custom_loop/ckpt-*"))
 
-    with start_config("custom_loop", "checkpoint.every=0.3", echo=True) as cluster:
+    with start_config("custom_loop", "checkpoint.every=0.5", echo=True) as cluster:
         ps = psutil.Process(cluster["ps:1"].pid)
-        until(lambda: "epoch 8 done" in cluster["worker:0"].logs(), 200, pause=0.05)
+        until(lambda: "epoch 1 done" in cluster["worker:0"].logs(), 200, pause=0.05)
         older = checkpoints()
-        until(lambda: len(checkpoints() - older) >= 2)
+        until(lambda: len(checkpoints() - older) >= 2)  # the second one began after that epoch
         ps.kill()  # as a crash, since `TaskHandle.kill` would not restart the cluster
         cluster.wait(200)
     before, _, after = capsys.readouterr().out.partition("Restarting the cluster (1 of 2)")
     assert "ps:1 was killed by SIGKILL" in before
-    assert 8 <= int(re.search(r"epoch (\d+) done", after.partition("Resumed from")[2])[1]) - 1 < 20
+    assert 1 <= int(re.search(r"epoch (\d+) done", after.partition("Resumed from")[2])[1]) - 1 < 20
     assert accuracy_in(after) >= 0.95
 
 

@@ -136,7 +136,7 @@ def test_what_is_no_spec_file(tmp_path, monkeypatch, name, problem):
 
 
 def _bomb(template):
-    """Several times the limit, and no more, so that it would still fit in memory if it got through."""
+    """Only a few times the limit, so that it would still fit in memory if it got through."""
     levels = [f"x-{n}: &a{n} " + template.replace("*", f"*a{n - 1}") for n in range(1, 9)]
     return "\n".join(["x-0: &a0 {A: b}", *levels, "env: *a8"])
 
