@@ -38,14 +38,14 @@ def test_the_warm_up_lasts_while_the_rate_rises(rates, warmup, warm):
 
 def test_the_interval_is_common_although_clocks_are_far_apart(monkeypatch):
     """Two hosts, whose steps take 1 s and 4 s. Time passes only in steps and at barriers."""
-    host, meeting, board = threading.local(), threading.Barrier(2, timeout=60), {}
+    host, both, arrivals = threading.local(), threading.Barrier(2, timeout=60), {}
 
     def gather(value=None):
-        board[host.index] = host.now, value
-        meeting.wait()
-        host.now = max(now for now, _ in board.values())
-        values = [board[index][1] for index in range(2)]
-        meeting.wait()
+        arrivals[host.index] = host.now, value
+        both.wait()
+        host.now = max(now for now, _ in arrivals.values())
+        values = [arrivals[index][1] for index in range(2)]
+        both.wait()
         return values
 
     def work(index, cost):
@@ -74,17 +74,17 @@ def test_the_check_sees_parts_that_are_swapped_short_or_off_in_one_place():
     length = 1_000_000
     total = payload.vector(length) * 3
     first, second = (total[cut] for cut in stock.shards(length, 2))
-    assert payload.fault_in([first, second], length, 3) is None
-    assert "should be" in payload.fault_in([second, first], length, 3)
-    assert "and not 1,000,000" in payload.fault_in([first], length, 3)
+    assert payload.mismatch_in([first, second], length, 3) is None
+    assert "should be" in payload.mismatch_in([second, first], length, 3)
+    assert "and not 1,000,000" in payload.mismatch_in([first], length, 3)
     second[-1] = np.nan
-    assert payload.fault_in([first, second], length, 3).startswith("element 999,999 is nan")
+    assert payload.mismatch_in([first, second], length, 3).startswith("element 999,999 is nan")
 
 
 def test_the_check_allows_for_where_float32_stops_counting():
     update = payload.vector(7)
     total = update * np.float32(payload.EXACT_COUNT - 1) + update + update + update
-    assert payload.fault_in([total], 7, payload.EXACT_COUNT + 2) is None
+    assert payload.mismatch_in([total], 7, payload.EXACT_COUNT + 2) is None
 
 
 def test_no_shard_is_fed_unaligned():
@@ -93,7 +93,7 @@ def test_no_shard_is_fed_unaligned():
 
 
 @pytest.mark.parametrize("resettable", [True, False])
-def test_the_peak_counts_a_window_that_is_gone_again(monkeypatch, resettable):
+def test_the_peak_counts_a_segment_that_is_gone_again(monkeypatch, resettable):
     def refuse(*_):
         raise PermissionError
 
@@ -102,10 +102,10 @@ def test_the_peak_counts_a_window_that_is_gone_again(monkeypatch, resettable):
     size = 64_000_000
     np.ones(3 * size, np.uint8)  # an earlier peak, which must not count
     peak = memory.Peak()
-    with open(os.memfd_create("window"), "r+b") as file:
+    with open(os.memfd_create("segment"), "r+b") as file:
         file.truncate(size)
-        with mmap.mmap(file.fileno(), 0) as window:
-            np.frombuffer(window, np.uint8).fill(1)
+        with mmap.mmap(file.fileno(), 0) as segment:
+            np.frombuffer(segment, np.uint8).fill(1)
             until(lambda: resettable or peak.so_far() > 0.9 * size)
     assert 0.9 * size < peak.stop() < 1.5 * size
 
