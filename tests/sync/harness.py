@@ -12,6 +12,9 @@ import threading
 import traceback
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
+from multiprocessing import forkserver
+from unittest import mock
 
 import cloudpickle
 import psutil
@@ -23,6 +26,14 @@ from tfcluster.sync.transport.shared_memory.service import serve_segments
 
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["pytest", "psutil", "cloudpickle", "tfcluster.sync.client"])
+
+
+@cache
+def _start_fork_server():
+    # For each op of each new step, oneDNN's graph pass scans all kernels, which doubles the time
+    # that a server takes to compile. The clusters in test_launched.py run with it.
+    with mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS="0"):
+        forkserver.ensure_running()
 
 
 class Task:
@@ -43,7 +54,7 @@ class Task:
 class Process:
     def __init__(self, cluster, name):
         self.cluster, self.name = cluster, name
-        self.news = PeerState()
+        self.state = PeerState()
 
     @property
     def pid(self):
@@ -62,9 +73,9 @@ class Process:
         self.depart("was killed by SIGKILL", alive=False)
 
     def restart(self):
-        if self.news.alive:
+        if self.state.alive:
             self.kill()
-        self.announce(attempt=self.news.attempt + 1, alive=True, gone=False, lost_state=True)
+        self.announce(attempt=self.state.attempt + 1, alive=True, gone=False, lost_state=True)
         self.start()
 
     def stop(self):
@@ -72,14 +83,15 @@ class Process:
         self._process.join()
 
     def depart(self, reason, alive):
-        self.announce(alive=alive, gone=True, departures=self.news.departures + 1, reason=reason)
+        self.announce(alive=alive, gone=True, departures=self.state.departures + 1, reason=reason)
 
     def announce(self, **changes):
-        self.news = replace(self.news, **changes)
+        self.state = replace(self.state, **changes)
         for client in self.cluster.clients:
             client.tell(self)
 
     def _spawn(self, target, *args):
+        _start_fork_server()
         self._process = FORK.Process(target=target, args=args, daemon=True)
         self._process.start()
 
@@ -95,7 +107,7 @@ class Server(Process):
         self._process = None
 
     def start(self, **environment):
-        self._spawn(_serve, self.cluster.spec, self.name, environment, self.cluster.windows)
+        self._spawn(_serve, self.cluster.spec, self.name, environment, self.cluster.shared_memory)
 
     def stop(self):
         if self._process:
@@ -109,26 +121,26 @@ class Server(Process):
 class Client(Process):
     def start(self):
         self._calls, calls = FORK.Pipe()
-        self._news, news = FORK.Pipe()
+        self._updates, updates = FORK.Pipe()
         cluster = self.cluster
-        attempt = self.news.attempt if cluster.has_news else 0
+        attempt = self.state.attempt if cluster.gets_updates else 0
         settings = cluster.servers, self.name, attempt, cluster.timeout
-        self._spawn(_work, settings, cluster.names, calls, news)
+        self._spawn(_work, settings, cluster.names, calls, updates)
         for process in cluster.processes.values():
-            if process.news != PeerState():
+            if process.state != PeerState():
                 self.tell(process)
 
     def tell(self, about):
-        if self.cluster.has_news:
+        if self.cluster.gets_updates:
             with suppress(OSError):
-                self._news.send((about.name, about.news))
+                self._updates.send((about.name, about.state))
 
     def submit(self, function, *args):
         # pytest imports test files under names that another process cannot.
         for each in (function, *args):
             if callable(each) and each.__module__ != __name__:
                 cloudpickle.register_pickle_by_value(sys.modules[each.__module__])
-        if self.news.gone and self.news.alive:
+        if self.state.gone and self.state.alive:
             self.announce(gone=False)
         self._calls.send_bytes(cloudpickle.dumps((function, args)))
         return Call(self, self._calls)
@@ -158,10 +170,10 @@ class Call:
 
 class Cluster:
     def __init__(
-        self, ps=1, worker=2, news=True, timeout=TIMEOUT, start_servers=True, windows=False
+        self, ps=1, worker=2, peer_updates=True, timeout=TIMEOUT, start_servers=True, shared_memory=False
     ):
-        self.windows = windows
-        self.has_news, self.timeout = news, timeout
+        self.shared_memory = shared_memory
+        self.gets_updates, self.timeout = peer_updates, timeout
         self.names = [f"worker:{i}" for i in range(worker)]
         self.ps = [Server(self, f"ps:{i}") for i in range(ps)]
         self.clients = [Client(self, name) for name in self.names]
@@ -230,7 +242,7 @@ def shrink_blocks():
     from tfcluster.sync.values import layout
     from tfcluster.sync.variables.storage import sharded_store
 
-    layout.SPLIT_BYTES, layout.BLOCK_BYTES, sharded_store.BULK_BYTES = 64, 256, 300
+    layout.SHARDED_BYTES, layout.BLOCK_BYTES, sharded_store.BULK_BYTES = 64, 256, 300
 
 
 def use_session_run():
@@ -244,7 +256,7 @@ def run_plan(task, plan, *feeds):
     """Runs a step of the test's own on the first server."""
     servers = task.state._open().servers
     return servers.call(
-        servers.home, lambda line: servers.home.run(line, (plan,), *feeds), servers.deadline()
+        servers.home, lambda thread: servers.home.run(thread, (plan,), *feeds), servers.deadline()
     )
 
 
@@ -270,39 +282,39 @@ def _end_with_the_test_run():
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _serve(spec, name, environment, windows):
+def _serve(spec, name, environment, shared_memory):
     import tensorflow as tf
 
     os.environ.update(environment)
     _end_with_the_test_run()
     index = int(name.split(":")[1])
     server = tf.distribute.Server(spec, "ps", index)
-    if windows:
+    if shared_memory:
         serve_segments(name, spec["ps"][index])
     server.join()
 
 
-def _work(settings, workers, calls, news):
+def _work(settings, workers, calls, updates):
     _end_with_the_test_run()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     servers, name, attempt, timeout = settings
     peers, reading = Peers(), threading.Lock()
 
-    def read_news():
+    def read_updates():
         with reading:
-            while news.poll():
-                peers.update(*news.recv())
+            while updates.poll():
+                peers.update(*updates.recv())
 
-    def follow_news():
+    def follow_updates():
         with suppress(EOFError):
-            while news.poll(None):
-                read_news()
+            while updates.poll(None):
+                read_updates()
 
-    threading.Thread(target=follow_news, daemon=True).start()
+    threading.Thread(target=follow_updates, daemon=True).start()
     task = Task(SharedState(servers, name, attempt, peers, timeout), workers)
     while True:
         function, args = cloudpickle.loads(calls.recv_bytes())
-        read_news()
+        read_updates()
         try:
             calls.send((function(task, *args), None))
         except BaseException as error:

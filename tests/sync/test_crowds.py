@@ -15,10 +15,10 @@ def record(*steps):
 
     run, fed = ServerLink.run, []
 
-    def recorded(link, line, program, *feeds):
+    def recorded(link, thread, program, *feeds):
         if program[0].__name__ in steps:
             fed.append(feeds[-1].tolist())
-        return run(link, line, program, *feeds)
+        return run(link, thread, program, *feeds)
 
     ServerLink.run = recorded
     return fed
@@ -27,10 +27,10 @@ def record(*steps):
 def queue_up(task, resent):
     if resent:
         inject_aborts("after")
-    gate, order = threading.Barrier(CROWD), []
+    together, order = threading.Barrier(CROWD), []
 
     def enter():
-        gate.wait()
+        together.wait()
         with task.lock("crowded"):
             order.append(threading.get_ident())
 
@@ -57,15 +57,15 @@ def test_each_joins_a_locks_queue_in_one_step_and_no_step_is_fed_the_queue(start
 
 
 def await_creation(task):
-    from tfcluster.sync.variables.entries import cell_of
+    from tfcluster.sync.variables.entries import register_of
 
     task.variable("first", 0)  # a client's first call has steps of its own
     servers = task.state._open().servers
-    entry = cell_of(servers, "late")
-    gate, values = threading.Barrier(CROWD), []
+    entry = register_of(servers, "late")
+    together, values = threading.Barrier(CROWD), []
 
     def wait():
-        gate.wait()
+        together.wait()
         values.append(int(task.variable("late").read()))
 
     threads = [threading.Thread(target=wait) for _ in range(CROWD)]

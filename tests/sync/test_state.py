@@ -58,9 +58,9 @@ def test_a_proxy_setting_is_bypassed_and_kept(start, variable):
 
 def test_servers_that_a_proxy_keeps_apart_are_reported_early(start):
     def impatient(task):
-        from tfcluster.sync.rpc import servers
+        from tfcluster.sync.rpc import watching
 
-        servers._INTRODUCTION = 0.2
+        watching._PEER_CONNECT_TIMEOUT = 0.2
         return outcome(task, use_everything)
 
     cluster = start(ps=2, worker=1, start_servers=False)
@@ -151,8 +151,8 @@ def test_every_session_is_closed_where_no_thread_can_start(start):
 
         use_everything(task)
         servers = task.state._open().servers
-        servers.lines.drain(30)
-        del servers.lines._idle[1:]
+        servers.threads.drain(30)
+        del servers.threads._idle[1:]
         closed, close_link, threading.Thread.start = [], ServerLink.close, refuse
         ServerLink.close = lambda link: (close_link(link), closed.append(link.tasks))
         task.state.close()

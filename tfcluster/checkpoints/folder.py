@@ -67,13 +67,14 @@ def writing(
 ) -> Iterator[tuple[Path, Path]]:
     """Gives the prefix to write to, and the one that it will have if the block ends well.
 
-    `waiting` is called while another save has the folder, and may raise to end the wait.
+    The files are written to a draft folder, flushed, and published by one rename. `waiting` is
+    called while another save has the folder, and may raise to end the wait.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with _alone_in(folder, timeout, clock, waiting):
         draft, earlier = folder / _DRAFT, numbered(folder)
         final = folder / f"ckpt-{_number(earlier[-1]) + 1 if earlier else 1}"
-        shutil.rmtree(draft, ignore_errors=True)  # of a saver that was killed
+        shutil.rmtree(draft, ignore_errors=True)  # left by a save that was killed
         try:
             draft.mkdir()
             yield draft / PREFIX, final / PREFIX
@@ -96,10 +97,8 @@ def writing(
 def _alone_in(
     folder: Path, timeout: float, clock: Clock, waiting: Callable[[], None]
 ) -> Iterator[None]:
-    deadline, own_threads = (
-        clock() + timeout,
-        _locks.setdefault(folder.resolve(), threading.Lock()),
-    )
+    deadline = clock() + timeout
+    own_threads = _locks.setdefault(folder.resolve(), threading.Lock())
 
     def wait_until(taken: Callable[[], bool]) -> None:
         while not taken():

@@ -11,13 +11,13 @@ from tfcluster.checkpoints.batching import batches
 from tfcluster.checkpoints.folder import writing
 from tfcluster.errors import CheckpointError
 from tfcluster.sync import SharedState
-from tfcluster.sync.rpc.error_text import legibly
+from tfcluster.sync.rpc.error_text import with_decoded_errors
 from tfcluster.sync.values.arrays import Array
-from tfcluster.sync.values.layout import Layout, is_split
+from tfcluster.sync.values.layout import Layout, is_sharded
 from tfcluster.sync.variables.snapshot import Snapshot
 
 OnBatch = Callable[[Sequence[Layout]], None]
-"""Called before each stage of a save, with the variables that this stage has to get through."""
+"""Called before each phase of a save, with the variables that this phase has to get through."""
 
 
 def save(
@@ -25,25 +25,25 @@ def save(
 ) -> Path:
     """Returns the checkpoint's prefix."""
 
-    def go_on(layouts: Sequence[Layout]) -> None:
+    def advance(layouts: Sequence[Layout]) -> None:
         state.raise_if_abandoned()
         progress(layouts)
 
     def write() -> Path:
-        go_on([])
+        advance([])
         # The folder comes first, so that a higher number is never an older snapshot.
         clock, waiting = state.peers.clock, state.raise_if_abandoned
         with writing(folder, keep, state.timeout, clock, waiting) as (draft, final):
             with state.snapshot() as snapshot:
-                legibly(_write, snapshot, str(draft), go_on)
-            go_on([*snapshot.layouts.values()])  # which may all be still on their way to the disk
+                with_decoded_errors(_write, snapshot, str(draft), advance)
+            advance([*snapshot.layouts.values()])  # which may all be still on their way to the disk
         return final
 
     def work(_: object) -> Path:
         try:
             return write()
         except (OSError, tf.errors.OpError) as error:
-            reason = getattr(error, "strerror", None) or _gist(error)
+            reason = getattr(error, "strerror", None) or _reason(error)
             raise CheckpointError(
                 f"{state.task} could not save to {folder}: {reason}. The checkpoints that were "
                 "there are unharmed. Check the folder's permissions and free space."
@@ -52,13 +52,13 @@ def save(
     return state.perform(("save",), work)
 
 
-def _write(snapshot: Snapshot, prefix: str, go_on: OnBatch) -> None:
+def _write(snapshot: Snapshot, prefix: str, advance: OnBatch) -> None:
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         parts: list[str] = []
         for names in batches({name: layout.nbytes for name, layout in snapshot.layouts.items()}):
-            go_on([snapshot.layouts[name] for name in names])
+            advance([snapshot.layouts[name] for name in names])
             parts.append(f"{prefix}-part{len(parts)}")
             session.run(*_saving(parts[-1], dict(zip(names, snapshot.read(names), strict=True))))
         session.run(
@@ -69,10 +69,10 @@ def _write(snapshot: Snapshot, prefix: str, go_on: OnBatch) -> None:
 
 
 def _saving(prefix: str, values: dict[str, Array]) -> tuple[Any, dict[Any, Array]]:
-    """An op and its feeds. Small values of one kind share a feed, which costs more than they do."""
+    """An op and its feeds. Small values of one kind share a feed, since each feed is costly."""
     groups: dict[object, list[str]] = {}
     for name, value in values.items():
-        kind = name if is_split(value.nbytes) else (value.dtype, value.shape)
+        kind = name if is_sharded(value.nbytes) else (value.dtype, value.shape)
         groups.setdefault(kind, []).append(name)
     feeds: dict[Any, Array] = {}
     tensors: dict[str, Any] = {}
@@ -92,12 +92,12 @@ def _saving(prefix: str, values: dict[str, Array]) -> tuple[Any, dict[Any, Array
     return save_op, feeds
 
 
-def _gist(error: Exception) -> str:
+def _reason(error: Exception) -> str:
     """TensorFlow puts the stack of the op before the reason."""
     lines = [
         line for line in str(getattr(error, "message", error)).splitlines() if line[:1].strip()
     ]
-    chatter = ("Graph execution error", "Detected at", "Node:", "Original stack")
-    gist = next((line for line in lines if not line.startswith(chatter)), repr(error))
+    preamble = ("Graph execution error", "Detected at", "Node:", "Original stack")
+    reason = next((line for line in lines if not line.startswith(preamble)), repr(error))
     # A file's error is "PATH; reason", where a long path would crowd the reason out.
-    return (gist.rpartition("; ")[2] if gist.startswith("/") else gist)[:300]
+    return (reason.rpartition("; ")[2] if reason.startswith("/") else reason)[:300]

@@ -10,6 +10,9 @@ From the top down, each importing only what is below it:
     rpc/                               sessions, steps and retries
     operations/  values/  errors.py    call threads and undos; checks of what users pass
 
+A step is one run of a small graph on a server. The home server is the first one: it holds the
+barriers, the locks and the catalog of variables.
+
 `state.py`, the handles, `operations/` and `values/` load without TensorFlow. Nothing here imports
 the launcher, the agent or the protocol: it needs only the servers' addresses.
 """

@@ -20,11 +20,11 @@ from tfcluster.sync.values.arguments import checked_name, checked_timeout
 from tfcluster.tracing import spans
 
 SLOW_WAIT = 30.0
-"""Seconds after which a wait logs whom it is for. Read it at each wait: tests shorten it."""
+"""Seconds after which a wait logs whom it waits for. Tests shorten it, so do not copy it."""
 
 _LISTED = 8
 _log = logging.getLogger("tfcluster")
-_waiting: dict[object, int] = {}  # the thread that has a task's place at each barrier
+_waiting: dict[object, int] = {}  # the thread that waits at each barrier
 
 
 class BarrierBackend(Protocol):
@@ -40,7 +40,7 @@ class BarrierBackend(Protocol):
 
 
 class _Members(tuple[str, ...]):
-    """Hashes once. If each wait walked all names, a round would cost their number squared."""
+    """A tuple that caches its hash, or a round of n members would hash n * n names."""
 
     @cached_property
     def _hash(self) -> int:
@@ -50,7 +50,7 @@ class _Members(tuple[str, ...]):
         return self._hash
 
     def __reduce__(self) -> Any:
-        return tuple, (list(self),)  # in another process the names hash otherwise
+        return tuple, (list(self),)  # the cached hash would be wrong in another process
 
 
 class Barrier:
@@ -107,19 +107,19 @@ class Barrier:
                         "own name."
                     )
                 if spans.listeners:
-                    return self._meet_on_record(value, timeout)
+                    return self._meet_traced(value, timeout)
                 return self._backend.meet(self.name, self.members, value, timeout)
             finally:
-                self._vacate(thread)
+                self._free_place(thread)
         except BaseException:
-            self._vacate(thread)  # in case an interrupt came during the first try
+            self._free_place(thread)  # in case an interrupt came during the first try
             raise
 
-    def _vacate(self, thread: int) -> None:
+    def _free_place(self, thread: int) -> None:
         if _waiting.get(self._place) == thread:
             del _waiting[self._place]
 
-    def _meet_on_record(self, value: bytes, timeout: float) -> list[bytes]:
+    def _meet_traced(self, value: bytes, timeout: float) -> list[bytes]:
         start = time.time_ns()
         try:
             met = self._backend.meet(self.name, self.members, value, timeout)

@@ -15,17 +15,17 @@ from tfcluster.sync.variables.stores import Stores
 class StateClient:
     def __init__(self, servers: Servers, shared_memory: bool) -> None:
         self.servers = servers
-        bells = WakeUpQueues(self.servers)
-        self.barrier_backend = ServerBarrierBackend(self.servers, bells)
-        self.locks = Locks(self.servers, bells, self.verify)
-        windows = SharedMemory(servers.links, shared_memory)
-        self.mover = RelayTransport(servers.timeout)
-        self.stores = Stores(servers, self.mover, windows)
-        self.catalog = Catalog(self.stores, bells)
+        wake_ups = WakeUpQueues(self.servers)
+        self.barrier_backend = ServerBarrierBackend(self.servers, wake_ups)
+        self.locks = Locks(self.servers, wake_ups, self.verify)
+        segments = SharedMemory(servers.links, shared_memory)
+        self.transport = RelayTransport(servers.timeout)
+        self.stores = Stores(servers, self.transport, segments)
+        self.catalog = Catalog(self.stores, wake_ups)
         self._verified = False
 
     def verify(self, deadline: Deadline) -> None:
-        """Comes before any use of state that a restart would have lost. Barriers keep none."""
+        """Checks once that no server was restarted. Barriers skip it: they keep no state."""
         if not self._verified:
             check_incarnations(self.servers, deadline)
             self._verified = True

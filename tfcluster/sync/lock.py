@@ -24,10 +24,10 @@ class Lock(ScopedContext[None]):
     def __repr__(self) -> str:
         return f'<Lock "{self.name}">'
 
-    def enter(self, scope: Scope) -> None:
+    def _enter(self, scope: Scope) -> None:
         self._locks.acquire(self.name, self._timeout, scope)
 
-    def leave(
+    def _leave(
         self,
         kind: type[BaseException] | None,
         raised: BaseException | None,

@@ -61,7 +61,7 @@ class SharedState:
 
     @property
     def barrier_backend(self) -> BarrierBackend:
-        """Carries barriers through the first server."""
+        """Runs barriers through the first server."""
         return self._open().barrier_backend
 
     def variable(
@@ -105,19 +105,19 @@ class SharedState:
         self.perform(VARIABLES, partial(client.catalog.assign_all, values, existing))
 
     def perform(self, topic: Topic, work: "Callable[[Deadline], T]") -> T:
-        """Does the work on a helper thread, where no interrupt can land. See `operations`."""
+        """Does the work on a call thread, where no interrupt can land. See `operations/`."""
         return self._open().servers.perform(topic, work)
 
     def raise_if_abandoned(self) -> None:
         """For work in `perform`, to end it once its caller has left."""
-        self._open().servers.lines.check()
+        self._open().servers.threads.check()
 
     def snapshot(self) -> "AbstractContextManager[Snapshot]":
         """Every variable as it was at one instant, kept on the servers while the block lasts."""
         from tfcluster.sync.variables.snapshot import snapshot
 
         client = self._verified()
-        return snapshot(client.stores, client.mover)
+        return snapshot(client.stores, client.transport)
 
     def lock(self, name: str, timeout: float | None = None) -> Lock:
         """Entering it raises ClusterTimeout, which names the holder, after `timeout` seconds."""
@@ -126,7 +126,7 @@ class SharedState:
         return Lock(self._open().locks, name, seconds)
 
     def close(self) -> None:
-        """Ends the sessions and the helper threads, within about a second. The state stays."""
+        """Ends the sessions and the call threads, within about a second. The state stays."""
         self._closed = True
         if self._connections is not None:
             atexit.unregister(self.close)

@@ -47,9 +47,8 @@ class Variable:
     def read(self) -> Array:
         """One version of the value, unless `consistent` is off. The array is the caller's own."""
         with spans.span("pull", self.name, "read"):
-            return self._perform(self._store.read, self.consistent, writes=False).reshape(
-                self.shape
-            )
+            matrix = self._perform(self._store.read, self.consistent, writes=False)
+            return matrix.reshape(self.shape)
 
     def assign(self, value: Any) -> None:
         with spans.span("push", self.name, "assign"):

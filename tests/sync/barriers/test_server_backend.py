@@ -16,9 +16,9 @@ def count_steps(task):
 
     run, task.steps = ServerLink.run, []
 
-    def counted(link, line, program, *feeds):
+    def counted(link, thread, program, *feeds):
         task.steps.append(program[0].__name__)
-        return run(link, line, program, *feeds)
+        return run(link, thread, program, *feeds)
 
     ServerLink.run = counted
 
@@ -33,7 +33,7 @@ class TestServerBackend(BarrierContract):
         return lambda count: start(worker=count)
 
     def test_without_news_a_dead_member_is_named_at_the_timeout(self, start, via):
-        cluster = start(news=False)
+        cluster = start(peer_updates=False)
         cluster["worker:1"].kill()
         (error,) = cluster.run(meet, via, 0.3, on="worker:0")
         assert isinstance(error, BarrierTimeout)
@@ -64,19 +64,19 @@ class TestServerBackend(BarrierContract):
         assert isinstance(error, PeerLost)
         assert error.task == "ps:0"
         cluster["ps:0"].resume()
-        cluster["worker:0"].run(lambda task: task.state._client.servers.lines.drain(30))
+        cluster["worker:0"].run(lambda task: task.state._client.servers.threads.drain(30))
         assert cluster.run(meet, via, 0.2, on="worker:1")[0].missing == ["worker:0"]
 
     def test_a_lost_ring_only_delays_the_waiters(self, start, arrive, via):
-        def ring_nobody(task):
+        def wake_nobody(task):
             import tensorflow as tf
 
             from tfcluster.sync.primitives import wake_up
 
-            wake_up.ring = lambda handle, token: tf.no_op()
+            wake_up.wake = lambda handle, token: tf.no_op()
 
         cluster = start()
-        cluster["worker:1"].run(ring_nobody)
+        cluster["worker:1"].run(wake_nobody)
         calls = [arrive(cluster, "worker:0"), cluster["worker:1"].submit(meet, via)]
         assert [call.result(5) for call in calls] == [names(2)] * 2
 
@@ -151,10 +151,10 @@ def test_a_wait_may_outlast_the_sessions_own_timeout(start):
 def test_the_server_is_not_blamed_for_the_time_that_a_step_takes_to_build(start):
     def build_slowly(task):
         from tfcluster.sync.barriers import steps
-        from tfcluster.sync.rpc import servers
+        from tfcluster.sync.rpc import watching
 
         def slow(count, giving_up):
-            time.sleep(1.5 * servers.GRACE * giving_up)
+            time.sleep(1.5 * watching.GRACE * giving_up)
             return arrive(count, giving_up)
 
         arrive, steps.arrive = steps.arrive, slow

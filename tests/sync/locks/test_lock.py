@@ -33,7 +33,7 @@ def line_up(cluster, name):
 
 @pytest.mark.parametrize("aborts", [None, "before", "after"])
 def test_tasks_and_their_threads_exclude_each_other(start, aborts):
-    turns = scaled(8, 25)
+    rounds = scaled(8, 25)
 
     def count(task):
         if aborts:
@@ -45,7 +45,7 @@ def test_tasks_and_their_threads_exclude_each_other(start, aborts):
         total, lock = task.variable("total", 0), task.lock("l")
 
         def loop():
-            for _ in range(turns):
+            for _ in range(rounds):
                 with lock:
                     total.assign(total.read() + 1)
 
@@ -57,7 +57,7 @@ def test_tasks_and_their_threads_exclude_each_other(start, aborts):
         task.barrier("counted").wait()
         return total.read()
 
-    assert start(worker=3).run(count) == [6 * turns] * 3
+    assert start(worker=3).run(count) == [6 * rounds] * 3
 
 
 def test_waiters_are_woken_in_their_order(start):
@@ -111,9 +111,9 @@ def test_a_restarted_holder_does_not_wait_for_its_former_self(start):
     assert worker.run(take, 1) == "worker:0"
 
 
-@pytest.mark.parametrize(("fault", "news"), [("pause", True), ("kill", False)])
-def test_no_timer_takes_a_lock_away(start, fault, news):
-    cluster = start(news=news)
+@pytest.mark.parametrize(("fault", "peer_updates"), [("pause", True), ("kill", False)])
+def test_no_timer_takes_a_lock_away(start, fault, peer_updates):
+    cluster = start(peer_updates=peer_updates)
     cluster["worker:0"].run(take)
     getattr(cluster["worker:0"], fault)()
     assert "worker:0 holds it" in str(cluster["worker:1"].run(outcome, take, 1.5))
@@ -121,7 +121,7 @@ def test_no_timer_takes_a_lock_away(start, fault, news):
 
 @pytest.mark.parametrize("fault", ["pause", "kill"])
 def test_a_waiter_that_is_frozen_or_dead_is_passed_over(start, fault):
-    cluster = start(worker=3, news=False)
+    cluster = start(worker=3, peer_updates=False)
     cluster["worker:0"].run(take)
     line_up(cluster, "worker:1")
     behind = line_up(cluster, "worker:2")
@@ -131,7 +131,7 @@ def test_a_waiter_that_is_frozen_or_dead_is_passed_over(start, fault):
 
 
 def test_the_waiter_behind_a_frozen_one_keeps_its_place(start):
-    def look_only_when_rung(task):
+    def look_only_when_woken(task):
         from tfcluster.sync.locks import claims
 
         claims.RECHECK = 600
@@ -139,10 +139,10 @@ def test_the_waiter_behind_a_frozen_one_keeps_its_place(start):
     def be_patient(task):
         from tfcluster.sync.locks import claims
 
-        claims._COURTESY = 2  # for a busy machine
+        claims._FRONT_WAITER_TIMEOUT = 2  # for a busy machine
 
     cluster = start(worker=4)
-    cluster["worker:2"].run(look_only_when_rung)
+    cluster["worker:2"].run(look_only_when_woken)
     cluster["worker:3"].run(be_patient)
     cluster["worker:0"].run(take)
     _, second, third = (line_up(cluster, f"worker:{index}") for index in (1, 2, 3))

@@ -64,7 +64,7 @@ def hook_steps():
     from tfcluster.sync.operations import operation
     from tfcluster.sync.rpc.session import Session
 
-    operation.PARTING = 0  # a caller that waits for the undos would hide a wrong order
+    operation.UNDO_TIMEOUT = 0  # a caller that waits for the undos would hide a wrong order
     compile_step = Session.compile
 
     def compile_hooked(session, build):

@@ -111,9 +111,9 @@ def test_calls_on_a_stopped_server_outlast_the_hold_and_count_once(cluster):
         return int(state.variable("counter", 0).fetch_add(1))
 
     def shorten_grace(task):
-        from tfcluster.sync.rpc import servers
+        from tfcluster.sync.rpc import watching
 
-        servers.GRACE = 0.2
+        watching.GRACE = 0.2
 
     def finish(task):
         until(lambda: len(task.ended) == 2)
@@ -130,8 +130,8 @@ def test_calls_on_a_stopped_server_outlast_the_hold_and_count_once(cluster):
 
 
 def test_a_held_deadline_that_is_nearly_over_does_not_make_its_waiter_spin(cluster):
-    def nap(task):
+    def sleep_time(task):
         task.state.peers.clock.hold(True)
-        return task.state._open().servers.deadline(0.001).nap(1.0)
+        return task.state._open().servers.deadline(0.001).sleep_time(1.0)
 
-    assert cluster["worker:1"].run(nap) == 1.0
+    assert cluster["worker:1"].run(sleep_time) == 1.0

@@ -28,7 +28,7 @@ def connect(task):
 
 @pytest.fixture(scope="module")
 def shared_cluster():
-    cluster = Cluster(ps=2, worker=1, windows=True)
+    cluster = Cluster(ps=2, worker=1, shared_memory=True)
     cluster.run(connect)
     yield cluster
     cluster.close()
@@ -111,7 +111,7 @@ def test_an_update_is_applied_whole_before_the_next_or_never(run, method, kind, 
 @pytest.mark.parametrize("kind", scaled(["small", "grpc"], ROWS))
 def test_an_update_that_timed_out_on_a_frozen_server_never_lands_late(start, kind):
     def warm_up(task):
-        for link in (*task.state._open().servers.links, task.state._open().servers.span):
+        for link in (*task.state._open().servers.links, task.state._open().servers.spanning):
             link._timeout = 1  # the session gives up on the step, which the server still gets
         task.v = task.variable("v", shape=ROWS[kind], dtype="int32")
         task.v.assign(0)
@@ -122,14 +122,14 @@ def test_an_update_that_timed_out_on_a_frozen_server_never_lands_late(start, kin
         task.state._open().servers.timeout = 60
         return error
 
-    cluster = start(worker=1, windows=kind == "shared memory")
+    cluster = start(worker=1, shared_memory=kind == "shared memory")
     cluster.run(warm_up)
     cluster["ps:0"].pause()
     assert isinstance(cluster["worker:0"].run(update), PeerLost)
     later = cluster["worker:0"].submit(lambda task: task.v.assign(7))
     cluster["ps:0"].resume()
     later.result()
-    cluster.run(lambda task: task.state._open().servers.lines.drain(30))
+    cluster.run(lambda task: task.state._open().servers.threads.drain(30))
     assert cluster.run(lambda task: only_value(task.v)) == [7]
 
 
@@ -217,7 +217,7 @@ def test_an_update_under_a_lock_does_not_land_under_the_next_holder(run):
                 with task.other.lock("l", 20):
                     theirs.assign(7)
                     thaw()
-                    task.state._open().servers.lines.drain(30)
+                    task.state._open().servers.threads.drain(30)
                     assert theirs.read() == 7
 
     run(scenario)
@@ -272,7 +272,7 @@ def test_a_variable_is_created_whole_or_left_to_the_next_task_at_once(run, where
     def scenario(task):
         from tfcluster.sync.variables import catalog
 
-        catalog.SILENCE, ones = 600, np.ones(size, "int32")
+        catalog.HEARTBEAT_TIMEOUT, ones = 600, np.ones(size, "int32")
 
         def prepare():
             ones[:] = 1
@@ -326,7 +326,7 @@ def test_a_save_leaves_whole_checkpoints_and_a_restore_nothing_late(start, tmp_p
             for variable in variables:
                 assert only_value(variable) in (1, 7)
                 variable.assign(7)
-            task.state._open().servers.lines.drain(30)
+            task.state._open().servers.threads.drain(30)
             assert list(map(only_value, variables)) == [7, 7]
 
     start(worker=1)["worker:0"].submit(scenario).result(200)

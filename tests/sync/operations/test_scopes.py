@@ -14,11 +14,11 @@ class Manager(ScopedContext):
         super().__init__()
         self.scopes, self.left = [], 0
 
-    def enter(self, scope):
+    def _enter(self, scope):
         self.scopes.append(scope)
         return scope
 
-    def leave(self, *_):
+    def _leave(self, *_):
         self.left += 1
 
 

@@ -80,7 +80,7 @@ def test_the_server_is_usable_again_once_it_answers(cut_short):
 
 def test_a_restart_right_after_the_old_session_failed_is_noticed(cut_short):
     def spoil(task):
-        task.servers.home._spoiled = True  # as by the last answer of the old server
+        task.servers.home._out_of_sync = True  # as by the last answer of the old server
 
     cut_short.run(spoil)
     cut_short["ps:0"].restart()

@@ -26,7 +26,7 @@ DTYPES = [
 SHAPES = [(600_001,), (1, 600_001), (3, 200_001), (70, 9001), (200_001, 3), (1000, 25, 25)]
 
 
-def windows_of(pid):
+def segments_of(pid):
     with open(f"/proc/{pid}/maps") as maps:
         return {line.split()[4] for line in maps if "tfcluster-window" in line}
 
@@ -36,11 +36,11 @@ def forbid_slow_feeds():
 
     put = GrpcTransport.put
 
-    def only_small(self, line, link, cargo):
-        assert all(value.nbytes < 300_000 for _, value in cargo), (
+    def only_small(self, thread, link, arrays):
+        assert all(value.nbytes < 300_000 for _, value in arrays), (
             "a large block was fed to a remote session"
         )
-        put(self, line, link, cargo)
+        put(self, thread, link, arrays)
 
     GrpcTransport.put, GrpcTransport.get = only_small, None
 
@@ -51,9 +51,9 @@ def open_ones(task, size=1_000_000):
 
 
 @pytest.mark.parametrize("ps", scaled([2], [1, 2]))
-@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
-def test_every_dtype_and_shape_matches_numpy(start, ps, windows):
-    dtypes = scaled(DTYPES[windows::2], DTYPES)
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
+def test_every_dtype_and_shape_matches_numpy(start, ps, shared_memory):
+    dtypes = scaled(DTYPES[shared_memory::2], DTYPES)
 
     def compare(task):
         from tfcluster.sync.values import layout
@@ -83,9 +83,9 @@ def test_every_dtype_and_shape_matches_numpy(start, ps, windows):
                 assert np.array_equal(before, first), (dtype, shape)
                 assert np.array_equal(after, second), (dtype, shape)
 
-    cluster = start(ps=ps, worker=1, windows=windows)
+    cluster = start(ps=ps, worker=1, shared_memory=shared_memory)
     cluster["worker:0"].submit(compare).result(200)
-    assert all(bool(windows_of(server.pid)) == windows for server in cluster.ps)
+    assert all(bool(segments_of(server.pid)) == shared_memory for server in cluster.ps)
 
 
 def test_a_window_is_reused_only_once_its_array_and_every_view_are_gone(start):
@@ -99,11 +99,11 @@ def test_a_window_is_reused_only_once_its_array_and_every_view_are_gone(start):
             held.append(task.v.read())
         assert [np.unique(array).tolist() for array in held] == [[n] for n in range(2, 22)]
         assert set(view.view("float32")) == {1}
-        assert len(windows_of(os.getpid())) <= 9
+        assert len(segments_of(os.getpid())) <= 9
         del view
         assert task.v.read().__array_interface__["data"][0] == address
 
-    start(worker=1, windows=True).run(scenario)
+    start(worker=1, shared_memory=True).run(scenario)
 
 
 def test_over_grpc_too_memory_is_reused_only_once_its_array_is_gone(start):
@@ -125,7 +125,7 @@ def test_changing_an_array_afterwards_changes_no_variable(start):
         task.v.read()[:] = 9
         return set(task.v.read()), set(other.read())
 
-    assert start(worker=1, windows=True).run(scenario) == [({1}, {7})]
+    assert start(worker=1, shared_memory=True).run(scenario) == [({1}, {7})]
 
 
 def test_an_array_stays_the_same_in_a_forked_child(start):
@@ -140,7 +140,7 @@ def test_an_array_stays_the_same_in_a_forked_child(start):
         os.write(go, b"!")
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    assert start(worker=1, windows=True).run(scenario) == [1]
+    assert start(worker=1, shared_memory=True).run(scenario) == [1]
 
 
 def test_an_array_outlives_the_ps_and_idle_windows_are_freed(start):
@@ -148,12 +148,12 @@ def test_an_array_outlives_the_ps_and_idle_windows_are_freed(start):
         open_ones(task)
         task.array = task.v.read()
 
-    cluster = start(windows=True)
+    cluster = start(shared_memory=True)
     first, second = cluster.clients
     cluster.run(keep)
-    held = windows_of(cluster["ps:0"].pid)
+    held = segments_of(cluster["ps:0"].pid)
     second.kill()
-    until(lambda: len(windows_of(cluster["ps:0"].pid)) < len(held))
+    until(lambda: len(segments_of(cluster["ps:0"].pid)) < len(held))
     cluster["ps:0"].kill()
     assert first.run(lambda task: set(task.array)) == {1}
 
@@ -177,8 +177,8 @@ def test_the_pool_frees_idle_windows_and_keeps_within_its_descriptors(monkeypatc
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
-def test_a_step_that_is_sent_twice_counts_once(start, when, windows):
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
+def test_a_step_that_is_sent_twice_counts_once(start, when, shared_memory):
     def scenario(task):
         injected = inject_aborts(when, every=3)
         open_ones(task)
@@ -186,11 +186,11 @@ def test_a_step_that_is_sent_twice_counts_once(start, when, windows):
             task.v.assign_add(1)
         return [set(task.v.read()) for _ in range(3)], bool(injected)
 
-    assert start(ps=2, worker=1, windows=windows).run(scenario) == [([{11}] * 3, True)]
+    assert start(ps=2, worker=1, shared_memory=shared_memory).run(scenario) == [([{11}] * 3, True)]
 
 
-@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
-def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, windows):
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
+def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, shared_memory):
     def write(task):
         variable = task.variable("v", shape=2_000_000, dtype="int32")
         with acknowledgements(task, tmp_path) as acknowledged:
@@ -203,7 +203,7 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         (value,) = np.unique(task.variable("v").read())
         return value
 
-    cluster = start(ps=2, worker=4, windows=windows)
+    cluster = start(ps=2, worker=4, shared_memory=shared_memory)
     kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(2, 6), seed=1, within=0.03)
 
 
@@ -225,9 +225,9 @@ def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path)
         for _ in range(5):
             variable.assign_add(1)
 
-    cluster = start(worker=5, windows=True)
+    cluster = start(worker=5, shared_memory=True)
     cluster.run(write, False)
-    assert len(windows_of(cluster["ps:0"].pid)) <= 2
+    assert len(segments_of(cluster["ps:0"].pid)) <= 2
     for path in tmp_path.iterdir():
         path.unlink()
     stuck = cluster.submit(write, True, on=cluster.names[:2])
@@ -305,5 +305,5 @@ def test_the_spec_chooses_the_transport_and_no_port_is_left_open(tf_cluster_fact
         cluster.run(open_ones)
         worker = psutil.Process(cluster["worker:0"].pid)
         ports = [c.laddr.port for c in worker.net_connections() if c.status == "LISTEN"]
-        assert bool(windows_of(worker.pid)) == (transport == "auto")
+        assert bool(segments_of(worker.pid)) == (transport == "auto")
         assert [is_exposed(port) for port in ports] == [False] * (1 if transport == "auto" else 2)

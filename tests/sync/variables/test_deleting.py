@@ -14,7 +14,7 @@ SIZES = {"scalar": (), "small": (30,), "split": (40_000,), "large": (300_000,)}
 
 @pytest.fixture(scope="module")
 def cluster():
-    cluster = Cluster(ps=2, windows=True)
+    cluster = Cluster(ps=2, shared_memory=True)
     yield cluster
     cluster.close()
 
@@ -89,7 +89,9 @@ def exists(task, block):
     servers = task.state._open().servers
     link = servers.links[block.server]
     handle = string(link.handle(block.name))
-    return servers.call(link, lambda line: link.run(line, (plan,), handle), servers.deadline())[0]
+    return servers.call(link, lambda thread: link.run(thread, (plan,), handle), servers.deadline())[
+        0
+    ]
 
 
 def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(start, tmp_path):
@@ -106,7 +108,7 @@ def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(star
 
     def left(task):
         until(lambda: not task.state._open().servers.unsettled)
-        task.state._open().servers.lines.drain(30)
+        task.state._open().servers.threads.drain(30)
         return [block for block in task.blocks if exists(task, block)], task.state.variables()
 
     cluster = start(ps=2, worker=1)
@@ -136,7 +138,7 @@ def test_a_deletion_whose_task_was_killed_is_completed(start, tmp_path, next_use
         assert not any(exists(task, block) for block in task.old._store.layout.blocks)
         return outcome(task, lambda task: task.old.assign(1))
 
-    cluster = start(ps=2, news=False)
+    cluster = start(ps=2, peer_updates=False)
     killed, other = cluster.clients
     other.run(lambda task: setattr(task, "old", task.variable("v", np.zeros(40_000))))
     killed.submit(delete_halfway)

@@ -21,10 +21,10 @@ def initialize_slowly(task, folder):
     return int(task.variable("v", initial).read()[0])
 
 
-def take_over(task, silence):
+def take_over(task, heartbeat_timeout):
     from tfcluster.sync.variables import catalog
 
-    catalog.SILENCE = silence
+    catalog.HEARTBEAT_TIMEOUT = heartbeat_timeout
     return int(task.variable("v", lambda: [2] * 100_000).read()[0])
 
 
@@ -117,23 +117,23 @@ def test_a_timeout_says_who_was_waited_for(start, tmp_path):
 
 
 def test_an_initializer_that_raises_makes_way_at_once(start):
-    cluster = start(news=False)
+    cluster = start(peer_updates=False)
     assert isinstance(cluster["worker:0"].run(outcome, open_as, lambda: 1 / 0), ZeroDivisionError)
     assert cluster["worker:1"].submit(take_over, 60).result(10) == 2
 
 
-@pytest.mark.parametrize(("news", "silence"), [(True, 600), (False, 2.5)])
-def test_an_initializer_that_dies_blocks_nobody(start, tmp_path, news, silence):
-    cluster = start(ps=2, worker=3, news=news)
+@pytest.mark.parametrize(("peer_updates", "heartbeat_timeout"), [(True, 600), (False, 2.5)])
+def test_an_initializer_that_dies_blocks_nobody(start, tmp_path, peer_updates, heartbeat_timeout):
+    cluster = start(ps=2, worker=3, peer_updates=peer_updates)
     cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
-    others = cluster.submit(take_over, silence, on=["worker:1", "worker:2"])
+    others = cluster.submit(take_over, heartbeat_timeout, on=["worker:1", "worker:2"])
     cluster["worker:0"].kill()
     assert [call.result() for call in others] == [2, 2]
 
 
 def test_a_dead_initializer_is_replaced_even_if_each_wait_is_short(start, tmp_path):
-    cluster = start(news=False, timeout=0.5)
+    cluster = start(peer_updates=False, timeout=0.5)
     cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
     cluster["worker:0"].kill()
@@ -145,7 +145,7 @@ def test_a_slow_initializer_keeps_its_claim(start, tmp_path):
         task.state._open().servers.timeout = 5
         return take_over(task, 3)
 
-    cluster = start(news=False)
+    cluster = start(peer_updates=False)
     slow = cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
     assert isinstance(cluster["worker:1"].run(outcome, wait_for_long), ClusterTimeout)
@@ -154,7 +154,7 @@ def test_a_slow_initializer_keeps_its_claim(start, tmp_path):
 
 
 def test_a_frozen_initializer_that_lost_its_claim_overwrites_nothing(start, tmp_path):
-    cluster = start(ps=2, news=False)
+    cluster = start(ps=2, peer_updates=False)
     frozen = cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
     cluster["worker:0"].pause()

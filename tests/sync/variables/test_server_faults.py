@@ -52,7 +52,7 @@ def test_a_silent_server_is_named_at_the_timeout(start, fault, victim):
     def hurry(task):
         task.state._client.servers.timeout = 2
 
-    cluster = start(ps=2, worker=3, news=False)
+    cluster = start(ps=2, worker=3, peer_updates=False)
     cluster.run(open_both)
     cluster.run(hurry)
     getattr(cluster.ps[victim], fault)()
@@ -78,10 +78,10 @@ def test_ctrl_c_ends_a_call_on_a_frozen_server(start, tmp_path):
     assert isinstance(call.result(2), KeyboardInterrupt)
 
 
-@pytest.mark.parametrize("news", [True, False])
+@pytest.mark.parametrize("peer_updates", [True, False])
 @pytest.mark.parametrize("victim", ["ps:0", "ps:1"])
-def test_a_restarted_server_is_not_taken_for_the_old_one(start, victim, news):
-    cluster = start(ps=2, news=news)
+def test_a_restarted_server_is_not_taken_for_the_old_one(start, victim, peer_updates):
+    cluster = start(ps=2, peer_updates=peer_updates)
     old, newcomer = cluster.clients
     old.run(open_both)
     cluster[victim].restart()

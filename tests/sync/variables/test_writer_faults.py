@@ -26,16 +26,16 @@ def add_one(task):
 
 
 def stall_before_commit(task, folder):
-    from tfcluster.sync.variables.storage.sharded_store import ShardedStore
+    from tfcluster.sync.variables.storage.commits import Commits
 
-    commit = ShardedStore._commit
+    commit = Commits._commit
 
     def stalled(*arguments):
         (folder / "staged").touch()
         until(lambda: task.state.raise_if_abandoned() or (folder / "commit").exists())
         return commit(*arguments)
 
-    ShardedStore._commit = stalled
+    Commits._commit = stalled
     task.large.assign_add(1)
 
 
@@ -74,7 +74,7 @@ def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next
         sharded_steps._apply = never_on_the_second
         task.variable("large").assign_add(1)
 
-    cluster = start(ps=2, news=False)
+    cluster = start(ps=2, peer_updates=False)
     writer, other = cluster.clients
     other.run(open_both)
     writer.submit(cut_off_the_second_server)
@@ -106,9 +106,9 @@ def test_the_stage_of_a_writer_that_stopped_is_freed(start, tmp_path, fault):
         return task.large.gather([0]).tolist()
 
     def stages(task):
-        store = task.large._store
-        task.state.perform(("sweep",), store._sweep)
-        return store._stages.read(store._servers.deadline())
+        commits = task.large._store.commits
+        task.state.perform(("sweep",), commits._sweep)
+        return commits._stages.read(commits._servers.deadline())
 
     cluster = start()
     writer, other = cluster.clients
@@ -198,7 +198,7 @@ def test_a_kernel_that_fails_in_a_section_does_not_keep_it_though_its_client_is_
         on_each = [task.variable(f"small {number}", 0) for number in range(2)]
         return [int(each.fetch_add(1)) for each in on_each], add_one(task)
 
-    cluster = start(ps=2, news=False)
+    cluster = start(ps=2, peer_updates=False)
     failing, other = cluster.clients
     other.run(open_both)
     failing.run(fail_unheard)
@@ -211,7 +211,7 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
     def table(task):
         from tfcluster.sync.values import layout
 
-        layout.SPLIT_BYTES, layout.BLOCK_BYTES = 8000, 8000
+        layout.SHARDED_BYTES, layout.BLOCK_BYTES = 8000, 8000
         return task.variable("table", shape=(size, 2), dtype="int32")
 
     def write(task):
@@ -230,5 +230,5 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         assert all(len(each) == 1 for each in values), values
         return int(values[-1][0])
 
-    cluster = start(ps=ps, worker=4, news=False)
+    cluster = start(ps=ps, worker=4, peer_updates=False)
     kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(3, 8), seed=ps, within=0.01)

@@ -12,7 +12,7 @@ from tfcluster.sync.barriers import steps
 from tfcluster.sync.barriers.steps import RoundOutcome, framed
 from tfcluster.sync.operations.activity import Waiting
 from tfcluster.sync.operations.call_threads import CallThread, WorkItem, key_of
-from tfcluster.sync.operations.deadline import GLANCE, Deadline
+from tfcluster.sync.operations.deadline import POLL_INTERVAL, Deadline
 from tfcluster.sync.operations.operation import undoing
 from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueue, WakeUpQueues
 from tfcluster.sync.rpc.link import ints, string, strings
@@ -20,20 +20,20 @@ from tfcluster.sync.rpc.servers import Servers
 
 
 class ServerBarrierBackend:
-    def __init__(self, servers: Servers, bells: WakeUpQueues) -> None:
+    def __init__(self, servers: Servers, wake_ups: WakeUpQueues) -> None:
         self._servers = servers
-        self._bells = bells
+        self._wake_ups = wake_ups
 
     def meet(
         self, name: str, members: tuple[str, ...], value: bytes, timeout: float
     ) -> list[bytes]:
         def work(deadline: Deadline) -> list[bytes]:
             self._servers.home.check()
-            bell = self._bells.take(deadline)
-            with undoing(lambda _: self._bells.give_back(bell)):
-                wait = _Arrival(self._servers, name, members, value, bell, deadline)
+            wake_up = self._wake_ups.take(deadline)
+            with undoing(lambda _: self._wake_ups.give_back(wake_up)):
+                wait = _Arrival(self._servers, name, members, value, wake_up, deadline)
                 outcome = wait.run()
-            self._bells.give_back(bell)
+            self._wake_ups.give_back(wake_up)
             return wait.values(outcome)
 
         topic = "barrier", name, members
@@ -41,7 +41,7 @@ class ServerBarrierBackend:
 
 
 class _Arrival:
-    """One member's part in one round. A second helper blocks on the server meanwhile."""
+    """One member's part in one round. A second call thread blocks on the server meanwhile."""
 
     def __init__(
         self,
@@ -49,28 +49,28 @@ class _Arrival:
         name: str,
         members: tuple[str, ...],
         value: bytes,
-        bell: WakeUpQueue,
+        wake_up: WakeUpQueue,
         deadline: Deadline,
     ) -> None:
         self._servers, self._home, self._peers = servers, servers.home, servers.peers
-        self._name, self._members, self._bell, self._deadline = name, members, bell, deadline
+        self._name, self._members, self._wake_up, self._deadline = name, members, wake_up, deadline
         self._index = members.index(servers.task)
-        self._first_seat = key_of("barrier", name, *members)
-        bell.ticket += 1
-        self._ticket = bell.ticket
-        self._stamp = steps.stamp(bell.key, bell.ticket)
-        self._arrival = framed(self._stamp + value)
+        self._first_slot = key_of("barrier", name, *members)
+        wake_up.sequence_number += 1
+        self._sequence_number = wake_up.sequence_number
+        self._id = steps.arrival_id(wake_up.key, wake_up.sequence_number)
+        self._arrival = framed(self._id + value)
         self._before = [self._peers[member] for member in members]
 
     def run(self) -> RoundOutcome:
         with undoing(self._withdraw):
-            job = self._servers.lines.start(self._block)
-            self._bell.listener = job
-            if job.wait(self._deadline.nap(GLANCE)):
-                return job.take_result()
+            item = self._servers.threads.start(self._block)
+            self._wake_up.listener = item
+            if item.wait(self._deadline.sleep_time(POLL_INTERVAL)):
+                return item.take_result()
             with Waiting("barrier", self._name, self._deadline.waited) as waiting:
                 waiting.on([])
-                return self._watch(job, waiting)
+                return self._watch(item, waiting)
 
     def values(self, outcome: RoundOutcome) -> list[bytes]:
         values = [value for value in outcome.values if value is not None]
@@ -82,25 +82,25 @@ class _Arrival:
         with suppress(BarrierBroken):
             self._give_up("timeout" if self._deadline.left <= 0 else "interrupt", [], deadline)
 
-    def _block(self, line: CallThread) -> RoundOutcome:
-        outcome = self._arrive(line, b"")
+    def _block(self, thread: CallThread) -> RoundOutcome:
+        outcome = self._arrive(thread, b"")
         while outcome is None:
-            feeds = ints(self._bell.key), string(self._bell.handle)
-            (text,) = self._home.run(line, (steps.keep_waiting,), *feeds)
+            feeds = ints(self._wake_up.key), string(self._wake_up.handle)
+            (text,) = self._home.run(thread, (steps.keep_waiting,), *feeds)
             outcome = self._parse(text[0])
         return outcome
 
-    def _watch(self, job: WorkItem[RoundOutcome], waiting: Waiting) -> RoundOutcome:
+    def _watch(self, item: WorkItem[RoundOutcome], waiting: Waiting) -> RoundOutcome:
         deadline = self._deadline
-        # In real time, since a ring can also be lost while the deadline is held.
+        # In real time, since a wake-up can also be lost while the deadline is held.
         next_look, warned = time.monotonic() + RECHECK - deadline.waited, False
         seen_gone: list[str] = []
-        while not job.finished:
+        while not item.finished:
             self._home.check()
-            self._servers.lines.check()
+            self._servers.threads.check()
             waited = deadline.waited
-            # The news is read before the seats. A member that arrived and then left is found
-            # either in its seat or in an outcome, and so never breaks the round.
+            # Departures are read before the slots. A member that arrived and then left is found
+            # either in its slot or in an outcome, and so never breaks the round.
             gone = [
                 member
                 for member, before in zip(self._members, self._before, strict=True)
@@ -121,32 +121,34 @@ class _Arrival:
                 seen_gone, next_look = gone, time.monotonic() + RECHECK
             if deadline.left <= 0:
                 return self._give_up("timeout", [], deadline)
-            job.wait(deadline.nap(GLANCE))
-        return job.take_result()
+            item.wait(deadline.sleep_time(POLL_INTERVAL))
+        return item.take_result()
 
-    def _arrive(self, line: CallThread, verdict: bytes) -> RoundOutcome | None:
-        count, bell = len(self._members), self._bell
+    def _arrive(self, thread: CallThread, verdict: bytes) -> RoundOutcome | None:
+        count, wake_up = len(self._members), self._wake_up
         (text,) = self._home.run(
-            line,
+            thread,
             (steps.arrive, count, bool(verdict)),
-            ints(bell.key, self._ticket),
-            ints(self._first_seat, self._first_seat + self._index),
-            strings([self._arrival, bell.handle, framed(verdict)]),
+            ints(wake_up.key, self._sequence_number),
+            ints(self._first_slot, self._first_slot + self._index),
+            strings([self._arrival, wake_up.handle, framed(verdict)]),
         )
         return self._parse(text)
 
-    def _look(self, line: CallThread) -> tuple[list[str], RoundOutcome | None]:
-        seats = ints(*range(self._first_seat, self._first_seat + len(self._members)))
-        waiters, text = self._home.run(line, (steps.look,), ints(self._bell.key), seats)
-        absent = [member for member, bell in zip(self._members, waiters, strict=True) if not bell]
+    def _look(self, thread: CallThread) -> tuple[list[str], RoundOutcome | None]:
+        slots = ints(*range(self._first_slot, self._first_slot + len(self._members)))
+        waiters, text = self._home.run(thread, (steps.look,), ints(self._wake_up.key), slots)
+        absent = [member for member, key in zip(self._members, waiters, strict=True) if not key]
         return absent, self._parse(text[0])
 
     def _give_up(self, how: str, left: list[str], deadline: Deadline) -> RoundOutcome:
         """Breaks the round, unless it has ended or this member's arrival completes it."""
-        # The reasons travel along, since the other waiters may not have had the news yet.
+        # The reasons travel along, since the other waiters may not have been told yet.
         reasons = {member: self._peers[member].reason for member in left}
         verdict = json.dumps([how, self._servers.task, reasons]).encode()
-        outcome = self._servers.call(self._home, lambda line: self._arrive(line, verdict), deadline)
+        outcome = self._servers.call(
+            self._home, lambda thread: self._arrive(thread, verdict), deadline
+        )
         if outcome is None:
             raise BarrierBroken(
                 f'Barrier "{self._name}" broke: another process took the place of '
@@ -156,7 +158,7 @@ class _Arrival:
         return outcome
 
     def _parse(self, text: bytes) -> RoundOutcome | None:
-        return steps.parse_outcome(text, self._index, self._stamp)
+        return steps.parse_outcome(text, self._index, self._id)
 
     def _error(self, outcome: RoundOutcome) -> BarrierBroken:
         how, quitter, reasons = json.loads(outcome.verdict)

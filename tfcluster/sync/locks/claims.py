@@ -1,8 +1,13 @@
 """Mutual exclusion across tasks.
 
-A lock is never handed over: a waiter takes it, so that one which died or froze while waiting cannot
-become its holder. Taking it is an operation whose undo is the release, so the lock is free however
-the `with` statement ends.
+1. A claim joins the end of the lock's wait queue, and holds the lock at once if that was empty.
+2. It waits to be woken. Once the lock is free or its holder has died, the waiter in front takes it.
+3. If that one does not, the others wake it once more, and then drop it from the queue. It joins
+   again if it was only frozen.
+4. A release frees the lock, and wakes the waiter in front.
+
+A lock is never handed over, so a waiter that died or froze cannot become its holder. Taking it is
+an operation whose undo is the release, so the lock is free however the `with` statement ends.
 """
 
 import logging
@@ -26,8 +31,8 @@ from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueue, WakeUpQueues
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.tracing import spans
 
-_COURTESY = 0.25
-"""How long a free lock is left to the waiter in front before it is rung again, and as long again
+_FRONT_WAITER_TIMEOUT = 0.25
+"""How long a free lock is left to the waiter in front before it is woken again, and as long again
 before it is passed over. It is real time, so that a waiter in the debugger holds nobody up."""
 
 _log = logging.getLogger("tfcluster")
@@ -37,11 +42,11 @@ class Locks:
     """The locks of one client, and which of its threads holds which."""
 
     def __init__(
-        self, servers: Servers, bells: WakeUpQueues, verify: Callable[[Deadline], None]
+        self, servers: Servers, wake_ups: WakeUpQueues, verify: Callable[[Deadline], None]
     ) -> None:
         self.servers = servers
         self.verify = verify
-        self.bells = bells
+        self.wake_ups = wake_ups
         self._held: dict[tuple[str, threading.Thread], _Claim] = {}
         """Also the claims that still wait."""
 
@@ -87,7 +92,7 @@ class _Claim:
     """One attempt to take a lock, until it is withdrawn."""
 
     def __init__(self, locks: Locks, name: str, scope: Scope, deadline: Deadline) -> None:
-        self._servers, self._bells, self._name = locks.servers, locks.bells, name
+        self._servers, self._wake_ups, self._name = locks.servers, locks.wake_ups, name
         self._verify = locks.verify
         self._me = Contender(secrets.token_hex(8), *self._servers.owner, "")
         self._overdue: Contender | None = None
@@ -98,15 +103,15 @@ class _Claim:
 
     def _acquire(self, deadline: Deadline) -> None:
         self._verify(deadline)
-        bell = self._bells.take(deadline)
+        wake_up = self._wake_ups.take(deadline)
         try:
-            self._me = self._me._replace(bell=bell.address)
+            self._me = self._me._replace(wake_up=wake_up.address)
             undo_at_exit(self._withdraw)
             with spans.span("lock", self._name), Waiting("lock", self._name) as waiting:
-                self._contend(bell, deadline, waiting)
+                self._contend(wake_up, deadline, waiting)
             undo_at_exit(partial(self._end_holding, self._servers.peers.clock(), time.time_ns()))
         finally:
-            self._bells.give_back(bell)
+            self._wake_ups.give_back(wake_up)
 
     def _end_holding(self, since: float, timestamp: int, deadline: Deadline) -> None:
         """An update that the holder gave up on must not land under the next holder.
@@ -126,15 +131,15 @@ class _Claim:
         release = Edit(self._me.line, NOBODY)
         queue = edit_queue(self._servers, self._name, release, self._leave, deadline)
         if not queue.holder and (front := next(queue.waiters(), None)):
-            self._bells.ring([front.bell])
+            self._wake_ups.wake([front.wake_up])
 
-    def _contend(self, bell: WakeUpQueue, deadline: Deadline, waiting: Waiting) -> None:
+    def _contend(self, wake_up: WakeUpQueue, deadline: Deadline, waiting: Waiting) -> None:
         warned = False
         free: Contender | None = None
-        free_since, rung = 0.0, False
-        guess = Edit(tail=self._me.line)  # where nobody wants the lock, that is the holder's line
+        free_since, woken = 0.0, False
+        guess = Edit(tail=self._me.line)  # in an empty queue, this becomes the holder's line
         while True:
-            self._servers.pause_with_caller()  # and be passed over meanwhile
+            self._servers.pause_with_caller()  # a paused caller must not take the lock
             last_try = deadline.left <= 0
             queue = edit_queue(self._servers, self._name, guess, self._advance, deadline)
             guess, holder = Edit(NOBODY + self._me.line, self._me.line), queue.holder
@@ -142,16 +147,16 @@ class _Claim:
                 return
             waiting.on([holder.task] if holder else [])
             if not holder:
-                turn = next(queue.waiters())
-                if turn != free:
-                    free, free_since, rung = turn, time.monotonic(), False
-                if time.monotonic() - free_since < _COURTESY:
-                    self._bells.wait(bell, _COURTESY, lambda: False)
-                elif rung:
-                    self._overdue = turn
-                else:  # the release may have rung one that has since been passed over
-                    self._bells.ring([turn.bell])
-                    free_since, rung = time.monotonic(), True
+                front = next(queue.waiters())
+                if front != free:
+                    free, free_since, woken = front, time.monotonic(), False
+                if time.monotonic() - free_since < _FRONT_WAITER_TIMEOUT:
+                    self._wake_ups.wait(wake_up, _FRONT_WAITER_TIMEOUT, lambda: False)
+                elif woken:
+                    self._overdue = front
+                else:  # the release may have woken one that has since been passed over
+                    self._wake_ups.wake([front.wake_up])
+                    free_since, woken = time.monotonic(), True
                 continue
             free = self._overdue = None
             if last_try:
@@ -162,10 +167,12 @@ class _Claim:
                     'Lock "%s" has been awaited for over %.0f s. %s holds it.',
                     *(self._name, deadline.waited, holder.task),
                 )
-            self._bells.wait(bell, deadline.nap(RECHECK), partial(self._is_dead, holder))
+            self._wake_ups.wait(
+                wake_up, deadline.sleep_time(RECHECK), partial(self._is_dead, holder)
+            )
 
     def _advance(self, queue: WaitQueue) -> Edit | None:
-        """Clears the front of those who have no more claim, and takes the lock if it is next."""
+        """Drops dead and overdue claims from the front, and takes the lock if it is next."""
         me, holder = self._me, queue.holder
         if holder == me:
             return None

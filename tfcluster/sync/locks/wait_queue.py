@@ -1,8 +1,8 @@
-"""A lock as it lies on the home server: a line for its holder, then one for each waiter in order.
+"""A lock as a text on the home server: a line for its holder, then one for each waiter in order.
 
 The first line is blank while the lock is free, and a lock that nobody wants takes no room. An edit
 compares and swaps only the front of the text, and may add to its end. So joining conflicts with
-nothing, and a turn takes as many steps however many wait. Only the answer grows with the queue.
+nothing, and passing the lock on takes as many steps however many wait. Only the answer grows.
 """
 
 import json
@@ -29,7 +29,8 @@ class Contender(NamedTuple):
     task: str
     attempt: int
     child: str
-    bell: str
+    wake_up: str
+    """The address of its wake-up queue."""
 
     @property
     def owner(self) -> Owner:
@@ -77,12 +78,12 @@ def edit_queue(
     """Tries `first`, and then each edit that `then` asks for. Returns the queue as it left it."""
     key = key_of("lock", name)
 
-    def work(line: CallThread) -> WaitQueue:
+    def work(thread: CallThread) -> WaitQueue:
         edit = first
         while True:
             feeds = ints(key, len(edit.old)), strings(edit)
             queue = WaitQueue(
-                servers.run_once(servers.home, graph.BRIEF, line, (_edit,), *feeds)[0]
+                servers.run_once(servers.home, graph.BRIEF, thread, (_edit,), *feeds)[0]
             )
             if (following := then(queue)) is None:
                 return queue
@@ -92,10 +93,10 @@ def edit_queue(
 
 
 def _edit() -> FeedsAndFetches:
-    receipt, numbers, words = feed(tf.int64), feed(tf.int64), feed(tf.string)
+    step_id, numbers, words = feed(tf.int64), feed(tf.int64), feed(tf.string)
     key, length = graph.unpack(numbers, 2)
     old, new, tail = graph.unpack(words, 3)
-    texts, outcome = graph.HashTable("locks"), []
+    texts = graph.HashTable("locks")
 
     def write(text: Tensor) -> list[Tensor]:
         rest = raw.Substr(input=text, pos=length, len=tf.constant(-1, tf.int64))
@@ -111,10 +112,9 @@ def _edit() -> FeedsAndFetches:
         front = raw.Substr(input=text, pos=tf.constant(0, tf.int64), len=length)
         return [graph.when(raw.Equal(x=front, y=old), lambda: write(text))]
 
-    def section() -> list[Tensor]:
-        with after(graph.once(graph.BRIEF, receipt, compare)):
-            outcome.append(texts.get(key))
-        return outcome
+    def section() -> Tensor:
+        with after(graph.once(graph.BRIEF, step_id, compare)):
+            return texts.get(key)
 
-    with after(graph.exclusive(graph.BRIEF, [receipt, key, old], section)):
-        return [receipt, numbers, words], [raw.Identity(input=outcome[0])]
+    edited = graph.exclusive_value(graph.BRIEF, [step_id, key, old], section)
+    return [step_id, numbers, words], [edited]

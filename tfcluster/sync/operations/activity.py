@@ -1,6 +1,6 @@
 """What this process waits for right now, for `tfcluster status`. Imports no TensorFlow.
 
-A wait signs in only once it has proved to be one, so an operation that succeeds at once pays
+A wait is registered only once it has had to block, so an operation that succeeds at once pays
 nothing. Waits at the agent's barrier are not here, since the agent knows them.
 """
 
@@ -31,7 +31,7 @@ class Wait(NamedTuple):
     """Of the barrier, lock, variable or model. Empty for a call on a server."""
     seconds: float
     tasks: tuple[str, ...]
-    """Whom it is for. Empty while that is not known."""
+    """Whom it waits for. Empty while that is not known."""
 
     def __str__(self) -> str:
         parts = [f"{self.kind} {self.name}".rstrip(), f"{self.seconds:.0f} s"]
@@ -51,7 +51,7 @@ def current_waits() -> list[Wait]:
 
 
 class Waiting(ScopedContext["Waiting"]):
-    """A `with` block in which this thread may wait. It shows from the first call of `on`."""
+    """A `with` block in which this thread may wait. It is listed from the first call of `on`."""
 
     def __init__(self, kind: WaitKind, name: str = "", waited: float = 0.0) -> None:
         super().__init__()
@@ -60,16 +60,16 @@ class Waiting(ScopedContext["Waiting"]):
         self.tasks: tuple[str, ...] = ()
         self._changed = 0
 
-    def enter(self, scope: Scope) -> "Waiting":
+    def _enter(self, scope: Scope) -> "Waiting":
         self.scope = scope
         return self
 
-    def leave(self, *_: object) -> None:
+    def _leave(self, *_: object) -> None:
         _waiting.discard(self)
         self._report()
 
     def on(self, tasks: Iterable[str]) -> None:
-        """Says whom it is for from now on."""
+        """Says whom it waits for from now on."""
         tasks = tuple(tasks)
         if tasks != self.tasks or not self._changed:
             self._report()

@@ -1,11 +1,11 @@
-"""Helper threads that make the calls into TensorFlow.
+"""Call threads: the threads that make all calls into TensorFlow.
 
 A call on a dead or frozen server can hang past every timeout, and Ctrl-C does not interrupt it. So
-the caller only ever waits for a helper, and can walk away from it. The helpers are daemons, which
+the caller only ever waits for a call thread, and can abandon it. The threads are daemons, which
 rules out concurrent.futures: it joins its threads when the interpreter exits.
 
-`CallThreadPool.start` and `WorkItem.wait` run in the caller's thread, so they hold up
-under an interrupt at any point. No signal handler runs in a helper.
+`CallThreadPool.start` and `WorkItem.wait` run in the caller's thread, so they must be safe against
+an interrupt at any point. No signal handler runs in a call thread.
 """
 
 import hashlib
@@ -20,13 +20,14 @@ from operator import methodcaller
 from typing import Any, Generic, TypeVar
 
 from tfcluster.errors import Abandoned, TFClusterError
+from tfcluster.sync.operations.deadline import wait_briefly
 from tfcluster.sync.operations.forking import refuse_in_fork
 from tfcluster.sync.operations.scopes import Scope
 from tfcluster.system.wake_up import WakeUp
 
 T = TypeVar("T")
 
-# Keys are positive, and leave room above them for a few neighbours.
+# Keys are positive, and small enough that key + n, for a run of keys, still fits an int64.
 _KEY_BITS = 62
 
 _this_thread = threading.local()
@@ -42,23 +43,23 @@ def key_of(*parts: str) -> int:
     return (int.from_bytes(digest, "big") >> (64 - _KEY_BITS)) + 1
 
 
-def current_line() -> "CallThread | None":
-    """None in any thread but a helper."""
-    return getattr(_this_thread, "line", None)
+def current_call_thread() -> "CallThread | None":
+    """None in any other kind of thread."""
+    return getattr(_this_thread, "call_thread", None)
 
 
 class WorkItem(Generic[T]):
-    """One piece of work for a helper. One thread at a time waits for it."""
+    """One piece of work for a call thread. One thread at a time waits for it."""
 
     def __init__(self, work: "Callable[[CallThread], T]", scope: Scope | None = None) -> None:
-        """The job is abandoned once `scope` is over."""
+        """The item is abandoned once `scope` is over."""
         self.scope = scope
         self.finished = False
         self.last_watched = time.monotonic()
         self.call: Any = None
-        """The call on a server that it is in, for the thread that keeps its deadline."""
+        """The call on a server that it is making, for the thread that keeps its deadline."""
         self.undos: list[Any] = []
-        """Of the operation that it runs."""
+        """The undos of the operation that it runs."""
         self._work = work
         self._abandoned = False
         self._awaited: WorkItem[Any] | None = None
@@ -75,26 +76,26 @@ class WorkItem(Generic[T]):
             awaited._wake_up.wake()
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has finished. A helper's wait ends early if its own job is abandoned."""
+        """Whether it has finished. A call thread's wait ends early if its own item is abandoned."""
         if not self.finished:
-            if line := current_line():
-                line.job._awaited = self
+            if thread := current_call_thread():
+                thread.item._awaited = self
             self._wake_up.sleep(seconds)
-            if line:
-                line.job._awaited = None
+            if thread:
+                thread.item._awaited = None
         return self.finished
 
     def take_result(self) -> T:
-        """The job lets go of it, since the helper may hold the job for a moment longer."""
+        """The item drops the result, which may be large, since its thread may outlast the call."""
         if self._error is not None:
             raise self._error
         result = self._result
         del self._result
         return result
 
-    def run(self, line: "CallThread") -> None:
+    def run(self, thread: "CallThread") -> None:
         try:
-            self._result = self._work(line)
+            self._result = self._work(thread)
         except BaseException as error:
             self._error = error
         del self._work
@@ -109,25 +110,25 @@ Inbox = queue.SimpleQueue[WorkItem[Any] | None]
 
 
 class CallThread:
-    """One helper thread. It has one step in flight at most, so a counter can tell them apart."""
+    """It has at most one step in flight, so its key and a sequence number identify a step."""
 
-    job: WorkItem[Any]
-    thread: threading.Thread
+    item: WorkItem[Any]
+    os_thread: threading.Thread
 
     def __init__(self) -> None:
         self.key = random_key()
         self.inbox = Inbox()
         self.repeats = 0
         """How many steps were sent again. The first try of one may still be running."""
-        self._ticket = 0
+        self._sequence_number = 0
 
-    def next_ticket(self) -> int:
-        self._ticket += 1
-        return self._ticket
+    def next_sequence_number(self) -> int:
+        self._sequence_number += 1
+        return self._sequence_number
 
 
 class CallThreadPool:
-    """As many helpers as there have been calls at once, and a thread that starts more."""
+    """As many call threads as there have been calls at once, and a dispatcher that starts more."""
 
     def __init__(self, at_least: int) -> None:
         self.closed = False
@@ -139,89 +140,87 @@ class CallThreadPool:
 
     def check(self) -> None:
         """Raises Abandoned if nobody wants what this thread is doing any more."""
-        line = current_line()
-        if self.closed or (line and line.job.abandoned):
+        thread = current_call_thread()
+        if self.closed or (thread and thread.item.abandoned):
             raise Abandoned
 
     def start(self, work: Callable[[CallThread], T], scope: Scope | None = None) -> WorkItem[T]:
         refuse_in_fork()
         if self.closed:
             raise Abandoned
-        job = WorkItem(work, scope)
+        item = WorkItem(work, scope)
         try:
-            # idle.pop().put(job) as one call into C, so that no interrupt can come between them.
-            next(map(methodcaller("put", job), iter(self._idle.pop, None)))
+            # idle.pop().put(item) as one call into C, so that no interrupt can come between them.
+            next(map(methodcaller("put", item), iter(self._idle.pop, None)))
         except IndexError:
-            self._dispatcher.inbox.put(job)
-        return job
+            self._dispatcher.inbox.put(item)
+        return item
 
     def starter(self, work: Callable[[CallThread], object]) -> Callable[[Any], None]:
         """A callback for a weak reference. It starts the work once, and runs no Python code."""
         return partial(self._dispatcher.inbox.put, WorkItem(work))
 
     def drain(self, seconds: float) -> None:
-        """Waits until no helper is busy, or gives up."""
-        end = time.monotonic() + seconds
-        while len(self._idle) < len(self._all) and time.monotonic() < end:
-            time.sleep(0.002)
+        """Waits until no call thread is busy, or gives up."""
+        wait_briefly(lambda: len(self._idle) >= len(self._all), seconds)
 
     def close(self, last: Iterable[Callable[[CallThread], object]], seconds: float) -> None:
-        """Abandons all jobs, does the `last` works, and waits for the helpers, or gives up."""
+        """Abandons all items, does the `last` works, and waits for the threads, or gives up."""
         self.closed = True
-        for line in self._all:
-            if job := getattr(line, "job", None):
-                job.abandon()
+        for thread in self._all:
+            if item := getattr(thread, "item", None):
+                item.abandon()
         for work in last:
             self._dispatcher.inbox.put(WorkItem(work))
         self._dispatcher.inbox.put(None)
         end = time.monotonic() + seconds
-        self._dispatcher.thread.join(seconds)
-        for line in self._all:
-            if line.thread is not threading.current_thread():
-                line.thread.join(max(end - time.monotonic(), 0))
+        self._dispatcher.os_thread.join(seconds)
+        for thread in self._all:
+            if thread.os_thread is not threading.current_thread():
+                thread.os_thread.join(max(end - time.monotonic(), 0))
 
     def _dispatch(self, own: CallThread) -> None:
         with suppress(TFClusterError):
             while len(self._all) < self._at_least:
-                self._idle.append(self._new_helper())
-        while job := own.inbox.get():
+                self._idle.append(self._new_thread())
+        while item := own.inbox.get():
             try:
-                self._free_helper().put(job)
+                self._free_thread().put(item)
             except TFClusterError as error:
                 if self.closed:  # Python 3.12 starts no thread once it is exiting
-                    job.run(own)
-                job.finish(error)
-            del job
-        for line in self._all:
-            line.inbox.put(None)
+                    item.run(own)
+                item.finish(error)
+            del item
+        for thread in self._all:
+            thread.inbox.put(None)
 
-    def _free_helper(self) -> Inbox:
+    def _free_thread(self) -> Inbox:
         with suppress(IndexError):
             return self._idle.pop()
-        return self._new_helper()
+        return self._new_thread()
 
-    def _new_helper(self) -> Inbox:
-        line = CallThread()
-        _start_thread(line, self._serve)
-        self._all.append(line)
-        return line.inbox
+    def _new_thread(self) -> Inbox:
+        thread = CallThread()
+        _start_thread(thread, self._serve)
+        self._all.append(thread)
+        return thread.inbox
 
-    def _serve(self, line: CallThread) -> None:
-        _this_thread.line = line
-        while job := line.inbox.get():
-            line.job = job
-            job.run(line)
-            # An idle helper must not keep a large result alive.
-            del line.job
-            self._idle.append(line.inbox)
-            job.finish()
-            del job
+    def _serve(self, thread: CallThread) -> None:
+        _this_thread.call_thread = thread
+        while item := thread.inbox.get():
+            thread.item = item
+            item.run(thread)
+            # An idle thread must not keep a large result alive.
+            del thread.item
+            self._idle.append(thread.inbox)
+            item.finish()
+            del item
 
 
-def _start_thread(line: CallThread, target: Callable[[CallThread], None]) -> None:
-    line.thread = threading.Thread(None, target, "tfcluster", [line], daemon=True)
+def _start_thread(thread: CallThread, target: Callable[[CallThread], None]) -> None:
+    thread.os_thread = threading.Thread(None, target, "tfcluster", [thread], daemon=True)
     try:
-        line.thread.start()
+        thread.os_thread.start()
     except RuntimeError as error:
         raise TFClusterError(
             f"Barriers, locks and variables need another thread here: {error}. Use them "

@@ -1,9 +1,19 @@
 """The time that one operation has."""
 
+import time
+from collections.abc import Callable
+
 from tfcluster.clock import Clock
 
-GLANCE = 0.1
-"""How often a waiting thread looks at the launcher's news. That costs no call."""
+POLL_INTERVAL = 0.1
+"""How often a waiting thread checks for deaths that the launcher reported. That costs no call."""
+
+
+def wait_briefly(condition: Callable[[], bool], seconds: float) -> None:
+    """Polls a condition of this process, and gives up silently after `seconds` of real time."""
+    end = time.monotonic() + seconds
+    while not condition() and time.monotonic() < end:
+        time.sleep(0.002)
 
 
 class Deadline:
@@ -21,6 +31,10 @@ class Deadline:
     def left(self) -> float:
         return self.seconds - self.waited
 
-    def nap(self, longest: float) -> float:
-        """How long to sleep before the next look. A held deadline comes no nearer, however near."""
+    def sleep_time(self, longest: float) -> float:
+        """How long to sleep before the next check.
+
+        While the clock is held, as for the debugger, the time left does not shrink. Sleeping only
+        that long would make the waiter spin.
+        """
         return longest if self.clock.held else min(longest, self.left)

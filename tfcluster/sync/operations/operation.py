@@ -1,14 +1,14 @@
 """Runs each public call so that an interrupt or a timeout leaves nothing half done.
 
-A signal handler can raise between any two lines of the main thread, those of `finally` included.
-So that thread does none of the work:
+A signal handler can raise between any two lines of the main thread, those of `finally` included. So
+that thread does none of the work:
 
-1. The caller hands the whole operation to a helper thread, and only keeps its deadline.
-2. Before the helper does what may need taking back, it lists an undo. Success takes that off the
-   list, except for what the caller goes on holding, such as a lock.
-3. When the caller's `with` statement ends, in whatever way, the operation is over. The helper
-   sends no further step, and another runs the undos, last first. It waits for a frozen server.
-4. An operation first settles those on the same topic that are over: it waits until their helpers
+1. The caller hands the whole operation to a call thread, and only keeps its deadline.
+2. Before the call thread does what may need taking back, it lists an undo. Success takes that off
+   the list, except for what the caller goes on holding, such as a lock.
+3. When the caller's `with` statement ends, in whatever way, the operation is over. Its thread sends
+   no further step, and another runs the undos, last first. That one waits for a frozen server.
+4. An operation first settles those on the same topic that are over: it waits until their threads
    have stopped, and runs what is left of their undos. So none takes effect after a later one.
 
 An undo must be safe to run twice, and when the step that it undoes was never sent.
@@ -16,15 +16,14 @@ An undo must be safe to run twice, and when the step that it undoes was never se
 
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
-from tfcluster.sync.operations.call_threads import CallThread, WorkItem, current_line
-from tfcluster.sync.operations.deadline import GLANCE, Deadline
+from tfcluster.sync.operations.call_threads import CallThread, WorkItem, current_call_thread
+from tfcluster.sync.operations.deadline import POLL_INTERVAL, Deadline, wait_briefly
 from tfcluster.sync.operations.scopes import Scope, ScopedContext
 from tfcluster.tracing import spans
 
@@ -40,29 +39,27 @@ VARIABLES: Topic = ("variable",)
 
 Undo = Callable[[Deadline], object]
 
-PARTING = 1.0
+UNDO_TIMEOUT = 1.0
 """How long a caller that gives up waits for the undos, before they go on without it."""
-
-_POLL = 0.002
 
 
 def undo_at_exit(undo: Undo) -> None:
-    """Runs `undo` when the operation of this helper is over, whether it fails or not."""
-    _current_job().undos.append(undo)
+    """Runs `undo` when this call thread's operation is over, whether it fails or not."""
+    _current_item().undos.append(undo)
 
 
 @contextmanager
 def undoing(undo: Undo) -> Iterator[None]:
-    """Runs `undo` after the operation of this helper, unless the block succeeds."""
-    _current_job().undos.append(undo)
+    """Runs `undo` when this call thread's operation is over, unless the block succeeds."""
+    _current_item().undos.append(undo)
     yield
-    _current_job().undos.remove(undo)
+    _current_item().undos.remove(undo)
 
 
-def _current_job() -> WorkItem[Any]:
-    line = current_line()
-    assert line, "only an operation may change what is on the servers"
-    return line.job
+def _current_item() -> WorkItem[Any]:
+    thread = current_call_thread()
+    assert thread, "only an operation may change what is on the servers"
+    return thread.item
 
 
 class Operation(ScopedContext[T]):
@@ -82,15 +79,15 @@ class Operation(ScopedContext[T]):
         self.scope = Scope()
         self._servers, self._work, self._deadline = servers, work, deadline
         self._undos: list[Undo] = []
-        self._job: WorkItem[Any] | None = None  # of the helper that does the work or the undos
-        self._in_hand = threading.Lock()  # of that helper
+        self._item: WorkItem[Any] | None = None  # that does the work, or the undos
+        self._running = threading.Lock()  # held while that item runs
         self._work_ended = False
         self._lane = spans.lane() if spans.listeners else ""
 
     def enter(self, scope: Scope) -> T:
         self.scope = scope
         try:
-            return self._servers.watch(self._servers.lines.start(self._run, scope))
+            return self._servers.watch(self._servers.threads.start(self._run, scope))
         except BaseException as error:
             self.give_up(error)
             raise
@@ -109,57 +106,58 @@ class Operation(ScopedContext[T]):
             self.give_up(raised)
             return
         try:
-            self._servers.perform_apart(self.topic, lambda _: None)
+            self._servers.perform_separately(self.topic, lambda _: None)
         except BaseException:
             self._undo_in_background()
             raise
+
+    _enter, _leave = enter, leave  # a lock calls them itself, from its own `with` statement
 
     def give_up(self, error: BaseException) -> None:
         """Ends it from the caller's side, because of this error."""
         self.scope.end()
         if self._work_ended:
             self._undo_in_background()
-        elif (job := self._job) and job.scope is self.scope:
-            job.abandon()
+        elif (item := self._item) and item.scope is self.scope:
+            item.abandon()
         if not isinstance(error, PeerLost):
-            self._linger()
+            wait_briefly(lambda: self not in self._servers.unsettled, UNDO_TIMEOUT)
 
     @property
     def works_locally(self) -> bool:
-        """Whether a helper is busy with it, and waits for no server."""
-        job = self._job
-        return self._in_hand.locked() and not (job and job.call)
+        """Whether a call thread is busy with it and waits for no server, as in writing a file."""
+        item = self._item
+        return self._running.locked() and not (item and item.call)
 
     def settle(self, deadline: Deadline) -> None:
-        """For a helper, once this operation is over."""
-        while not self._in_hand.acquire(timeout=GLANCE):
-            self._servers.lines.check()
-            if job := self._job:
-                self._servers.wait_for_call(job, deadline)
-            if self.works_locally and deadline.waited > max(
-                deadline.seconds, self._servers.timeout
-            ):
+        """Waits for the work to stop, and runs the undos. For a call thread, once this is over."""
+        while not self._running.acquire(timeout=POLL_INTERVAL):
+            self._servers.threads.check()
+            if item := self._item:
+                self._servers.wait_for_call(item, deadline)
+            limit = max(deadline.seconds, self._servers.timeout)
+            if self.works_locally and deadline.waited > limit:
                 raise ClusterTimeout(
                     f"{self._servers.task} waited {deadline.waited:.1f} s for an interrupted call "
                     "of its own to end. If that was a save or a restore, check on its disk."
                 )
         try:
-            self._job = _current_job()
+            self._item = _current_item()
             spans.act_for(self._lane)
             while self._undos:
                 self._undos[-1](deadline)
                 self._undos.pop()
             self._forget()
         finally:
-            self._in_hand.release()
+            self._running.release()
 
-    def _run(self, line: CallThread) -> T:
-        self._job, line.job.undos = line.job, self._undos
+    def _run(self, thread: CallThread) -> T:
+        self._item, thread.item.undos = thread.item, self._undos
         try:
-            with self._in_hand:
+            with self._running:
                 # In this order, either a later operation finds this one, or this one does nothing.
                 self._servers.unsettled[self] = None
-                self._servers.lines.check()
+                self._servers.threads.check()
                 settle(self._servers, self.topic, self._deadline)
                 spans.act_for(self._lane)
                 return self._work(self._deadline)
@@ -169,29 +167,23 @@ class Operation(ScopedContext[T]):
             if not self._undos:
                 self._forget()
             else:
-                self.scope.after_statement(self._servers.lines.starter(self._undo))
+                self.scope.after_statement(self._servers.threads.starter(self._undo))
                 if self.scope.over:
                     self._undo_in_background()
-
-    def _linger(self) -> None:
-        """Waits a moment for it to be settled."""
-        end = time.monotonic() + PARTING
-        while self in self._servers.unsettled and time.monotonic() < end:
-            time.sleep(_POLL)
 
     def _undo_in_background(self) -> None:
         if self._undos:
             with suppress(TFClusterError):
-                self._servers.lines.start(self._undo)
+                self._servers.threads.start(self._undo)
 
-    def _undo(self, line: CallThread) -> None:
+    def _undo(self, thread: CallThread) -> None:
         """What fails here, say for a broken connection, is left to the topic's next operation."""
         self.settle(self._servers.deadline(math.inf))
 
     def _forget(self) -> None:
         self._servers.unsettled.pop(self, None)
         self.scope.after_statement(None)
-        self._job = None
+        self._item = None
 
 
 def settle(

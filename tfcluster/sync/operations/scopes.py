@@ -37,11 +37,12 @@ class Scope:
         self._ended = True
 
     def part(self) -> "Scope":
-        """One that ends with the same statement, or sooner by its own `end`."""
+        """A scope that ends with the same statement, or sooner by its own `end`."""
         return Scope(self._statement)
 
     def after_statement(self, action: Callable[[Any], object] | None) -> None:
-        """Sets what to call when the statement ends. Python code there could be interrupted."""
+        """Sets what to call when the statement ends. It must be C code: Python's can be
+        interrupted."""
         self._trigger = None
         if action and self._statement and (held := self._statement()):
             self._trigger = weakref.ref(held, action)
@@ -53,10 +54,12 @@ def _callers_instruction() -> object:
 
 
 class _Exit:
+    """Stands for `__exit__`. Each lookup gives a new object, which only the statement holds."""
+
     def __get__(self, manager: "ScopedContext[Any] | None", owner: type) -> Any:
         if manager is None:
-            return lambda manager, *error: manager.leave(*error)
-        held = partial(manager.leave)
+            return lambda manager, *error: manager._leave(*error)
+        held = partial(manager._leave)
         manager._lookups[threading.get_ident()] = _callers_instruction(), weakref.ref(held)
         return held
 
@@ -68,10 +71,10 @@ class ScopedContext(ABC, Generic[T]):
         self._lookups: dict[int, tuple[object, weakref.ref[Any]]] = {}  # the last of each thread
 
     @abstractmethod
-    def enter(self, scope: Scope) -> T: ...
+    def _enter(self, scope: Scope) -> T: ...
 
     @abstractmethod
-    def leave(
+    def _leave(
         self,
         kind: type[BaseException] | None,
         raised: BaseException | None,
@@ -80,9 +83,10 @@ class ScopedContext(ABC, Generic[T]):
         """The usual `__exit__`, which an interrupt can skip or cut short."""
 
     def __enter__(self) -> T:
-        # A statement does both in one instruction. Any other lookup says nothing of the scope.
+        # A `with` statement looks up `__exit__` and calls this in one instruction. After any other
+        # lookup, the object's lifetime says nothing about the scope.
         instruction, statement = self._lookups.pop(threading.get_ident(), (None, None))
-        return self.enter(Scope(statement if instruction == _callers_instruction() else None))
+        return self._enter(Scope(statement if instruction == _callers_instruction() else None))
 
     if TYPE_CHECKING:
 

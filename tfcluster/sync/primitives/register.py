@@ -1,10 +1,10 @@
-"""Small JSON documents on a server, changed by compare-and-swap.
+"""Registers: small JSON documents on a server, changed by compare-and-swap.
 
-The catalog of variables is a set of rules over these documents. The rules run in the client, and a
-client holds nothing between two steps, so its death or pause never keeps others from a cell.
+The catalog of variables is a set of rules over these documents. The rules run in the client, which
+holds nothing between two steps, so its death or pause never keeps others from a register.
 
-One change cannot conflict, so that a crowd of waiters takes a step each: joining the end of a
-document's "waiters". The server adds a line to the text for that, and the next swap folds it in.
+Joining the end of a document's "waiters" needs no swap, so that many waiters take one step each and
+never conflict. The server appends a line to the text for that, and the next swap folds it in.
 """
 
 import json
@@ -54,47 +54,48 @@ class Register:
         `guess` at the present document saves a step.
         """
 
-        def work(line: CallThread) -> Document:
-            seen = self._read(line) if guess is None else _spell(guess)
+        def work(thread: CallThread) -> Document:
+            seen = self._read(thread) if guess is None else _serialize(guess)
             confirmed, start, conflicts = guess is None, time.monotonic(), 0
             while True:
                 found = _parse(seen)
                 wanted = change(found)
                 if confirmed and wanted == found:
                     return found
-                if confirmed and (waiter := _newcomer(found, wanted)):
-                    seen = self._write(line, _append, b"\n" + waiter)
+                if confirmed and (waiter := _added_waiter(found, wanted)):
+                    seen = self._write(thread, _append, b"\n" + waiter)
                     continue
-                text = _spell(wanted)
-                seen = self._write(line, _swap, seen, text)
+                text = _serialize(wanted)
+                seen = self._write(thread, _swap, seen, text)
                 if seen == text:
                     return _parse(seen)
                 conflicts, confirmed = conflicts + confirmed, True
-                # Of tasks that swap at once only one succeeds, so all would take n * n steps. But
-                # where there are waiters few swap, and a pause would keep them all waiting.
+                # Of n tasks that swap at once one succeeds, so without a back-off all take n * n
+                # steps. But where there are waiters few swap, and a pause would delay them all.
                 if conflicts >= _EAGER_TRIES and "waiters" not in found:
                     time.sleep(random.uniform(0, min(time.monotonic() - start, _LONGEST_PAUSE)))
-                    seen = self._read(line)
+                    seen = self._read(thread)
 
         return self._servers.call(self._link, work, deadline)
 
-    def _read(self, line: CallThread) -> bytes:
-        text: bytes = self._link.run(line, (read_texts, self._table), self._key)[0][0]
+    def _read(self, thread: CallThread) -> bytes:
+        text: bytes = self._link.run(thread, (read_texts, self._table), self._key)[0][0]
         return text
 
     def _write(
-        self, line: CallThread, build: Callable[[str], FeedsAndFetches], *texts: bytes
+        self, thread: CallThread, build: Callable[[str], FeedsAndFetches], *texts: bytes
     ) -> bytes:
         feeds = self._key, *(strings([text]) for text in texts)
-        found = self._servers.run_once(self._link, graph.BRIEF, line, (build, self._table), *feeds)
+        found = self._servers.run_once(
+            self._link, graph.BRIEF, thread, (build, self._table), *feeds
+        )
         text: bytes = found[0][0]
         return text
 
 
 def all_documents(servers: Servers, table: str, deadline: Deadline) -> list[Document]:
-    """Those of a table on the home server, at one instant."""
-    home = servers.home
-    (texts,) = servers.call(home, lambda line: home.run(line, (_export, table)), deadline)
+    """All of a table on the home server, at one instant."""
+    (texts,) = servers.run(servers.home, (_export, table), deadline)
     return parse_all(texts)
 
 
@@ -105,17 +106,17 @@ def parse_all(texts: Iterable[bytes]) -> list[Document]:
 def fill_empty(
     servers: Servers, table: str, documents: Mapping[int, Document], deadline: Deadline
 ) -> list[bool]:
-    """Writes each document whose cell is empty, in one step. Returns which cells hold theirs."""
-    home, texts = servers.home, [_spell(document) for document in documents.values()]
+    """Writes each document whose register is empty, in one step. Returns which now hold theirs."""
+    home, texts = servers.home, [_serialize(document) for document in documents.values()]
     feeds = ints(*documents), strings([b""] * len(texts)), strings(texts)
 
-    def work(line: CallThread) -> list[bytes]:
-        return list(servers.run_once(home, graph.BRIEF, line, (_swap, table), *feeds)[0])
+    def work(thread: CallThread) -> list[bytes]:
+        return list(servers.run_once(home, graph.BRIEF, thread, (_swap, table), *feeds)[0])
 
     return list(map(bytes.__eq__, servers.call(home, work, deadline), texts))
 
 
-def _spell(document: Document) -> bytes:
+def _serialize(document: Document) -> bytes:
     return json.dumps(document, sort_keys=True).encode() if document else b""
 
 
@@ -128,8 +129,8 @@ def _parse(text: bytes) -> Document:
     return document
 
 
-def _newcomer(before: Document, after: Document) -> bytes | None:
-    """The last waiter, if that is the whole difference."""
+def _added_waiter(before: Document, after: Document) -> bytes | None:
+    """The last waiter of `after`, if that is the whole difference."""
     last = after.get("waiters", [])[-1:]
     joins = last and after == before | {"waiters": before.get("waiters", []) + last}
     return json.dumps(last[0]).encode() if joins else None
@@ -175,12 +176,10 @@ def _changing(
     texts: graph.HashTable, feeds: list[graph.Tensor], change: Callable[[], list[graph.Tensor]]
 ) -> FeedsAndFetches:
     """Fetches the texts as the change left them. The first feed has their keys."""
-    receipt, outcome = feed(tf.int64), []
+    step_id = feed(tf.int64)
 
-    def section() -> list[graph.Tensor]:
-        with after(graph.once(graph.BRIEF, receipt, change)):
-            outcome.append(texts.get(feeds[0]))
-        return outcome
+    def section() -> graph.Tensor:
+        with after(graph.once(graph.BRIEF, step_id, change)):
+            return texts.get(feeds[0])
 
-    with after(graph.exclusive(graph.BRIEF, [receipt, *feeds], section)):
-        return [receipt, *feeds], [raw.Identity(input=outcome[0])]
+    return [step_id, *feeds], [graph.exclusive_value(graph.BRIEF, [step_id, *feeds], section)]

@@ -1,8 +1,8 @@
-"""Queues on the home server on which a waiter blocks until someone rings.
+"""Wake-up queues: a waiter blocks on a queue on the home server until someone puts a token in it.
 
-Each waiter has its own, so a frozen one cannot take what was meant for another. A ring carries no
-news and may be stale: the waiter looks up what happened. A ring can also be lost, when its sender
-is killed in mid-step, so a waiter looks anyway every RECHECK seconds.
+Each waiter has its own, so a frozen one cannot take what was meant for another. A wake-up carries
+no information and may be stale, so the waiter then looks up what happened. It can also be lost,
+when its sender is killed in mid-step, so a waiter looks anyway every RECHECK seconds.
 """
 
 import base64
@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tfcluster.errors import TFClusterError
 from tfcluster.sync.operations.call_threads import CallThread, WorkItem, random_key
-from tfcluster.sync.operations.deadline import GLANCE, Deadline
+from tfcluster.sync.operations.deadline import POLL_INTERVAL, Deadline
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, feed, raw
 from tfcluster.sync.rpc.link import string
@@ -31,12 +31,15 @@ class WakeUpQueue:
         self.key = key
         self.handle = handle
         self.address = base64.b64encode(handle).decode()
-        """What others need to ring it, in a form that fits a document."""
-        self.ticket = 0
+        """What others need to wake its waiter, in a form that fits a JSON document."""
+        self.sequence_number = 0
         self.listener: WorkItem[Any] | None = None
+        """The work that is blocked on the queue."""
 
 
 class WakeUpQueues:
+    """One client's queues. They are reused, since a server never frees one."""
+
     def __init__(self, servers: Servers) -> None:
         self._servers = servers
         self._home = servers.home
@@ -45,54 +48,52 @@ class WakeUpQueues:
 
     def take(self, deadline: Deadline) -> WakeUpQueue:
         with self._lock:
-            for bell in self._spare:
-                if bell.listener is None or bell.listener.finished:
-                    self._spare.remove(bell)
-                    bell.listener = None
-                    return bell
+            for wake_up in self._spare:
+                if wake_up.listener is None or wake_up.listener.finished:
+                    self._spare.remove(wake_up)
+                    wake_up.listener = None
+                    return wake_up
         key = random_key()
-        (handle,) = self._servers.call(
-            self._home, lambda line: self._home.run(line, (_create, key)), deadline
-        )
+        (handle,) = self._servers.run(self._home, (_create, key), deadline)
         return WakeUpQueue(key, handle)
 
-    def give_back(self, bell: WakeUpQueue) -> None:
-        if bell.listener is not None and not bell.listener.finished:
-            bell.listener.abandon()
-            self.ring([bell.address])
+    def give_back(self, wake_up: WakeUpQueue) -> None:
+        if wake_up.listener is not None and not wake_up.listener.finished:
+            wake_up.listener.abandon()
+            self.wake([wake_up.address])
         with self._lock:
-            self._spare.append(bell)
+            self._spare.append(wake_up)
 
-    def ring(self, addresses: Iterable[str]) -> None:
+    def wake(self, addresses: Iterable[str]) -> None:
         """Does not wait, and does not fail."""
         handles = [string(base64.b64decode(address)) for address in addresses]
 
-        def work(line: CallThread) -> None:
+        def work(thread: CallThread) -> None:
             for handle in handles:
-                self._home.run(line, (_ring,), handle)
+                self._home.run(thread, (_wake,), handle)
 
         if handles:
             with suppress(TFClusterError):
-                self._servers.lines.start(work)
+                self._servers.threads.start(work)
 
-    def wait(self, bell: WakeUpQueue, seconds: float, news: Callable[[], bool]) -> None:
-        """Returns when the bell rings, `news()` is true, or `seconds` have passed."""
+    def wait(self, wake_up: WakeUpQueue, seconds: float, stop_early: Callable[[], bool]) -> None:
+        """Returns when woken, when `stop_early()` is true, or when `seconds` have passed."""
         end = time.monotonic() + seconds
-        if bell.listener is None:
-            handle = string(bell.handle)
-            bell.listener = self._servers.lines.start(
-                lambda line: self._home.run(line, (_listen,), handle)
+        if wake_up.listener is None:
+            handle = string(wake_up.handle)
+            wake_up.listener = self._servers.threads.start(
+                lambda thread: self._home.run(thread, (_listen,), handle)
             )
-        while not bell.listener.wait(min(GLANCE, end - time.monotonic())):
+        while not wake_up.listener.wait(min(POLL_INTERVAL, end - time.monotonic())):
             self._home.check()
-            self._servers.lines.check()
-            if news() or time.monotonic() >= end:
+            self._servers.threads.check()
+            if stop_early() or time.monotonic() >= end:
                 return
-        # If listening failed, the look that follows fails too, and says why.
-        bell.listener = None
+        # If listening failed, the caller's next step fails too, and says why.
+        wake_up.listener = None
 
 
-def ring(handle: Tensor, token: Tensor) -> Tensor:
+def wake(handle: Tensor, token: Tensor) -> Tensor:
     return raw.QueueEnqueueV2(handle=graph.resource(handle), components=[token])
 
 
@@ -107,9 +108,9 @@ def _create(key: int) -> FeedsAndFetches:
     return [], [raw.SerializeTensor(tensor=queue)]
 
 
-def _ring() -> FeedsAndFetches:
+def _wake() -> FeedsAndFetches:
     handle = feed(tf.string)
-    return [handle], [ring(handle, tf.constant(True))]
+    return [handle], [wake(handle, tf.constant(True))]
 
 
 def _listen() -> FeedsAndFetches:

@@ -22,7 +22,7 @@ _KINDS = {
 }
 
 
-def legibly(call: Callable[..., T], *arguments: Any) -> T:
+def with_decoded_errors(call: Callable[..., T], *arguments: Any) -> T:
     """Makes a call into TensorFlow, and raises the OpError that it meant to."""
     try:
         return call(*arguments)

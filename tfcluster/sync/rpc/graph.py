@@ -1,12 +1,12 @@
 """The pieces from which the steps that run on a server are built.
 
-A step names nothing: it is fed the keys and the resource handles that it works on. One graph thus
-serves any number of barriers, locks and variables, and leaves nothing behind for a name.
+A step's graph holds no name of a barrier, lock or variable: it is fed the keys and the resource
+handles that it works on. One graph thus serves any number of them, and nothing is left for a name.
 
 A step can be cancelled when its client dies. That stops feeds, transfers between tasks, loops,
 queue operations and the wait for a mutex, but never a plain kernel whose inputs are there. So a
-section that holds only plain kernels, and begins once its inputs have come, runs whole or not at
-all.
+critical section that holds only plain kernels, and begins once its inputs have come, runs whole or
+not at all.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +20,7 @@ Tensor = Any
 CONTAINER = "tfcluster"
 BUSY = "tfcluster: the section is busy"
 
-# Work on large variables has a section of its own, so that barriers do not queue behind it.
+# Each server has two critical sections, so that barriers do not queue behind large variables.
 SECTIONS = BRIEF, BULK = "brief", "bulk"
 
 
@@ -100,20 +100,20 @@ class HashTable:
 
 
 def occupants(section: str) -> HashTable:
-    """Its keys are the handles of resources that last as long as their steps."""
+    """The steps that are in a section, each by the handle of a resource that ends with it."""
     return HashTable(f"occupants/{section}", tf.int64, tf.string)
 
 
 class Occupancy:
-    """A step's stay in a section of the server, which begins once all of `inputs` have come.
+    """A step's time in a critical section, which begins once all of `inputs` have come.
 
     The mutex alone is not enough: when a step that waits for it is cancelled, TensorFlow marks it
-    free although another step holds it. So a step also signs in, and if it is not the only one
-    there it does nothing and fails with BUSY, to be tried again.
+    free although another step holds it. So a step also registers in `occupants`. If it is not the
+    only one there, it does nothing and fails with BUSY, to be tried again.
 
-    After a kernel's error a step never signs out, and its client may never hear of that. So it
-    signs in with the handle of an empty TensorArray, which the server destroys when the step ends.
-    Whoever gets BUSY can thus tell an occupant that has ended from one that is slow.
+    After a kernel's error a step never deregisters, and its client may be dead. So it registers
+    with the handle of an empty TensorArray, which the server destroys when the step ends. Whoever
+    gets BUSY can thus tell an occupant that has ended from one that is slow.
     """
 
     def __init__(self, section: str, inputs: Sequence[Tensor]) -> None:
@@ -123,8 +123,8 @@ class Occupancy:
         array = raw.TensorArrayV3(size=tf.constant(0), dtype=tf.bool)
         self._key = raw.Pack(values=[raw.SerializeTensor(tensor=array.handle)])
         with after(self._lock):
-            signed_in = self._present.put(self._key, tf.constant([1], tf.int64))
-        with after(signed_in):
+            registered = self._present.put(self._key, tf.constant([1], tf.int64))
+        with after(registered):
             self.alone = raw.Equal(x=self._present.size(), y=one)
 
     def require_alone(self) -> Tensor:
@@ -132,8 +132,8 @@ class Occupancy:
 
     def end(self, *work: Tensor) -> Tensor:
         with after(*work):
-            signed_out = self._present.remove(self._key)
-        with after(signed_out):
+            deregistered = self._present.remove(self._key)
+        with after(deregistered):
             return raw.ConsumeMutexLock(mutex_lock=self._lock)
 
 
@@ -141,26 +141,39 @@ def exclusive(
     section: str, inputs: Sequence[Tensor], body: Callable[[], Iterable[Tensor]]
 ) -> Tensor:
     """Runs `body` alone in a section of the server, once every one of `inputs` has come."""
-    visit = Occupancy(section, inputs)
-    with after(visit.end(when(visit.alone, body))):
-        return visit.require_alone()
+    occupancy = Occupancy(section, inputs)
+    with after(occupancy.end(when(occupancy.alone, body))):
+        return occupancy.require_alone()
 
 
-def receipts(section: str) -> HashTable:
-    """The last ticket of each sender."""
-    return HashTable(f"receipts/{section}", tf.int64)
+def exclusive_value(section: str, inputs: Sequence[Tensor], body: Callable[[], Tensor]) -> Tensor:
+    """Like `exclusive`, and gives the tensor that `body` made, once the section has been left."""
+    made: list[Tensor] = []
+
+    def run() -> list[Tensor]:
+        made.append(body())
+        return made
+
+    with after(exclusive(section, inputs, run)):
+        return raw.Identity(input=made[0])
 
 
-def once(section: str, receipt: Tensor, body: Callable[[], Iterable[Tensor]]) -> Tensor:
-    """Runs `body` unless a step with this ticket or a later one has. For use in that section.
+def last_applied(section: str) -> HashTable:
+    """For each sender's key, the sequence number of its last step that took effect."""
+    return HashTable(f"last applied/{section}", tf.int64)
 
-    `receipt` holds the sender's key and the ticket. It is stored only after `body` has succeeded.
+
+def once(section: str, step_id: Tensor, body: Callable[[], Iterable[Tensor]]) -> Tensor:
+    """Runs `body` unless this step or a later one of its sender has. For use in that section.
+
+    `step_id` holds the sender's key and a sequence number, which is stored only after `body` has
+    succeeded. So a step can be sent again, and takes effect once.
     """
-    key, ticket = unpack(receipt, 2)
-    tickets = receipts(section)
+    key, sequence_number = unpack(step_id, 2)
+    applied = last_applied(section)
 
     def run() -> list[Tensor]:
         with after(*body()):
-            return [tickets.put(key, ticket)]
+            return [applied.put(key, sequence_number)]
 
-    return when(raw.Greater(x=ticket, y=tickets.get(key)), run)
+    return when(raw.Greater(x=sequence_number, y=applied.get(key)), run)

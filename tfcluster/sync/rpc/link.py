@@ -20,12 +20,12 @@ from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step
 from tfcluster.sync.values.arrays import Array
 
 Program = tuple[Any, ...]
-"""A function that builds a step's plan, and its hashable arguments."""
+"""A function that builds a step's graph, and its hashable arguments. Each is built once."""
 
 RESTART_ADVICE = "Restart the whole cluster, from a checkpoint if there is one."
 
-_BLANK = b"?" * 32
-_OUT_OF_STEP = "but caller expected"
+_BLANK = b"?" * 32  # the name in the template handle
+_OUT_OF_SYNC = "but caller expected"
 
 
 def ints(*values: int) -> Array:
@@ -66,55 +66,56 @@ class ServerLink:
         self.name = tasks[0]
         self.address = address
         self.connected = False
-        self.excused = -math.inf
-        """Until when a delay was that of preparing steps, and not the server's silence."""
+        self.preparing_until = -math.inf
+        """Until when this client was building a step. That time does not count against the server.
+        """
         self._built: set[Program] = set()
         self._peers = peers
         self._timeout = timeout
         self._attempt = 0
         self._lost = ""
         self._sessions: list[Session] = []  # the last is in use, and the others' steps may linger
-        self._spoiled = False
+        self._out_of_sync = False
         self._steps: dict[Hashable, Step] = {}
         self._compiling = threading.Lock()
-        self._model_handle = b""
+        self._template_handle = b""
 
-    def run(self, line: CallThread, program: Program, *feeds: Array) -> list[Any]:
-        """Runs a step on a helper thread. It may be sent again, so it must be safe to repeat."""
+    def run(self, thread: CallThread, program: Program, *feeds: Array) -> list[Any]:
+        """Runs a step on a call thread. It may be sent again, so it must be safe to repeat."""
         pause = 0.001
-        while not line.job.abandoned:
+        while not thread.item.abandoned:
             try:
                 step = self._steps.get(program)
-                if step is not None and not self._spoiled:
+                if step is not None and not self._out_of_sync:
                     return step(*feeds)
                 self._compile(program)
             except tf.errors.OpError as error:
-                if line.job.abandoned and isinstance(error, tf.errors.CancelledError):
+                if thread.item.abandoned and isinstance(error, tf.errors.CancelledError):
                     break
-                if _OUT_OF_STEP in _text(error):
-                    self._spoiled = True
+                if _OUT_OF_SYNC in _text(error):
+                    self._out_of_sync = True
                 elif not self._is_transient(error):
                     raise self._explain(error) from None
                 elif graph.BUSY in _text(error):
                     for part in self.parts:
-                        part._evict_ended_steps(line)
-                for part in self.parts:  # an undo in the background has no caller to do this
+                        part._evict_ended_steps(thread)
+                for part in self.parts:  # no caller watches an undo in the background
                     part.check()
-                line.repeats += 1
+                thread.repeats += 1
                 time.sleep(random.uniform(0, pause))
                 pause = min(pause * 2, 0.1)
         raise Abandoned
 
-    def ping(self, line: CallThread) -> None:
-        self.run(line, (_model_handle,))
+    def ping(self, thread: CallThread) -> None:
+        self.run(thread, (_template_handle,))
 
     def handle(self, name: str) -> bytes:
         """The handle of a resource variable on this server, to be fed. It must be connected."""
-        return self._model_handle.replace(_BLANK, padded_name(name).encode())
+        return self._template_handle.replace(_BLANK, padded_name(name).encode())
 
     def around_name(self) -> tuple[bytes, bytes]:
         """What comes before and after the padded name in a handle, for a step that makes some."""
-        head, _, tail = self._model_handle.partition(_BLANK)
+        head, _, tail = self._template_handle.partition(_BLANK)
         return head, tail
 
     def check(self) -> None:
@@ -152,42 +153,46 @@ class ServerLink:
                 if self.connected:
                     raise Abandoned
                 self._sessions.append(Session(self.address, self.tasks, self._timeout))
-            if self._spoiled:
+            if self._out_of_sync:
                 self._renew()
             session = self._sessions[-1]
             if not self.connected:
-                if (_model_handle,) not in self._steps:
-                    self._steps[(_model_handle,)] = session.compile(_model_handle)
-                self._model_handle = self._steps[(_model_handle,)]()[0]
+                if (_template_handle,) not in self._steps:
+                    self._steps[(_template_handle,)] = session.compile(_template_handle)
+                self._template_handle = self._steps[(_template_handle,)]()[0]
                 self._attempt = self._peers[self.name].attempt
                 self.connected = True
             if program not in self._steps:
                 self._steps[program] = session.compile(lambda: self._build(program))
-                self.excused = time.monotonic()
+                self.preparing_until = time.monotonic()
 
     def _build(self, program: Program) -> FeedsAndFetches:
         build: Callable[..., FeedsAndFetches] = program[0]
-        if program in self._built:  # or tries at a frozen server would excuse it for ever
+        if program in self._built:  # or each retry would extend a frozen server's time
             return build(*program[1:])
         self._built.add(program)
-        self.excused = math.inf
+        self.preparing_until = math.inf
         try:
             return build(*program[1:])
         finally:
-            self.excused = time.monotonic()
+            self.preparing_until = time.monotonic()
 
     def _renew(self) -> None:
-        """A session takes no more steps once the server has added one whose answer was lost."""
+        """Replaces the session.
+
+        If the server extended its graph and the answer was lost, the two disagree on the graph's
+        version, and the session takes no new kind of step.
+        """
         fresh = Session(self.address, self.tasks, self._timeout)
         self._sessions.insert(-1, fresh)
-        fresh.compile(_model_handle)()
-        try:  # that the old one is still known shows that the new one is on the same server
-            self._sessions[-1].compile(_model_handle)()
+        fresh.compile(_template_handle)()
+        try:  # if the server still knows the old session, it was not restarted meanwhile
+            self._sessions[-1].compile(_template_handle)()
         except tf.errors.OpError as error:
-            if _OUT_OF_STEP not in _text(error):
+            if _OUT_OF_SYNC not in _text(error):
                 raise
         self._sessions.append(self._sessions.pop(-2))
-        self._steps, self._spoiled = {}, False
+        self._steps, self._out_of_sync = {}, False
 
     def _is_transient(self, error: Any) -> bool:
         # About one step in 100,000 is refused as "received twice" on a healthy cluster.
@@ -195,7 +200,7 @@ class ServerLink:
             return True
         if isinstance(error, tf.errors.UnavailableError):
             return not self.connected and len(self.tasks) == 1
-        # The caller keeps the deadline. The session's own only frees a helper that is stuck.
+        # The caller keeps the deadline. The session's timeout only frees a thread that is stuck.
         return isinstance(error, tf.errors.DeadlineExceededError)
 
     def _explain(self, error: Any) -> TFClusterError:
@@ -215,13 +220,13 @@ class ServerLink:
         kind = ResourceMissing if isinstance(error, tf.errors.NotFoundError) else StepFailed
         return kind(f"A step on {where} failed with {summary}")
 
-    def _evict_ended_steps(self, line: CallThread) -> None:
-        """Frees the sections in which a kernel's error has left a step. See `graph.Visit`."""
-        for key in self.run(line, (_occupants,))[0]:
+    def _evict_ended_steps(self, thread: CallThread) -> None:
+        """Frees the sections in which a kernel's error has left a step. See `graph.Occupancy`."""
+        for key in self.run(thread, (_occupants,))[0]:
             try:
-                self.run(line, (_probe,), string(key))
+                self.run(thread, (_probe,), string(key))
             except ResourceMissing:
-                self.run(line, (_evict,), strings([key]))
+                self.run(thread, (_evict,), strings([key]))
 
 
 def _text(error: Any) -> str:
@@ -229,7 +234,7 @@ def _text(error: Any) -> str:
     return str(error.message).partition("Recent warning and error logs")[0]
 
 
-def _model_handle() -> FeedsAndFetches:
+def _template_handle() -> FeedsAndFetches:
     """A handle holds the server's device name and a type code, which only the server knows.
 
     Other handles are made from this one by filling in a name of the same length, so nothing here

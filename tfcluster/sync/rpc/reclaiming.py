@@ -63,6 +63,8 @@ def _start(pid: int) -> bool:
 
 
 class _Aborted:
+    """TensorFlow's list of aborted rendezvous, which `reclaim` swaps for an empty one."""
+
     def __init__(self) -> None:
         path = os.path.join(tf.sysconfig.get_lib(), builds.LIBRARY)
         library = ctypes.PyDLL(path, os.RTLD_NOLOAD)

@@ -1,51 +1,46 @@
 """Calls on the servers that hold shared state: each has a deadline, and a failure has a culprit.
 
-A helper thread makes the calls of an operation, and may hang in one. The thread that waits for the
-operation keeps the deadline, and reads the launcher's news.
+A call is some work on a call thread that runs steps on one link. `watching` has the caller's side.
 """
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from tfcluster.errors import PeerLost, StepFailed
 from tfcluster.peers import Owner, Peers
-from tfcluster.sync.operations.activity import Waiting
 from tfcluster.sync.operations.call_threads import (
     CallThread,
     CallThreadPool,
     WorkItem,
-    current_line,
+    current_call_thread,
 )
-from tfcluster.sync.operations.deadline import GLANCE, Deadline
+from tfcluster.sync.operations.deadline import POLL_INTERVAL, Deadline
 from tfcluster.sync.operations.forking import is_unusable_fork
-from tfcluster.sync.operations.operation import PARTING, Operation, Topic, undo_at_exit, undoing
-from tfcluster.sync.rpc import graph
+from tfcluster.sync.operations.operation import (
+    UNDO_TIMEOUT,
+    Operation,
+    Topic,
+    undo_at_exit,
+    undoing,
+)
+from tfcluster.sync.rpc import graph, watching
 from tfcluster.sync.rpc.link import Program, ServerLink, ints
 from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.values.arrays import Array
 
 T = TypeVar("T")
 
-GRACE = 2.0
-"""The time that a server always gets to answer, so that a short wait does not slander it."""
-
-_INTRODUCTION = 30.0
-"""The time that servers get to find each other, once each of them answers us."""
-
 _LOCAL_WORK_TIMEOUT = 10.0
 """How long closing waits for an interrupted save to finish a file, and then remove it."""
 
 
-class _CallInFlight(NamedTuple):
-    link: ServerLink
-    deadline: Deadline
-
-
 class Servers:
+    """One client's links to all servers, and the call threads that use them."""
+
     def __init__(
         self, addresses: Mapping[str, str], owner: Owner, peers: Peers, timeout: float
     ) -> None:
@@ -54,22 +49,24 @@ class Servers:
         self.timeout = timeout
         self.unsettled: dict[Operation[Any], None] = {}
         """The operations that run or have undos left, oldest first."""
-        patience = timeout + 5 * GRACE
-        self.links = [ServerLink([name], at, peers, patience) for name, at in addresses.items()]
+        # A session's own timeout only frees a stuck thread, so it comes after the caller's.
+        limit = timeout + 5 * watching.GRACE
+        self.links = [ServerLink([name], at, peers, limit) for name, at in addresses.items()]
         self.home = self.links[0]
         """The server of barriers, locks and the catalog."""
-        self.span = self.home
+        self.spanning = self.home
         """For steps that run on all servers."""
         if len(self.links) > 1:
-            self.span = ServerLink(list(addresses), self.home.address, peers, patience, self.links)
+            self.spanning = ServerLink(list(addresses), self.home.address, peers, limit, self.links)
         # Enough for a save in an exit handler, where Python 3.12 starts no thread.
-        self.lines = CallThreadPool(len(self.links) + 2)
+        self.threads = CallThreadPool(len(self.links) + 2)
+        self.watch = watching.CallWatcher(self).watch
 
     def deadline(self, seconds: float | None = None) -> Deadline:
         return Deadline(self.timeout if seconds is None else seconds, self.peers.clock)
 
     def has_died(self, owner: Sequence[Any]) -> bool:
-        """Whether an `Owner` is known to be dead. Its successor knows that without any news."""
+        """Whether an `Owner` is known to be dead. Its own successor knows without being told."""
         task, attempt, child = owner
         state = self.peers[task]
         latest = max(state.attempt, self.owner.attempt if task == self.task else 0)
@@ -92,77 +89,86 @@ class Servers:
         deadline: Deadline | None = None,
         writes: bool = True,
     ) -> T:
-        """Does the work as an operation, or on a helper as a part of the one that it is in."""
-        if current_line():
+        """Does the work as an operation. On a call thread, it is part of the current one."""
+        if current_call_thread():
             return work(deadline or self.deadline())
-        return self.perform_apart(topic, work, deadline, writes)
+        return self.perform_separately(topic, work, deadline, writes)
 
-    def perform_apart(
+    def perform_separately(
         self,
         topic: Topic,
         work: Callable[[Deadline], T],
         deadline: Deadline | None = None,
         writes: bool = True,
     ) -> T:
-        """Always as an operation of its own, so that even a helper can walk away from it."""
+        """Always as an operation of its own, so that even a call thread can abandon it."""
         with Operation(self, topic, work, deadline or self.deadline(), writes) as result:
             return result
 
     def call(self, link: ServerLink, work: Callable[[CallThread], T], deadline: Deadline) -> T:
         """For work that runs steps on a link. Raises PeerLost for the server that is at fault."""
-        if (line := current_line()) is None:
+        if (thread := current_call_thread()) is None:
             return self.perform((object(),), partial(self.call, link, work), deadline)
-        self.lines.check()
+        self.threads.check()
         self.check(link)
-        line.job.call = _CallInFlight(link, deadline)
+        thread.item.call = watching.CallInFlight(link, deadline)
         try:
-            return work(line)
+            return work(thread)
         except StepFailed:
             if len(link.tasks) > 1:
-                self._ping_all()
+                self.ping_all(self.deadline(0))
             raise
         except PeerLost:
-            # The launcher's account says how the server died, so it is the better one.
+            # Prefer the launcher's report, which says how the server died.
             self.check(link)
             raise
         finally:
-            line.job.call = None
+            thread.item.call = None
+
+    def run(
+        self, link: ServerLink, program: Program, deadline: Deadline, *feeds: Array
+    ) -> list[Any]:
+        """A call of one step, which must be safe to repeat."""
+        return self.call(link, lambda thread: link.run(thread, program, *feeds), deadline)
 
     def run_once(
-        self, link: ServerLink, section: str, line: CallThread, program: Program, *feeds: Array
+        self, link: ServerLink, section: str, thread: CallThread, program: Program, *feeds: Array
     ) -> list[Any]:
-        """Within a call, runs a step whose first feed is the receipt for `graph.once`.
+        """Within a call, runs a step whose first feed is the step id for `graph.once`.
 
-        If no answer comes, the step may still be on its way. The undo then uses up its ticket.
+        If no answer comes, the step may still be on its way. The undo then uses up its sequence
+        number, so that it has no effect when it arrives.
         """
-        receipt = ints(line.key, line.next_ticket())
+        step_id = ints(thread.key, thread.next_sequence_number())
 
-        def void(line: CallThread) -> None:
-            link.run(line, (_void_ticket, section), receipt)
+        def void(thread: CallThread) -> None:
+            link.run(thread, (_void_step, section), step_id)
 
         with undoing(partial(self.call, link, void)):
-            return link.run(line, program, receipt, *feeds)
+            return link.run(thread, program, step_id, *feeds)
 
     def call_each(
         self, calls: Sequence[tuple[ServerLink, Callable[[CallThread], T]]], deadline: Deadline
     ) -> list[T]:
         """Makes the calls in parallel."""
-        if (line := current_line()) is None:
+        if (thread := current_call_thread()) is None:
             return self.perform((object(),), partial(self.call_each, calls), deadline)
         for link, _ in calls:
             self.check(link)
         others: list[tuple[ServerLink, WorkItem[T]]] = []
         try:
-            others.extend((at, self.lines.start(work, line.job.scope)) for at, work in calls[1:])
+            others.extend(
+                (at, self.threads.start(work, thread.item.scope)) for at, work in calls[1:]
+            )
             results = [self.call(link, work, deadline) for link, work in calls[:1]]
-            for link, job in others:
-                results.append(self.call(link, partial(self._result, link, job), deadline))
+            for link, item in others:
+                results.append(self.call(link, partial(self._result, link, item), deadline))
             return results
         except BaseException:
-            for link, job in others:
-                job.abandon()
-                if line.job.undos:  # which a step that is still on its way must not come after
-                    undo_at_exit(partial(self.call, link, partial(self._join, link, job)))
+            for link, item in others:
+                item.abandon()
+                if thread.item.undos:  # no step that is still on its way may land after them
+                    undo_at_exit(partial(self.call, link, partial(self._join, link, item)))
             raise
 
     def call_on_all(self, work: Callable[[int, CallThread], T], deadline: Deadline) -> list[T]:
@@ -170,125 +176,67 @@ class Servers:
         calls = [(link, partial(work, index)) for index, link in enumerate(self.links)]
         return self.call_each(calls, deadline)
 
+    def ping_all(self, deadline: Deadline) -> None:
+        self.call_each([(link, link.ping) for link in self.links], deadline)
+
     def check(self, link: ServerLink) -> None:
+        """Raises PeerLost if one of the link's servers is known to have died."""
         for each in link.parts:
             each.check()
 
-    def watch(self, job: WorkItem[T]) -> T:
-        """Waits for a job. Raises if a server that it calls is dead or silent."""
-        while not job.wait(GLANCE):
-            self.lines.check()
-            job.last_watched = time.monotonic()
-            if call := job.call:
-                with Waiting("server", waited=GLANCE) as waiting:
-                    waiting.on(call.link.tasks)
-                    self._watch_call(job, call)
-        return job.take_result()
-
     def pause_with_caller(self) -> None:
-        """Waits while this helper's caller does not watch it, as when that is in the debugger."""
-        line = current_line()
-        while line and time.monotonic() - line.job.last_watched > 5 * GLANCE:
-            self.lines.check()
-            time.sleep(GLANCE / 5)
+        """Waits while this call thread's caller does not run, as when that is in the debugger."""
+        thread = current_call_thread()
+        while thread and time.monotonic() - thread.item.last_watched > 5 * POLL_INTERVAL:
+            self.threads.check()
+            time.sleep(POLL_INTERVAL / 5)
 
-    def wait_for_call(self, job: WorkItem[Any], deadline: Deadline) -> None:
-        """Waits out another helper's call as if it were this one's, so a silent server is named."""
+    def wait_for_call(self, item: WorkItem[Any], deadline: Deadline) -> None:
+        """Waits for another thread's call as if it were this one's, so a silent server is named."""
 
-        def wait(line: CallThread) -> None:
-            while job.call is call:
-                self.lines.check()
+        def wait(thread: CallThread) -> None:
+            while item.call is call:
+                self.threads.check()
                 self.check(call.link)
-                time.sleep(GLANCE / 5)
+                time.sleep(POLL_INTERVAL / 5)
 
-        if call := job.call:
+        if call := item.call:
             self.call(call.link, wait, deadline)
 
     def close(self) -> None:
-        if self.lines.closed or is_unusable_fork():
+        if self.threads.closed or is_unusable_fork():
             return
         self._await_undos()
-        # Lets the ring that follows the release of a lock go out.
-        self.lines.drain(GLANCE)
-        # A helper that returns from TensorFlow while the interpreter exits can abort the process.
-        self.lines.close([partial(_close, link) for link in {*self.links, self.span}], PARTING)
+        # Lets the wake-up that follows the release of a lock go out.
+        self.threads.drain(POLL_INTERVAL)
+        # A thread that returns from TensorFlow while the interpreter exits can abort the process.
+        self.threads.close(
+            [partial(_close, link) for link in {*self.links, self.spanning}], UNDO_TIMEOUT
+        )
 
     def _await_undos(self) -> None:
         began = time.monotonic()
         while over := [each for each in tuple(self.unsettled) if each.scope.over]:
             local = any(each.works_locally for each in over)
-            if time.monotonic() - began > (_LOCAL_WORK_TIMEOUT if local else PARTING):
+            if time.monotonic() - began > (_LOCAL_WORK_TIMEOUT if local else UNDO_TIMEOUT):
                 return
             time.sleep(0.002)
 
-    def _join(self, link: ServerLink, job: WorkItem[Any], line: CallThread) -> None:
-        while not job.wait(GLANCE):
-            self.lines.check()
+    def _join(self, link: ServerLink, item: WorkItem[Any], thread: CallThread) -> None:
+        while not item.wait(POLL_INTERVAL):
+            self.threads.check()
             self.check(link)
 
-    def _result(self, link: ServerLink, job: WorkItem[T], line: CallThread) -> T:
-        self._join(link, job, line)
-        return job.take_result()
-
-    def _watch_call(self, job: WorkItem[Any], call: _CallInFlight) -> None:
-        link, deadline = call
-        answer = self.deadline(max(deadline.left, GRACE - GLANCE))
-        doubt = self.deadline(_INTRODUCTION)
-        while not job.wait(answer.nap(GLANCE)) and job.call is call:
-            job.last_watched = time.monotonic()
-            self.check(link)
-            self.lines.check()
-            if answer.left <= 0:
-                # On a busy host, preparing a step for its first use can take all of the grace.
-                if (grace := GRACE - GLANCE - (time.monotonic() - link.excused)) <= 0:
-                    job.abandon()
-                    raise self._silent(link, deadline)
-                answer = self.deadline(min(grace, GLANCE))
-            if len(link.tasks) > 1 and not link.connected and doubt.left <= 0:
-                if self._first_silent() is None and not job.wait(GRACE) and not link.connected:
-                    raise self._apart(deadline)
-                doubt = self.deadline(_INTRODUCTION)
-
-    def _ping_all(self) -> None:
-        self.call_each([(link, link.ping) for link in self.links], self.deadline(0))
-
-    def _first_silent(self) -> ServerLink | None:
-        try:
-            self._ping_all()
-        except PeerLost as error:
-            return next(link for link in self.links if link.name == error.task)
-        return None
-
-    def _apart(self, deadline: Deadline) -> PeerLost:
-        return self.home.lost_error(
-            f"A step across {', '.join(self.span.tasks)} did not end within "
-            f"{deadline.waited:.1f} s, though each of them answers. Check that {self.home.name} "
-            'can reach the others: where a proxy is set, start them with grpc_proxy="". '
-            "If they are only busy, raise the `sync` timeout."
-        )
-
-    def _silent(self, link: ServerLink, deadline: Deadline) -> PeerLost:
-        if len(link.tasks) > 1:
-            culprit = self._first_silent()
-            if culprit is None:
-                return self._apart(deadline)
-            link = culprit
-        advice = (
-            "It is frozen, overloaded or cut off. Check on it, or raise the `sync` timeout."
-            if link.connected
-            else "Check that it was started, and that it runs a TensorFlow server at that address."
-        )
-        return link.lost_error(
-            f"{link.name}, which holds shared state, did not answer at {link.address} within "
-            f"{deadline.waited:.1f} s. {advice}"
-        )
+    def _result(self, link: ServerLink, item: WorkItem[T], thread: CallThread) -> T:
+        self._join(link, item, thread)
+        return item.take_result()
 
 
-def _void_ticket(section: str) -> FeedsAndFetches:
-    receipt = graph.feed(tf.int64)
-    void = partial(graph.once, section, receipt, lambda: [])
-    return [receipt], [graph.exclusive(section, [receipt], lambda: [void()])]
+def _void_step(section: str) -> FeedsAndFetches:
+    step_id = graph.feed(tf.int64)
+    void = partial(graph.once, section, step_id, lambda: [])
+    return [step_id], [graph.exclusive(section, [step_id], lambda: [void()])]
 
 
-def _close(link: ServerLink, line: CallThread) -> None:
+def _close(link: ServerLink, thread: CallThread) -> None:
     link.close()

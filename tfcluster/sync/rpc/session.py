@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
 from tfcluster.names import RELAY_JOB, index_of, job_of
-from tfcluster.sync.rpc.error_text import legibly
+from tfcluster.sync.rpc.error_text import with_decoded_errors
 from tfcluster.sync.rpc.graph import Tensor
 from tfcluster.system.proxy import bypass_proxy
 from tfcluster.tracing import spans
@@ -64,7 +64,9 @@ class Session:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
         self._graph = tf.Graph()
-        self._session = legibly(tf.compat.v1.Session, f"grpc://{address}", self._graph, config)
+        self._session = with_decoded_errors(
+            tf.compat.v1.Session, f"grpc://{address}", self._graph, config
+        )
         self._steps: list[Step] = []
         # The finalizers of a session and of its callables call the server, so they would hang the
         # collector, or the interpreter's exit, on a frozen one. Only `close` lets them run.
@@ -75,7 +77,10 @@ class Session:
             feeds, outputs = build()
         fetches = [output for output in outputs if not isinstance(output, tf.Operation)]
         targets = [output for output in outputs if isinstance(output, tf.Operation)]
-        prepared, run = legibly(self._callable, feeds, fetches, targets), self._session.run
+        prepared, run = (
+            with_decoded_errors(self._callable, feeds, fetches, targets),
+            self._session.run,
+        )
 
         def step(*values: Any) -> list[Any]:
             listeners = spans.listeners and spans.step_listeners()
@@ -89,10 +94,10 @@ class Session:
             return list(fetched)
 
         self._steps.append(step)
-        return partial(legibly, step)
+        return partial(with_decoded_errors, step)
 
     def close(self) -> None:
-        legibly(self._session.close)
+        with_decoded_errors(self._session.close)
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(self))
 
     def _callable(

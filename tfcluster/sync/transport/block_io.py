@@ -17,55 +17,55 @@ from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.values.arrays import Array
 
 BULK_BYTES = 512 << 10
-"""Up to this size a value travels with its step. Beyond it, more steps and a faster way pay."""
+"""Up to this size a value travels with its step. A larger one is worth a transport."""
 
 _BLOCKS_A_STEP = 4
 _GROUP_SIZES = 64, 8, 1  # each takes a graph of its own, which a server keeps for ever
 
 
-Cargo = Sequence[tuple[str, Array]]
+NamedArrays = Sequence[tuple[str, Array]]
 """The names of resource variables, each with an array."""
 
 
 class Transport(Protocol):
-    """Its methods run on helper threads, several at a time."""
+    """Its methods run on call threads, several at a time."""
 
-    def put(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
+    def put(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
         """Creates or replaces the resource variables."""
 
-    def get(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
+    def get(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
         """Copies the resource variables into the arrays."""
 
 
 class GrpcTransport:
     """Feeds and fetches through the server's own session: one step each, but slow for its size."""
 
-    def put(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
-        for pair in cargo:
-            put_small(line, link, [pair])
+    def put(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
+        for pair in arrays:
+            put_small(thread, link, [pair])
 
-    def get(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
-        for pair in cargo:
-            get_small(line, link, [pair])
+    def get(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
+        for pair in arrays:
+            get_small(thread, link, [pair])
 
 
-def put_small(line: CallThread, link: ServerLink, cargo: Cargo) -> None:
+def put_small(thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
     """Like `Transport.put`, with many blocks in one step."""
-    for handles, values in _groups(link, cargo):
-        link.run(line, (_put, values[0].dtype, len(values)), handles, *values)
+    for handles, values in _groups(link, arrays):
+        link.run(thread, (_put, values[0].dtype, len(values)), handles, *values)
 
 
-def get_small(line: CallThread, link: ServerLink, cargo: Cargo) -> None:
-    for handles, outs in _groups(link, cargo):
-        values = link.run(line, (read_blocks, outs[0].dtype, len(outs)), handles)
+def get_small(thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
+    for handles, outs in _groups(link, arrays):
+        values = link.run(thread, (read_blocks, outs[0].dtype, len(outs)), handles)
         for out, value in zip(outs, values, strict=True):
             out[...] = value
 
 
-def _groups(link: ServerLink, cargo: Cargo) -> Iterator[tuple[Array, list[Array]]]:
+def _groups(link: ServerLink, arrays: NamedArrays) -> Iterator[tuple[Array, list[Array]]]:
     """The handles and the arrays of blocks of one dtype."""
-    for dtype in {array.dtype for _, array in cargo}:
-        alike = [pair for pair in cargo if pair[1].dtype == dtype]
+    for dtype in {array.dtype for _, array in arrays}:
+        alike = [pair for pair in arrays if pair[1].dtype == dtype]
         for part in _slices(len(alike)):
             handles = strings([link.handle(name) for name, _ in alike[part]])
             yield handles, [array for _, array in alike[part]]
@@ -78,25 +78,28 @@ def _slices(count: int) -> Iterator[slice]:
             yield slice(start, start := start + size)
 
 
-def batches(cargo: Cargo) -> list[Cargo]:
+def batches(arrays: NamedArrays) -> list[NamedArrays]:
     """The blocks of one step travel side by side, with no gap for the next step to be set up."""
-    return [cargo[start : start + _BLOCKS_A_STEP] for start in range(0, len(cargo), _BLOCKS_A_STEP)]
+    return [
+        arrays[start : start + _BLOCKS_A_STEP] for start in range(0, len(arrays), _BLOCKS_A_STEP)
+    ]
 
 
 def put_zeros(
-    line: CallThread, link: ServerLink, name: str, shape: Sequence[int], dtype: np.dtype[Any]
+    thread: CallThread, link: ServerLink, name: str, shape: Sequence[int], dtype: np.dtype[Any]
 ) -> None:
-    link.run(line, (_zeros, dtype), string(link.handle(name)), ints(*shape))
+    link.run(thread, (_zeros, dtype), string(link.handle(name)), ints(*shape))
 
 
-def destroy(line: CallThread, link: ServerLink, names: Sequence[str]) -> None:
+def destroy(thread: CallThread, link: ServerLink, names: Sequence[str]) -> None:
     handles = [link.handle(name) for name in names]
     (many, few, _), start = _GROUP_SIZES, 0
     while start < len(handles):
         size = few if len(handles) - start <= few else many
-        # Filled up with repeats, so that few steps and graphs serve every count.
+        # Unlike a transfer, destroying twice costs nothing. So a group is padded with repeats, and
+        # takes one step where `_slices` would take several.
         group = (handles[start : start + size] * size)[:size]
-        link.run(line, (destroy_blocks, size), strings(group))
+        link.run(thread, (destroy_blocks, size), strings(group))
         start += size
 
 

@@ -10,27 +10,27 @@ from tfcluster.sync.operations.call_threads import CallThread, CallThreadPool
 from tfcluster.sync.values.arrays import Array
 
 _BYTES_PER_THREAD = 2 << 20
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 Pair = tuple[Array, Array]
 
 
-def copy_all(lines: CallThreadPool, pairs: Sequence[Pair]) -> None:
+def copy_all(threads: CallThreadPool, pairs: Sequence[Pair]) -> None:
     """Copies each pair's second matrix into its first."""
     nbytes = sum(target.nbytes for target, _ in pairs)
     count = max(1, min(_threads(), nbytes // _BYTES_PER_THREAD))
     shares = [[_share(pair, index, count) for pair in pairs] for index in range(count)]
-    jobs = [lines.start(partial(_copy, share)) for share in shares[1:]]
+    items = [threads.start(partial(_copy, share)) for share in shares[1:]]
     _copy(shares[0])
-    for job in jobs:
-        while not job.wait(1):  # it only copies memory, so it needs no deadline
+    for item in items:
+        while not item.wait(1):  # it only copies memory, so it needs no deadline
             pass
-        job.take_result()
+        item.take_result()
 
 
 def _threads() -> int:
     allowed = os.environ.get("TF_NUM_INTEROP_THREADS", "")  # this task's share of the cores
-    return min(int(allowed) if allowed.isdecimal() else os.cpu_count() or 1, _MOST_THREADS)
+    return min(int(allowed) if allowed.isdecimal() else os.cpu_count() or 1, _MAX_THREADS)
 
 
 def _share(pair: Pair, index: int, count: int) -> Pair:
@@ -40,6 +40,6 @@ def _share(pair: Pair, index: int, count: int) -> Pair:
     return pair[0][where], pair[1][where]
 
 
-def _copy(pairs: Sequence[Pair], line: CallThread | None = None) -> None:
+def _copy(pairs: Sequence[Pair], thread: CallThread | None = None) -> None:
     for target, source in pairs:
         np.copyto(target, source)

@@ -11,8 +11,7 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -24,13 +23,10 @@ from tfcluster.sync.rpc.graph import feed, raw
 from tfcluster.sync.rpc.link import ServerLink, strings
 from tfcluster.sync.rpc.reclaiming import keep_reclaiming
 from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step, device_of, relay_task
-from tfcluster.sync.transport.block_io import BULK_BYTES, Cargo, GrpcTransport, batches
-from tfcluster.sync.values.arrays import Array, Dtypes
+from tfcluster.sync.transport.block_io import BULK_BYTES, GrpcTransport, NamedArrays, batches
+from tfcluster.sync.values.arrays import Dtypes
 from tfcluster.system.addresses import host_of, is_loopback, join_address, port_of, source_towards
 from tfcluster.system.loopback import confine
-
-T = TypeVar("T")
-_Move = Callable[[CallThread, ServerLink, Cargo], T]
 
 _CALL_BACK_TIMEOUT = 10.0
 
@@ -40,7 +36,7 @@ _starting = threading.Lock()
 
 
 class RelayTransport:
-    """Whatever fails here is done again the slow way, which also says who is at fault."""
+    """Whatever fails here is done again by `GrpcTransport`, whose error says who is at fault."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -48,28 +44,27 @@ class RelayTransport:
         self._routes: dict[ServerLink, _Route] = {}
         self._has_warned = False
 
-    def put(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
-        for batch in batches(cargo):
-            self._move(line, link, batch, self._put, self._slow.put)
+    def put(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
+        for batch in batches(arrays):
+            self._move(thread, link, batch, sending=True)
 
-    def get(self, line: CallThread, link: ServerLink, cargo: Cargo) -> None:
-        for batch in batches(cargo):
-            self._move(line, link, batch, self._get, self._slow.get)
+    def get(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
+        for batch in batches(arrays):
+            self._move(thread, link, batch, sending=False)
 
     def _move(
-        self, line: CallThread, link: ServerLink, batch: Cargo, fast: _Move[bool], slow: _Move[None]
+        self, thread: CallThread, link: ServerLink, batch: NamedArrays, sending: bool
     ) -> None:
-        if line.job.abandoned:
+        if thread.item.abandoned:
             raise Abandoned
         failure = None
         try:
-            if sum(array.nbytes for _, array in batch) >= BULK_BYTES // 2 and fast(
-                line, link, batch
-            ):
+            is_large = sum(array.nbytes for _, array in batch) >= BULK_BYTES // 2
+            if is_large and self._relay(thread, link, batch, sending):
                 return
         except tf.errors.OpError as error:
             failure = _first_line(error)
-        slow(line, link, batch)
+        (self._slow.put if sending else self._slow.get)(thread, link, batch)
         # Only now is it clear that the ps is not at fault.
         if failure is not None and not self._has_warned:
             self._has_warned = True
@@ -80,27 +75,26 @@ class RelayTransport:
                 *(link.name, failure, link.name),
             )
 
-    def _put(self, line: CallThread, link: ServerLink, batch: Cargo) -> bool:
-        return self._run(line, link, _put, batch, [value for _, value in batch]) is not None
-
-    def _get(self, line: CallThread, link: ServerLink, batch: Cargo) -> bool:
-        if (fetched := self._run(line, link, _get, batch, [])) is None:
-            return False
-        for (_, out), value in zip(batch, fetched, strict=True):
-            out[...] = value
-        return True
-
-    def _run(
-        self, line: CallThread, link: ServerLink, build: Any, batch: Cargo, values: list[Array]
-    ) -> list[Any] | None:
-        """None where there is no route, which has been warned of."""
+    def _relay(
+        self, thread: CallThread, link: ServerLink, batch: NamedArrays, sending: bool
+    ) -> bool:
+        """Returns False if there is no route to this ps, which has been logged."""
         route = self._routes.get(link) or self._routes.setdefault(link, _Route(link, self._timeout))
-        step = route.step(line, build, tuple(array.dtype for _, array in batch))
-        return step(strings([link.handle(name) for name, _ in batch]), *values) if step else None
+        arrays = [array for _, array in batch]
+        step = route.step(thread, _put if sending else _get, tuple(a.dtype for a in arrays))
+        if step is None:
+            return False
+        handles = strings([link.handle(name) for name, _ in batch])
+        if sending:
+            step(handles, *arrays)
+        else:
+            for out, value in zip(arrays, step(handles), strict=True):
+                out[...] = value
+        return True
 
 
 class _Route:
-    """The way to one ps."""
+    """A session on this process's server that also reaches one ps. It opens on first use."""
 
     def __init__(self, link: ServerLink, timeout: float) -> None:
         self._link, self._timeout = link, timeout
@@ -110,20 +104,20 @@ class _Route:
         self._tried = False
         self._lock = threading.Lock()
 
-    def step(self, line: CallThread, build: Any, dtypes: Dtypes) -> Step | None:
+    def step(self, thread: CallThread, build: Any, dtypes: Dtypes) -> Step | None:
         with self._lock:
             if not self._tried:
-                self._session = self._open(line)
+                self._session = self._open(thread)
                 self._tried = True
             if self._session and (build, dtypes) not in self._steps:
                 plan = self._session.compile(lambda: build(self._own, self._link.name, dtypes))
                 self._steps[build, dtypes] = plan
             return self._steps.get((build, dtypes))
 
-    def _open(self, line: CallThread) -> Session | None:
+    def _open(self, thread: CallThread) -> Session | None:
         link = self._link
         for _ in range(2):  # the first failure may be that of a ps that was frozen meanwhile
-            link.ping(line)
+            link.ping(thread)
             try:
                 own = _own_server(link.address)
                 self._own = relay_task(own)
@@ -134,7 +128,7 @@ class _Route:
                 return Session(own, [link.name], self._timeout, remote=link.address)
             except (OSError, tf.errors.OpError) as error:
                 reason = _first_line(error)
-        link.ping(line)
+        link.ping(thread)
         _log.warning(
             "%s cannot connect to a second port of this task (%s), so large tensors travel "
             "several times slower.",

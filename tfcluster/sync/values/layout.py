@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-SPLIT_BYTES = 128 << 10
-"""A variable over this size is split over all servers. A smaller one goes to the emptiest."""
+SHARDED_BYTES = 128 << 10
+"""A variable over this size is sharded over all servers. A smaller one goes to the emptiest."""
 
 BLOCK_BYTES = 16 << 20
 """Far below the 2 GiB that fit a message, and the size at which gRPC is fastest."""
@@ -66,7 +66,7 @@ class Layout:
         # Whole rows suit row updates, but too few of them do not divide evenly.
         by_rows = rows >= columns or rows >= 32 * count
         length = rows if by_rows else columns
-        # Blocks that start at aligned bytes let a window in shared memory be the array itself.
+        # Blocks that start at aligned bytes let a shared-memory segment be the array itself.
         step = ALIGNMENT // math.gcd(ALIGNMENT, self.dtype.itemsize * (columns if by_rows else 1))
         step = step if length >= 100 * step * count else 1
         starts = [length * i // count // step * step for i in range(count)]
@@ -104,8 +104,8 @@ class Layout:
         )
 
 
-def is_split(nbytes: int) -> bool:
-    return nbytes > SPLIT_BYTES
+def is_sharded(nbytes: int) -> bool:
+    return nbytes > SHARDED_BYTES
 
 
 def plan(id: str, shape: tuple[int, ...], dtype: np.dtype[Any], servers: Sequence[int]) -> Layout:

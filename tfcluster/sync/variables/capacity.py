@@ -73,9 +73,9 @@ def _most_memory(reports: list[str]) -> int | None:
     return most + figure(reports[0], "SwapFree")
 
 
-def _ask(link: ServerLink, line: CallThread) -> str:
+def _ask(link: ServerLink, thread: CallThread) -> str:
     try:
-        return b"\n".join(link.run(line, (_read_files,))[0]).decode(errors="replace")
+        return b"\n".join(link.run(thread, (_read_files,))[0]).decode(errors="replace")
     except StepFailed:
         return ""
 

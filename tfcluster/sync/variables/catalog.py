@@ -20,24 +20,24 @@ from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueues
 from tfcluster.sync.values import arrays
 from tfcluster.sync.values.arguments import checked_name
 from tfcluster.sync.values.arrays import Array, Shape
-from tfcluster.sync.values.layout import Layout, is_split
+from tfcluster.sync.values.layout import Layout, is_sharded
 from tfcluster.sync.variable import Variable
 from tfcluster.sync.variables import entries
-from tfcluster.sync.variables.initializer import HEARTBEAT, Initial, Initializer
+from tfcluster.sync.variables.initializer import HEARTBEAT_INTERVAL, Initial, Initializer
 from tfcluster.sync.variables.stores import Stores
 
-SILENCE = 10.0
+HEARTBEAT_TIMEOUT = 10.0
 """An initializer without a heartbeat for this long loses its claim, or sooner where the timeout is
-short. Without the launcher's news, nothing else shows that it died."""
+short. Without a launcher, nothing else shows that it died."""
 
 _log = logging.getLogger("tfcluster")
 
 
 class Catalog:
-    def __init__(self, stores: Stores, bells: WakeUpQueues) -> None:
-        self._servers, self._stores, self._bells = stores.servers, stores, bells
+    def __init__(self, stores: Stores, wake_ups: WakeUpQueues) -> None:
+        self._servers, self._stores, self._wake_ups = stores.servers, stores, wake_ups
         self._initializing: dict[tuple[str, int], Scope] = {}  # by name and thread
-        self._silences: dict[str, tuple[Document, float, float]] = {}
+        self._heartbeats: dict[str, tuple[Document, float, float]] = {}  # claim, when seen, age
 
     def open(self, name: str, initial: Any, shape: Any, dtype: Any, consistent: bool) -> Variable:
         shape = None if shape is None else arrays.checked_shape(name, shape)
@@ -74,7 +74,7 @@ class Catalog:
         self, values: Mapping[str, Array], existing: Mapping[str, Layout], deadline: Deadline
     ) -> None:
         """A variable that is created here is never seen with another value."""
-        new = {n: v for n, v in values.items() if n not in existing and not is_split(v.nbytes)}
+        new = {n: v for n, v in values.items() if n not in existing and not is_sharded(v.nbytes)}
         for name, value in new.items():
             arrays.checked_dtype(checked_name("variable", name), value.dtype)
         created = self._stores.create_small(new, deadline) if new else set()
@@ -106,7 +106,7 @@ class Catalog:
     ) -> Document:
         """`make` runs in the caller's thread, where it can be interrupted and has its context."""
         servers, topic, caller = self._servers, (*VARIABLES, name), (name, threading.get_ident())
-        initializer = Initializer(servers, self._bells, partial(self._stores.get, name), name)
+        initializer = Initializer(servers, self._wake_ups, partial(self._stores.get, name), name)
         claiming = Operation(servers, topic, partial(initializer.claim, claim), servers.deadline())
         with claiming as entry:
             if not initializer.has_claim(entry):
@@ -122,36 +122,36 @@ class Catalog:
                 raise explain_memory(error, f'variable "{name}"') from None
 
     def _find(self, name: str, can_create: bool, deadline: Deadline) -> Document:
-        """Returns the entry once the variable exists, or it is this task's turn to create it."""
-        cell = entries.cell_of(self._servers, name)
-        entry = self._stores.finish_deletion(cell.read(deadline), deadline)
+        """Returns the entry once the variable exists, or this task may try to create it."""
+        register = entries.register_of(self._servers, name)
+        entry = self._stores.finish_deletion(register.read(deadline), deadline)
         if "variable" not in entry and (not can_create or "claim" in entry):
             with Waiting("variable", name) as waiting:
-                entry = self._wait(waiting, cell, can_create, deadline)
+                entry = self._wait(waiting, register, can_create, deadline)
         return entry
 
     def _wait(
-        self, waiting: Waiting, cell: Register, can_create: bool, deadline: Deadline
+        self, waiting: Waiting, register: Register, can_create: bool, deadline: Deadline
     ) -> Document:
-        name, bell = waiting.name, self._bells.take(deadline)
+        name, wake_up = waiting.name, self._wake_ups.take(deadline)
         claim: Document | None = None
         warned = False
-        limit = min(SILENCE, max(self._servers.timeout / 2, 3 * HEARTBEAT))
+        limit = min(HEARTBEAT_TIMEOUT, max(self._servers.timeout / 2, 3 * HEARTBEAT_INTERVAL))
 
         def enlist(entry: Document) -> Document:
             waiters = entry.get("waiters", [])
-            if "variable" in entry or bell.address in waiters:
+            if "variable" in entry or wake_up.address in waiters:
                 return entry
-            return entry | {"waiters": [*waiters, bell.address]}
+            return entry | {"waiters": [*waiters, wake_up.address]}
 
         def vacant() -> bool:
             return can_create and (claim is None or self._servers.has_died(claim["owner"]))
 
         try:
             while True:
-                entry = cell.update(enlist, deadline)
+                entry = register.update(enlist, deadline)
                 claim = entry.get("claim")
-                silent = can_create and self._silence(name, claim) >= limit
+                silent = can_create and self._heartbeat_age(name, claim) >= limit
                 if "variable" in entry or vacant() or silent:
                     return entry
                 if deadline.left <= 0:
@@ -163,21 +163,21 @@ class Catalog:
                         *(name, deadline.waited, claim["owner"][0] if claim else "another task"),
                     )
                 waiting.on([claim["owner"][0]] if claim else [])
-                self._bells.wait(bell, deadline.nap(RECHECK), vacant)
+                self._wake_ups.wait(wake_up, deadline.sleep_time(RECHECK), vacant)
         finally:
-            self._bells.give_back(bell)
+            self._wake_ups.give_back(wake_up)
 
-    def _silence(self, name: str, claim: Document | None) -> float:
+    def _heartbeat_age(self, name: str, claim: Document | None) -> float:
         """For how long this claim has been seen unchanged, in this wait and in earlier ones."""
         now = self._servers.peers.clock()
         if claim is None:
-            self._silences.pop(name, None)
+            self._heartbeats.pop(name, None)
             return 0.0
-        known, seen, silence = self._silences.get(name, (None, now, 0.0))
+        known, seen, age = self._heartbeats.get(name, (None, now, 0.0))
         # A long gap between two looks may be the server's, and then no heartbeat could land.
-        silence = silence + min(now - seen, 1.5 * RECHECK) if claim == known else 0.0
-        self._silences[name] = claim, now, silence
-        return silence
+        age = age + min(now - seen, 1.5 * RECHECK) if claim == known else 0.0
+        self._heartbeats[name] = claim, now, age
+        return age
 
     def _timeout_error(self, name: str, claim: Document | None, waited: float) -> ClusterTimeout:
         start = f'{self._servers.task} waited {waited:.1f} s for variable "{name}", but'

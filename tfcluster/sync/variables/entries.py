@@ -1,4 +1,4 @@
-"""The catalog as it lies on the home server: one document for each variable's name.
+"""The catalog as stored on the home server: one document for each variable's name.
 
 A document goes through these forms, and may also list "waiters":
 
@@ -24,7 +24,7 @@ from tfcluster.sync.values.layout import Layout
 TABLE = "catalog"
 
 
-def cell_of(servers: Servers, name: str) -> Register:
+def register_of(servers: Servers, name: str) -> Register:
     return Register(servers, TABLE, key_of(name))
 
 

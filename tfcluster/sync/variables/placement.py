@@ -14,20 +14,19 @@ from tfcluster.sync.values import layout as layouts
 from tfcluster.sync.values.layout import Layout
 
 ShapeAndDtype = tuple[tuple[int, ...], np.dtype[Any]]
-"""A shape and a dtype."""
 
 
 def place(servers: Servers, kinds: Sequence[ShapeAndDtype], deadline: Deadline) -> list[Layout]:
     count = len(servers.links)
     everywhere = [layouts.plan(secrets.token_hex(8), *kind, range(count)) for kind in kinds]
-    if count == 1 or all(layouts.is_split(each.nbytes) for each in everywhere):
+    if count == 1 or all(layouts.is_sharded(each.nbytes) for each in everywhere):
         return everywhere
     placed = list(everywhere)
 
     def reserve(loads: Document) -> Document:
         held = list(loads.get("bytes", [0] * count))
         for index, each in enumerate(everywhere):
-            if not layouts.is_split(each.nbytes):
+            if not layouts.is_sharded(each.nbytes):
                 emptiest = held.index(min(held))
                 held[emptiest] += each.nbytes
                 placed[index] = layouts.plan(each.id, each.shape, each.dtype, [emptiest])

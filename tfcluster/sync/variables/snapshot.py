@@ -1,9 +1,11 @@
 """The values of all variables at one instant, across all servers.
 
-One step enters every section that a writer or a creator would need, on every server. Only then does
-it read the catalog, and give the buffer of each block that is listed there a second name. So the
-set of variables is of the same instant as their values, however fast they come and go. Nothing is
-copied until a block is next written.
+1. One step enters both critical sections on every server, which keeps all writers out.
+2. It reads the catalog, so the set of variables is of the same instant as their values.
+3. It gives the buffer of each listed block a second name. Nothing is copied until a block is next
+   written.
+4. If a commit record shows an update that a dead writer left half applied, the client completes
+   that update and starts again.
 """
 
 import hashlib
@@ -26,7 +28,7 @@ from tfcluster.sync.rpc.link import strings
 from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.transport import block_io
 from tfcluster.sync.values.arrays import Array, Dtypes
-from tfcluster.sync.values.layout import BLOCK_PREFIX, Block, Layout, is_split
+from tfcluster.sync.values.layout import BLOCK_PREFIX, Block, Layout, is_sharded
 from tfcluster.sync.variables import entries
 from tfcluster.sync.variables.storage import sharded_steps
 from tfcluster.sync.variables.storage.sharded_store import ShardedStore
@@ -47,16 +49,16 @@ class Snapshot:
         layouts = [self.layouts[name] for name in names]
         values = [np.empty(layout.matrix, layout.dtype) for layout in layouts]
 
-        def fetch(server: int, line: CallThread) -> None:
+        def fetch(server: int, thread: CallThread) -> None:
             small: list[tuple[str, Array]] = []
             large: list[tuple[str, Array]] = []
             for layout, out in zip(layouts, values, strict=True):
-                cargo = large if is_split(layout.nbytes) else small
-                cargo += [(self._copy_of(b), out[b.where]) for b in layout.blocks_on(server)]
-            block_io.get_small(line, self._servers.links[server], small)
-            self._transport.get(line, self._servers.links[server], large)
+                arrays = large if is_sharded(layout.nbytes) else small
+                arrays += [(self._copy_of(b), out[b.where]) for b in layout.blocks_on(server)]
+            block_io.get_small(thread, self._servers.links[server], small)
+            self._transport.get(thread, self._servers.links[server], large)
 
-        self._servers.perform_apart(_TOPIC, partial(self._servers.call_on_all, fetch))
+        self._servers.perform_separately(_TOPIC, partial(self._servers.call_on_all, fetch))
         return [value.reshape(layout.shape) for value, layout in zip(values, layouts, strict=True)]
 
     def take(self, deadline: Deadline) -> "Snapshot":
@@ -88,25 +90,24 @@ class Snapshot:
 
     def _try(self, dtypes: Dtypes, deadline: Deadline) -> tuple[dict[str, Layout], bool]:
         """Returns the variables of that instant, and whether no update was half applied in it."""
-        span = self._servers.span
-        ends = [strings([*link.around_name(), self._prefix.encode()]) for link in span.parts]
-        texts, keys, gates = self._servers.call(
-            span, lambda line: span.run(line, (_freeze, span.tasks, dtypes), *ends), deadline
-        )
+        spanning = self._servers.spanning
+        ends = [strings([*link.around_name(), self._prefix.encode()]) for link in spanning.parts]
+        program = _freeze, spanning.tasks, dtypes
+        texts, keys, records = self._servers.run(spanning, program, deadline, *ends)
         layouts = entries.layouts_in(parse_all(texts))
         self._copied |= {layout.id: layout for layout in layouts.values()}
-        gate_of = dict(zip(keys.tolist(), gates, strict=True))
+        record_of = dict(zip(keys.tolist(), records, strict=True))
         whole = True
         for name, layout in layouts.items():
             store = self._stores.get(name, layout) if len(layout.blocks) > 1 else None
             if isinstance(store, ShardedStore):
-                whole &= store.settle(gate_of[store.gate], deadline)
+                whole &= store.commits.complete(record_of[store.commits.key], deadline)
         return layouts, whole
 
     def _drop(self, deadline: Deadline) -> None:
-        def destroy(server: int, line: CallThread) -> None:
+        def destroy(server: int, thread: CallThread) -> None:
             blocks = (b for layout in self._copied.values() for b in layout.blocks_on(server))
-            block_io.destroy(line, self._servers.links[server], [*map(self._copy_of, blocks)])
+            block_io.destroy(thread, self._servers.links[server], [*map(self._copy_of, blocks)])
 
         self._servers.call_on_all(destroy, deadline)
         _taken.pop(self._prefix, None)
@@ -118,22 +119,22 @@ def snapshot(stores: Stores, transport: block_io.Transport) -> Operation[Snapsho
 
 
 def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> FeedsAndFetches:
-    """Fetches the catalog, and the keys and texts of the gates."""
+    """Fetches the catalog, and the keys and texts of the commit records."""
     with sharded_steps.on(tasks, 0):
         feeds = [feed(tf.string) for _ in tasks]
         with after(*feeds):
-            turn = graph.mutex(sharded_steps.QUEUE)
-        with after(turn):
+            lock = graph.mutex(sharded_steps.ORDER_MUTEX)
+        with after(lock):
             began = tf.no_op()
-    visits, entered = [], []
+    occupancies, entered = [], []
     for index in range(len(tasks)):
         with sharded_steps.on(tasks, index):
-            visits.append([graph.Occupancy(section, [began]) for section in graph.SECTIONS])
-            entered += [visit.require_alone() for visit in visits[-1]]
+            occupancies.append([graph.Occupancy(section, [began]) for section in graph.SECTIONS])
+            entered += [occupancy.require_alone() for occupancy in occupancies[-1]]
     with sharded_steps.on(tasks, 0), after(*entered):
         texts = graph.HashTable(entries.TABLE).export()[1]
-        gates = graph.HashTable(sharded_steps.GATES).export()
-        with after(*gates):
+        records = graph.HashTable(sharded_steps.COMMIT_RECORDS).export()
+        with after(*records):
             blocks = entries.listed_blocks(raw.Identity(input=texts))
     copied = []
     for index, ends in enumerate(feeds):
@@ -142,12 +143,12 @@ def _freeze(tasks: tuple[str, ...], dtypes: Dtypes) -> FeedsAndFetches:
             copied.append(local)
             copied += [_alias_each(entries.names_among(local, index, t), ends, t) for t in dtypes]
     ended = []
-    for index, own in enumerate(visits):
+    for index, own in enumerate(occupancies):
         with sharded_steps.on(tasks, index):
             # All servers wait for the slowest, since a deletion must not begin meanwhile.
-            ended += [visit.end(*copied) for visit in own]
+            ended += [occupancy.end(*copied) for occupancy in own]
     with sharded_steps.on(tasks, 0), after(*ended):
-        return feeds, [texts, *gates, raw.ConsumeMutexLock(mutex_lock=turn)]
+        return feeds, [texts, *records, raw.ConsumeMutexLock(mutex_lock=lock)]
 
 
 def _alias_each(names: Tensor, ends: Tensor, dtype: np.dtype[Any]) -> Tensor:

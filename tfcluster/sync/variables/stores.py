@@ -29,18 +29,18 @@ from tfcluster.sync.variables.storage.store import Store
 class Stores:
     """The methods that take a deadline are parts of an operation."""
 
-    def __init__(self, servers: Servers, mover: Transport, windows: SharedMemory) -> None:
+    def __init__(self, servers: Servers, transport: Transport, segments: SharedMemory) -> None:
         self.servers = servers
-        self._mover, self._windows = mover, windows
-        self._split: dict[str, ShardedStore] = {}  # kept by name, for the stages that they reuse
+        self._transport, self._segments = transport, segments
+        self._sharded: dict[str, ShardedStore] = {}  # kept by name, for the stages that they reuse
 
     def get(self, name: str, layout: Layout) -> Store:
         if len(layout.blocks) == 1 and layout.nbytes <= BULK_BYTES:
             return SingleStore(self.servers, layout)
-        store = self._split.get(name)
+        store = self._sharded.get(name)
         if store is None or store.layout.id != layout.id:
-            store = self._split[name] = ShardedStore(
-                self.servers, layout, self._mover, self._windows
+            store = self._sharded[name] = ShardedStore(
+                self.servers, layout, self._transport, self._segments
             )
         return store
 
@@ -51,20 +51,20 @@ class Stores:
         return entries.layouts_in(found)
 
     def exists(self, name: str, layout: Layout, deadline: Deadline) -> bool:
-        return entries.holds(entries.cell_of(self.servers, name).read(deadline), layout)
+        return entries.holds(entries.register_of(self.servers, name).read(deadline), layout)
 
     def create_small(self, values: Mapping[str, Array], deadline: Deadline) -> set[str]:
         """Makes many in a few steps. Returns those that it made: no task had asked for them."""
         kinds = [(value.shape, value.dtype) for value in values.values()]
         layouts = dict(zip(values, placement.place(self.servers, kinds, deadline), strict=True))
 
-        def put(server: int, line: CallThread) -> None:
-            cargo = [
+        def put(server: int, thread: CallThread) -> None:
+            arrays = [
                 (block.name, values[name].reshape(layout.matrix))
                 for name, layout in layouts.items()
                 for block in layout.blocks_on(server)
             ]
-            block_io.put_small(line, self.servers.links[server], cargo)
+            block_io.put_small(thread, self.servers.links[server], arrays)
 
         documents = {key_of(name): entries.published(name, each) for name, each in layouts.items()}
         with undoing(partial(self._destroy_unpublished, layouts)):
@@ -75,13 +75,13 @@ class Stores:
         return {name for name, made in zip(layouts, filled, strict=True) if made}
 
     def delete(self, name: str, layout: Layout, deadline: Deadline) -> None:
-        cell = entries.cell_of(self.servers, name)
+        register = entries.register_of(self.servers, name)
 
         def mark(entry: Document) -> Document:
             return {"deleted": entry} if entries.holds(entry, layout) else entry
 
-        with undoing(lambda until: self.finish_deletion(cell.read(until), until)):
-            self.finish_deletion(cell.update(mark, deadline), deadline)
+        with undoing(lambda until: self.finish_deletion(register.read(until), until)):
+            self.finish_deletion(register.update(mark, deadline), deadline)
 
     def finish_deletion(self, entry: Document, deadline: Deadline) -> Document:
         """Returns the entry as it is afterwards."""
@@ -93,8 +93,8 @@ class Stores:
 
         name, layout = deleted["variable"], Layout.from_document(deleted["layout"])
         self.get(name, layout).destroy(deadline)
-        self._split.pop(name, None)
-        entry = entries.cell_of(self.servers, name).update(unmark, deadline, entry)
+        self._sharded.pop(name, None)
+        entry = entries.register_of(self.servers, name).update(unmark, deadline, entry)
         placement.unplace(self.servers, layout, deadline)
         return entry
 
@@ -102,8 +102,8 @@ class Stores:
         live = {layout.id for layout in self.layouts(deadline).values()}
         unused = [layout for layout in layouts.values() if layout.id not in live]
 
-        def destroy(server: int, line: CallThread) -> None:
+        def destroy(server: int, thread: CallThread) -> None:
             names = [block.name for layout in unused for block in layout.blocks_on(server)]
-            block_io.destroy(line, self.servers.links[server], names)
+            block_io.destroy(thread, self.servers.links[server], names)
 
         self.servers.call_on_all(destroy, deadline)

@@ -1,9 +1,11 @@
 """Shared memory between a task and the ps tasks of its host.
 
-A window is a memfd, so nothing is left after a kill and the size of /dev/shm does not matter. Each
-ps wraps parts of it as tensors, which stock ops then read and write. Only requests cross gRPC.
+A segment is a memfd, so nothing is left after a kill and the size of /dev/shm does not matter.
 
-The first ps keeps a pool of windows and leases each to one task at a time. A window goes back into
-the pool only if its lessee says that all went well. After anything else, a step that nobody waits
-for may still use it, so it is retired.
+1. A task leases a segment from the `pool` of the first ps, whose `service` it asks over the `wire`.
+   `leases` is the task's side.
+2. Each ps maps the segment, and wraps parts of it as tensors: the `views`.
+3. Stock ops read and write those views. Only the requests cross gRPC.
+4. The segment goes back into the pool only if the task says that all went well. After a failure or
+   a death, a step that nobody waits for may still use it, so it is retired.
 """

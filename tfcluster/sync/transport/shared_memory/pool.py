@@ -1,4 +1,4 @@
-"""The windows that the first ps leases out."""
+"""The segments that the first ps leases out."""
 
 import os
 import resource
@@ -6,7 +6,7 @@ import secrets
 import time
 
 _IDLE_FOR = 30.0
-_DESCRIPTOR_SHARE = 24  # a window takes six of the ps's, and gRPC must never run out
+_DESCRIPTOR_SHARE = 24  # a segment takes six descriptors, and gRPC must never run out
 
 
 class Segment:
@@ -16,14 +16,14 @@ class Segment:
         self.memory = os.memfd_create("tfcluster-window")
         try:
             os.ftruncate(self.memory, size)
-            # Whoever maps the window watches `life`, which reads as ended once it is retired.
-            self.life, self._alive = os.pipe()
+            # Whoever maps the segment watches `lifetime`, which closes once it is retired.
+            self.lifetime, self._alive = os.pipe()
         except OSError:
             os.close(self.memory)
             raise
 
     def retire(self) -> None:
-        for fd in (self.memory, self.life, self._alive):
+        for fd in (self.memory, self.lifetime, self._alive):
             os.close(fd)
 
 
@@ -31,7 +31,7 @@ class SegmentPool:
     def __init__(self) -> None:
         self._idle: list[Segment] = []
         self._leased = 0
-        self._most = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTOR_SHARE, 1024)
+        self._limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTOR_SHARE, 1024)
 
     @property
     def has_idle(self) -> bool:
@@ -41,31 +41,31 @@ class SegmentPool:
         """Raises OSError if there can be no more."""
         # Pages that are never touched cost nothing, and few sizes make for more reuse.
         size = 1 << (nbytes - 1).bit_length()
-        window = next((each for each in reversed(self._idle) if each.size == size), None)
-        if window:
-            self._idle.remove(window)
+        segment = next((each for each in reversed(self._idle) if each.size == size), None)
+        if segment:
+            self._idle.remove(segment)
         else:
-            if self._idle and self._leased + len(self._idle) >= self._most:
+            if self._idle and self._leased + len(self._idle) >= self._limit:
                 self._free(self._idle[0])
-            if self._leased >= self._most:
-                raise OSError("too many windows are in use")
-            window = Segment(size)
+            if self._leased >= self._limit:
+                raise OSError("too many segments are in use")
+            segment = Segment(size)
         self._leased += 1
-        return window
+        return segment
 
-    def take_back(self, window: Segment, reusable: bool) -> None:
+    def take_back(self, segment: Segment, reusable: bool) -> None:
         self._leased -= 1
         if reusable:
-            window.idle_since = time.monotonic()
-            self._idle.append(window)
+            segment.idle_since = time.monotonic()
+            self._idle.append(segment)
         else:
-            window.retire()
+            segment.retire()
 
     def trim(self) -> None:
         while self._idle and time.monotonic() > self._idle[0].idle_since + _IDLE_FOR:
             self._free(self._idle[0])
 
-    def _free(self, window: Segment) -> None:
-        self._idle.remove(window)
-        os.ftruncate(window.memory, 0)  # now, though an idle task may keep its mapping for long
-        window.retire()
+    def _free(self, segment: Segment) -> None:
+        self._idle.remove(segment)
+        os.ftruncate(segment.memory, 0)  # now, though an idle task may keep its mapping for long
+        segment.retire()

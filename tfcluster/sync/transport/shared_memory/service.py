@@ -1,4 +1,4 @@
-"""A thread in a ps that leases windows, and attaches them to its server."""
+"""A thread in a ps that leases segments, and attaches them to its server."""
 
 import contextlib
 import mmap
@@ -17,7 +17,7 @@ from tfcluster.system.linux import LINUX, is_own_user
 if TYPE_CHECKING:
     from tfcluster.sync.transport.shared_memory.views import Views
 
-_TIDY_PERIOD_MS = 2000
+_CLEANUP_PERIOD_MS = 2000
 
 
 def serve_segments(task: str, address: str) -> None:
@@ -32,12 +32,12 @@ def serve_segments(task: str, address: str) -> None:
         listener.close()
         return
     service = _Service(task, address, listener)
-    threading.Thread(target=service.run, name="tfcluster-windows", daemon=True).start()
+    threading.Thread(target=service.run, name="tfcluster-segments", daemon=True).start()
 
 
 @dataclass
 class _Attachment:
-    window: str
+    segment: str
     memory: mmap.mmap
     handles: set[bytes] = field(default_factory=set)
 
@@ -51,7 +51,7 @@ class _Service:
         self._views: Views | None = None
         self._connections: dict[int, socket.socket] = {}
         self._leases: dict[int, Segment] = {}
-        self._attachments: dict[int, _Attachment] = {}  # by the descriptor that shows its end
+        self._attachments: dict[int, _Attachment] = {}  # by their lifetime descriptors
         self._poller = select.poll()
         self._poller.register(listener, select.POLLIN)
 
@@ -59,12 +59,16 @@ class _Service:
         try:
             while True:
                 self._pool.trim()
-                untidy = (self._views and self._views.let_go()) or self._pool.has_idle
-                ready = [fd for fd, _ in self._poller.poll(_TIDY_PERIOD_MS if untidy else None)]
-                # Returns first, or a task would get a new window in place of the one it gave back.
+                has_leftovers = (
+                    self._views and self._views.release_retired()
+                ) or self._pool.has_idle
+                ready = [
+                    fd for fd, _ in self._poller.poll(_CLEANUP_PERIOD_MS if has_leftovers else None)
+                ]
+                # Ends of leases first, or a task would get a new segment in place of its last.
                 for fd in sorted(ready, key=lambda fd: fd not in self._leases):
                     if fd in self._connections:
-                        self._hear(fd)
+                        self._handle_request(fd)
                     elif fd in self._attachments:
                         self._detach(fd)
                 if self._listener.fileno() in ready:
@@ -85,14 +89,14 @@ class _Service:
         else:
             connection.close()
 
-    def _hear(self, fd: int) -> None:
+    def _handle_request(self, fd: int) -> None:
         connection, done = self._connections[fd], False
         descriptors: list[int] = []
         try:
             request, descriptors = wire.receive(connection)
             if "lease" in request and fd not in self._leases:
-                window = self._leases[fd] = self._pool.lease(request["lease"])
-                wire.send(connection, {"window": window.id}, [window.memory, window.life])
+                segment = self._leases[fd] = self._pool.lease(request["lease"])
+                wire.send(connection, {"segment": segment.id}, [segment.memory, segment.lifetime])
                 return
             if "attach" in request:
                 self._attach(request, *descriptors)
@@ -110,25 +114,25 @@ class _Service:
         if fd in self._leases:
             self._pool.take_back(self._leases.pop(fd), reusable=done)
 
-    def _attach(self, request: wire.Packet, memory: int, life: int) -> None:
+    def _attach(self, request: wire.Packet, memory: int, lifetime: int) -> None:
         from tfcluster.sync.transport.shared_memory.views import Views
 
         self._views = self._views or Views(self._task, self._address)
-        known = (each for each in self._attachments.values() if each.window == request["attach"])
+        known = (each for each in self._attachments.values() if each.segment == request["attach"])
         if not (attachment := next(known, None)):
             attachment = _Attachment(request["attach"], mmap.mmap(memory, 0))
-            life = os.dup(life)
-            self._attachments[life] = attachment
-            self._poller.register(life, select.POLLIN)
+            lifetime = os.dup(lifetime)
+            self._attachments[lifetime] = attachment
+            self._poller.register(lifetime, select.POLLIN)
         handle = bytes.fromhex(request["handle"])
         if handle not in attachment.handles:
             place = request["offset"], request["shape"], request["dtype"]
             self._views.add(attachment.memory, *place, at=handle)
             attachment.handles.add(handle)
 
-    def _detach(self, life: int) -> None:
-        attachment = self._attachments.pop(life)
-        self._poller.unregister(life)
-        os.close(life)
+    def _detach(self, lifetime: int) -> None:
+        attachment = self._attachments.pop(lifetime)
+        self._poller.unregister(lifetime)
+        os.close(lifetime)
         if self._views:
             self._views.remove(attachment.memory, attachment.handles)

@@ -1,4 +1,4 @@
-"""Wraps parts of windows as resource variables on this process's own server, without a copy."""
+"""Wraps parts of segments as resource variables on this process's own server, without a copy."""
 
 import mmap
 import weakref
@@ -40,8 +40,8 @@ class Views:
             self._destroy(strings([handle]))
         self._retired.add(memory)
 
-    def let_go(self) -> bool:
-        """Returns whether a retired window is still mapped.
+    def release_retired(self) -> bool:
+        """Returns whether a retired segment is still mapped.
 
         TensorFlow drops its reference to an array only when Python next runs some step.
         """

@@ -1,4 +1,4 @@
-"""The requests to a ps's window service: one JSON packet each, with descriptors."""
+"""The requests to a ps's segment service: one JSON packet each, with descriptors."""
 
 import hashlib
 import json
@@ -13,18 +13,18 @@ Packet = dict[str, Any]
 
 def service_name(address: str) -> str:
     """Abstract names belong to a network namespace, so only the server's own host finds this."""
-    return "\0tfcluster-windows-" + hashlib.blake2b(address.encode(), digest_size=12).hexdigest()
+    return "\0tfcluster-segments-" + hashlib.blake2b(address.encode(), digest_size=12).hexdigest()
 
 
 def new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def connect(address: str, patience: float) -> socket.socket:
+def connect(address: str, timeout: float) -> socket.socket:
     """Raises OSError where the server is on another host, or runs no service."""
     sock = new_socket()
     try:
-        sock.settimeout(patience)
+        sock.settimeout(timeout)
         sock.connect(service_name(address))
         if not is_own_user(sock):
             raise PermissionError("the service belongs to another user")

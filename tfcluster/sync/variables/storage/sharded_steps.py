@@ -1,17 +1,17 @@
-"""The servers' side of a variable that has several blocks.
+"""The servers' side of a sharded variable, and the protocol that commits an update.
 
-A writer first copies its update to a stage on each server. One step then commits it everywhere:
+A variable has a commit record on the home server, from its creation to its deletion. No update
+begins without one. A writer first copies its update to a stage, a set of temporary resource
+variables on each server, and marks it as due there. One step then commits it everywhere:
 
-1. On the home server it sets the variable's gate to "open", with the update's description.
+1. It sets the commit record to "pending", with the update's description.
 2. Each server that still has the update marked as due applies it to all its blocks at once.
-3. It sets the gate to "shut", with the same description, which also serves as a version.
+3. It sets the record to "done", with the same description, which also serves as a version.
 
-A variable has a gate from its creation to its deletion, and no update starts without one.
-
-A step that dies halfway, or finds no memory for some block, leaves the gate open. Whoever finds it
-so sends the same step again, and the update is completed. A reader's result counts if the gate was
-shut and the same throughout. The steps also queue at a mutex, but only so that they seldom have to
-try again.
+A step that dies halfway, or finds no memory for some block, leaves the record pending. Whoever
+finds it so sends the same step again, and the update is completed. A reader's result counts if the
+record was done and the same throughout. The steps also queue at a mutex, but only so that they
+seldom have to try again.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,12 +25,12 @@ from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
 from tfcluster.sync.rpc.session import FeedsAndFetches, device_of
 from tfcluster.sync.variables.storage.store import ASSIGN_COPY, DENSE_UPDATES, ROW_UPDATES
 
-OPEN, SHUT = b"open", b"shut"
+PENDING, DONE = b"pending", b"done"
 
-GATES, MARKS = "gates", "marks"
-"""The tables of the gates, and of what is due, permitted or applied."""
+COMMIT_RECORDS, MARKS = "commit records", "marks"
+"""Tables. A mark says that an update may begin, is due on a server, or is applied to a block."""
 
-QUEUE = "order"
+ORDER_MUTEX = "order"
 _COPIES_AT_ONCE = 4
 
 
@@ -39,13 +39,13 @@ def on(tasks: Sequence[str], index: int) -> Any:
 
 
 def mark_due() -> FeedsAndFetches:
-    """Marks a stage as holding an update, and permits that update to open the gate."""
+    """Marks a stage as holding an update, and that update as one that may begin."""
     keys, marks = feed(tf.int64), feed(tf.string)
     return [keys, marks], [graph.HashTable(MARKS).put(keys, marks)]
 
 
 def stage_views(count: int, dtype: np.dtype[Any]) -> FeedsAndFetches:
-    """Like `mark_due`, after filling the stage with views of a window. That copies nothing."""
+    """Like `mark_due`, after filling the stage with views of a segment. That copies nothing."""
     keys, marks, part = feed(tf.int64), feed(tf.string), feed(tf.string)
     with after(*alias(part, count, dtype)):
         return [keys, marks, part], [graph.HashTable(MARKS).put(keys, marks)]
@@ -65,56 +65,56 @@ def remove(table: str, section: str) -> FeedsAndFetches:
     return [keys], [graph.exclusive(section, [keys], lambda: [texts.remove(keys)])]
 
 
-def create_gate() -> FeedsAndFetches:
+def create_record() -> FeedsAndFetches:
     key = feed(tf.int64, [1])
-    return [key], [graph.HashTable(GATES).put(key, tf.constant([SHUT]))]
+    return [key], [graph.HashTable(COMMIT_RECORDS).put(key, tf.constant([DONE]))]
 
 
 def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) -> FeedsAndFetches:
-    """Fetches the gate as it found it. If that is open for another update, it did nothing."""
+    """Fetches the record as it found it. If that is pending for another update, it did nothing."""
     with on(tasks, 0):
         keys, words = feed(tf.int64), feed(tf.string)
         handles = [feed(tf.string) for _ in tasks]
-        gate, permit, due = graph.unpack(keys, 3)
-        opened, shut = graph.unpack(words, 2)
-        gates, marks = graph.HashTable(GATES), graph.HashTable(MARKS)
+        key, may_begin, due = graph.unpack(keys, 3)
+        pending, done = graph.unpack(words, 2)
+        records, marks = graph.HashTable(COMMIT_RECORDS), graph.HashTable(MARKS)
         seen = {}
 
-        def open_gate() -> list[Tensor]:
-            seen["gate"] = gates.get(gate)
-            free = tf.equal(tf.strings.substr(seen["gate"], 0, len(SHUT)), SHUT)
-            start = free & tf.equal(marks.get(permit), opened)
-            seen["go"] = start | tf.equal(seen["gate"], opened)
+        def begin() -> list[Tensor]:
+            seen["record"] = records.get(key)
+            free = tf.equal(tf.strings.substr(seen["record"], 0, len(DONE)), DONE)
+            start = free & tf.equal(marks.get(may_begin), pending)
+            seen["go"] = start | tf.equal(seen["record"], pending)
             return [
-                graph.when(start, lambda: [gates.put(gate, opened), marks.remove(permit)]),
+                graph.when(start, lambda: [records.put(key, pending), marks.remove(may_begin)]),
                 seen["go"],
             ]
 
         with after(keys, words, *handles):
-            turn = graph.mutex(QUEUE)
-        with after(graph.exclusive(graph.BRIEF, [turn, opened], open_gate)):
+            lock = graph.mutex(ORDER_MUTEX)
+        with after(graph.exclusive(graph.BRIEF, [lock, pending], begin)):
             go = raw.Identity(input=seen["go"])
 
     applied = []
     for index, part in enumerate(handles):
         with on(tasks, index):
-            applied.append(_apply(count, dtype, kind, [go, due, opened, part]))
+            applied.append(_apply(count, dtype, kind, [go, due, pending, part]))
 
     with on(tasks, 0):
 
-        def shut_gate() -> list[Tensor]:
-            mine = go & tf.equal(gates.get(gate), opened)
-            return [graph.when(mine, lambda: [gates.put(gate, shut)])]
+        def finish() -> list[Tensor]:
+            mine = go & tf.equal(records.get(key), pending)
+            return [graph.when(mine, lambda: [records.put(key, done)])]
 
-        with after(graph.exclusive(graph.BRIEF, applied, shut_gate)):
-            released = raw.ConsumeMutexLock(mutex_lock=turn)
+        with after(graph.exclusive(graph.BRIEF, applied, finish)):
+            released = raw.ConsumeMutexLock(mutex_lock=lock)
         with after(released):
-            return [keys, words, *handles], [raw.Identity(input=seen["gate"])]
+            return [keys, words, *handles], [raw.Identity(input=seen["record"])]
 
 
 def _apply(count: int, dtype: np.dtype[Any], kind: str, inputs: list[Tensor]) -> Tensor:
     # Nothing below may use another task's tensor directly: its transfer could be cancelled.
-    go, due, opened, part = raw.IdentityN(input=inputs)
+    go, due, pending, part = raw.IdentityN(input=inputs)
     handles = graph.resources(part, count + (count if kind in DENSE_UPDATES else 3))
     blocks, stage = handles[:count], handles[count:]
     marks = graph.HashTable(MARKS)
@@ -128,9 +128,9 @@ def _apply(count: int, dtype: np.dtype[Any], kind: str, inputs: list[Tensor]) ->
 
         def write_and_mark() -> list[Tensor]:
             with after(write(index)):
-                return [marks.put(key, opened)]
+                return [marks.put(key, pending)]
 
-        return graph.when(raw.NotEqual(x=marks.get(key), y=opened), write_and_mark)
+        return graph.when(raw.NotEqual(x=marks.get(key), y=pending), write_and_mark)
 
     def write_all() -> list[Tensor]:
         write = write_dense if kind in DENSE_UPDATES else _row_writer(blocks, stage, dtype, kind)
@@ -146,7 +146,7 @@ def _apply(count: int, dtype: np.dtype[Any], kind: str, inputs: list[Tensor]) ->
             return [*unmarked, *(raw.DestroyResourceOp(resource=each) for each in stage)]
 
     def section() -> list[Tensor]:
-        return [graph.when(go & tf.equal(marks.get(due), opened), write_all)]
+        return [graph.when(go & tf.equal(marks.get(due), pending), write_all)]
 
     return graph.exclusive(graph.BULK, handles, section)
 
@@ -181,16 +181,16 @@ def _reading(
     dtypes: Sequence[Any],
     read: Callable[..., list[Tensor]],
 ) -> FeedsAndFetches:
-    """Fetches the gate before and after, then what `read` makes of each server's feeds."""
+    """Fetches the record before and after, then what `read` makes of each server's feeds."""
     with on(tasks, 0):
-        gate = feed(tf.int64)
+        key = feed(tf.int64)
         parts = [[feed(dtype) for dtype in dtypes] for _ in tasks]
-        feeds = [gate, *(each for part in parts for each in part)]
-        gates = graph.HashTable(GATES)
+        feeds = [key, *(each for part in parts for each in part)]
+        records = graph.HashTable(COMMIT_RECORDS)
         with after(*feeds):
-            turn = graph.mutex(QUEUE) if consistent else tf.no_op()
-        with after(turn):
-            before = gates.get(gate)
+            lock = graph.mutex(ORDER_MUTEX) if consistent else tf.no_op()
+        with after(lock):
+            before = records.get(key)
     results, finished = [], []
     for index, part in enumerate(parts):
         with on(tasks, index):
@@ -202,9 +202,9 @@ def _reading(
                 finished.append(tf.no_op())
     with on(tasks, 0):
         with after(*finished):
-            later = gates.get(gate)
+            later = records.get(key)
         with after(later):
-            released = raw.ConsumeMutexLock(mutex_lock=turn) if consistent else tf.no_op()
+            released = raw.ConsumeMutexLock(mutex_lock=lock) if consistent else tf.no_op()
     return feeds, [before, later, *results, released]
 
 

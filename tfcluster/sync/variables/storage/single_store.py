@@ -15,7 +15,7 @@ from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.transport import block_io
 from tfcluster.sync.values.arrays import Array
-from tfcluster.sync.values.layout import Layout, is_split
+from tfcluster.sync.values.layout import Layout, is_sharded
 from tfcluster.sync.variables.storage.store import DENSE_UPDATES, ROW_UPDATES
 
 
@@ -27,17 +27,14 @@ class SingleStore:
         self._servers = servers
         self._link = servers.links[block.server]
         self._handle = string(self._link.handle(block.name))
-        self._section = graph.BULK if is_split(layout.nbytes) else graph.BRIEF
+        self._section = graph.BULK if is_sharded(layout.nbytes) else graph.BRIEF
 
     def create(self, value: Array | None, deadline: Deadline) -> None:
-        cargo = [
-            (
-                self._name,
-                np.zeros(self.layout.matrix, self.layout.dtype) if value is None else value,
-            )
-        ]
+        if value is None:
+            value = np.zeros(self.layout.matrix, self.layout.dtype)
+        arrays = [(self._name, value)]
         self._servers.call(
-            self._link, lambda line: block_io.put_small(line, self._link, cargo), deadline
+            self._link, lambda thread: block_io.put_small(thread, self._link, arrays), deadline
         )
 
     def destroy(self, deadline: Deadline) -> None:
@@ -64,18 +61,15 @@ class SingleStore:
         return self._write(program, deadline, old, new)[0]
 
     def _run(self, program: Program, deadline: Deadline, *feeds: Array) -> list[Array]:
-        def work(line: CallThread) -> list[Array]:
-            return self._link.run(line, program, self._handle, *feeds)
-
-        return self._servers.call(self._link, work, deadline)
+        return self._servers.run(self._link, program, deadline, self._handle, *feeds)
 
     def _write(self, program: Program, deadline: Deadline, *feeds: Array) -> list[Array]:
         # A caller that is interrupted may refill its array while the step is being encoded. If
         # that happens during this copy, the step is never sent.
         own = self._handle, *(each.copy() for each in feeds)
 
-        def work(line: CallThread) -> list[Array]:
-            return self._servers.run_once(self._link, self._section, line, program, *own)
+        def work(thread: CallThread) -> list[Array]:
+            return self._servers.run_once(self._link, self._section, thread, program, *own)
 
         return self._servers.call(self._link, work, deadline)
 
@@ -97,21 +91,14 @@ class _Section:
         # Row updates do not take the variable's own lock, so a plain read could see half of one.
         if not consistent:
             return self._feeds, [read()]
-        result = []
-
-        def body() -> Tensor:
-            result.append(read())
-            return result[0]
-
-        with after(*self.alone(body)[1]):
-            return self._feeds, [raw.Identity(input=result[0])]
+        return self._feeds, [graph.exclusive_value(self._section, self._inputs, read)]
 
     def writing(self, write: Callable[[Tensor], Tensor]) -> FeedsAndFetches:
-        """`write` is given the sender's receipt."""
-        receipt = feed(tf.int64)
-        self._feeds.insert(0, receipt)
-        self._inputs.append(receipt)
-        return self.alone(lambda: graph.once(self._section, receipt, lambda: [write(receipt)]))
+        """`write` is given the step id."""
+        step_id = feed(tf.int64)
+        self._feeds.insert(0, step_id)
+        self._inputs.append(step_id)
+        return self.alone(lambda: graph.once(self._section, step_id, lambda: [write(step_id)]))
 
     def exchanging(
         self, dtype: np.dtype[Any], change: Callable[[Tensor], Tensor]
@@ -119,14 +106,14 @@ class _Section:
         """Fetches the old value. It is kept on the server, for a step that is sent again."""
         kept = graph.HashTable("old values")
 
-        def write(receipt: Tensor) -> Tensor:
+        def write(step_id: Tensor) -> Tensor:
             old = raw.ReadVariableOp(resource=self.variable, dtype=dtype)
-            with after(kept.put(graph.unpack(receipt, 2)[0], raw.SerializeTensor(tensor=old))):
+            with after(kept.put(graph.unpack(step_id, 2)[0], raw.SerializeTensor(tensor=old))):
                 return change(old)
 
-        (receipt, *_), (written,) = self.writing(write)
+        (step_id, *_), (written,) = self.writing(write)
         with after(written):
-            old = kept.get(graph.unpack(receipt, 2)[0])
+            old = kept.get(graph.unpack(step_id, 2)[0])
             return self._feeds, [raw.ParseTensor(serialized=old, out_type=dtype)]
 
 
