@@ -1,6 +1,7 @@
 """Plain TensorFlow servers and client processes, with the test in the launcher's role.
 
-All of them fork from one process that has imported TensorFlow and run no op.
+All of them fork from one process that has imported TensorFlow and run no op. A new process still
+spends some tenths of a second on its first steps, so `Cluster.reset` lets tests reuse them.
 """
 
 import multiprocessing
@@ -18,6 +19,7 @@ from unittest import mock
 
 import cloudpickle
 import psutil
+import pytest
 from waiting import TIMEOUT, until
 
 from tfcluster.peers import Peers, PeerState
@@ -30,8 +32,8 @@ FORK.set_forkserver_preload(["pytest", "psutil", "cloudpickle", "tfcluster.sync.
 
 @cache
 def _start_fork_server():
-    # For each op of each new step, oneDNN's graph pass scans all kernels, which doubles the time
-    # that a server takes to compile. The clusters in test_launched.py run with it.
+    # For each op of each new step, oneDNN's graph pass scans all kernels, which doubles a server's
+    # time to compile. Its allocator also waits 10 s before it fails. Launched clusters run with it.
     with mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS="0"):
         forkserver.ensure_running()
 
@@ -44,6 +46,8 @@ class Task:
         self.name = state.task
         self.index = int(state.task.split(":")[1])
         self.variable, self.lock = state.variable, state.lock
+        self.patch = pytest.MonkeyPatch()
+        """Its changes are undone before another test gets this process."""
         self._workers = workers
 
     def barrier(self, name, among=None, via="server"):
@@ -55,18 +59,28 @@ class Process:
     def __init__(self, cluster, name):
         self.cluster, self.name = cluster, name
         self.state = PeerState()
+        self.paused = False
+        self._process = None
 
     @property
     def pid(self):
+        """Of a process that still runs, so that no signal can reach a later owner of the number."""
+        assert self._process.is_alive(), f"{self.name} has ended"
         return self._process.pid
 
+    @property
+    def reusable(self):
+        return self._process is not None and self._process.is_alive() and not self.paused
+
     def pause(self):
+        self.paused = True
         os.kill(self.pid, signal.SIGSTOP)
         threads = psutil.Process(self.pid).threads
         until(lambda: all(_is_stopped(thread.id) for thread in threads()))
 
     def resume(self):
         os.kill(self.pid, signal.SIGCONT)
+        self.paused = False
 
     def kill(self):
         self.stop()
@@ -79,8 +93,10 @@ class Process:
         self.start()
 
     def stop(self):
-        self._process.kill()
-        self._process.join()
+        if self._process and self._process.is_alive():
+            self._process.kill()
+            self._process.join()
+        self.paused = False
 
     def depart(self, reason, alive):
         self.announce(alive=alive, gone=True, departures=self.state.departures + 1, reason=reason)
@@ -104,14 +120,13 @@ class Server(Process):
         # Set after the bind, so that the port is ours alone and TensorFlow can still take it.
         self.holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.address = f"127.0.0.1:{self.holder.getsockname()[1]}"
-        self._process = None
 
     def start(self, **environment):
         self._spawn(_serve, self.cluster.spec, self.name, environment, self.cluster.shared_memory)
 
-    def stop(self):
-        if self._process:
-            super().stop()
+    @property
+    def reusable(self):
+        return super().reusable and self.state == PeerState()
 
     @property
     def memory(self):
@@ -119,7 +134,14 @@ class Server(Process):
 
 
 class Client(Process):
+    unanswered = 0
+
+    @property
+    def reusable(self):
+        return super().reusable and not self.unanswered and not self.state.attempt
+
     def start(self):
+        self.unanswered = 0
         self._calls, calls = FORK.Pipe()
         self._updates, updates = FORK.Pipe()
         cluster = self.cluster
@@ -143,6 +165,7 @@ class Client(Process):
         if self.state.gone and self.state.alive:
             self.announce(gone=False)
         self._calls.send_bytes(cloudpickle.dumps((function, args)))
+        self.unanswered += 1
         return Call(self, self._calls)
 
     def run(self, function, *args):
@@ -162,6 +185,7 @@ class Call:
     def result(self, timeout=TIMEOUT):
         assert self._pipe.poll(timeout), f"{self._client.name} did not answer in {timeout} s"
         value, failure = self._pipe.recv()
+        self._client.unanswered -= self._pipe is self._client._calls
         if failure:
             self._client.depart(f"raised {value}", alive=True)
             raise AssertionError(f"{self._client.name} raised:\n{failure}")
@@ -169,21 +193,55 @@ class Call:
 
 
 class Cluster:
+    """With `peer_updates`, clients are told of deaths and restarts, as under the launcher."""
+
     def __init__(
-        self, ps=1, worker=2, peer_updates=True, timeout=TIMEOUT, start_servers=True, shared_memory=False
+        self,
+        ps=1,
+        worker=2,
+        peer_updates=True,
+        timeout=TIMEOUT,
+        start_servers=True,
+        shared_memory=False,
     ):
-        self.shared_memory = shared_memory
-        self.gets_updates, self.timeout = peer_updates, timeout
-        self.names = [f"worker:{i}" for i in range(worker)]
+        self.shared_memory, self.timeout = shared_memory, timeout
         self.ps = [Server(self, f"ps:{i}") for i in range(ps)]
-        self.clients = [Client(self, name) for name in self.names]
-        self.processes = {process.name: process for process in [*self.ps, *self.clients]}
         self.servers = {server.name: server.address for server in self.ps}
         # The servers list a worker that runs no server, on a port that we hold.
         self._absent = Server(self, "worker:0")
         self.spec = {"ps": list(self.servers.values()), "worker": [self._absent.address]}
-        for process in self.processes.values() if start_servers else self.clients:
-            process.start()
+        self._kept = {}  # the clients by name, with those that the present test has no use for
+        self._janitor = None
+        for server in self.ps if start_servers else ():
+            server.start()
+        self._gather_clients(worker, peer_updates)
+
+    def reset(self, worker=2, peer_updates=True):
+        """Makes it look new, but for the steps that are compiled. The servers must be reusable."""
+        self.stop_clients(lambda client: not client.reusable)
+        for client in self._kept.values():
+            client.state = PeerState()
+        names = _worker_names(worker)
+        for call in [client.submit(_forget_test, names) for client in self._kept.values()]:
+            call.result()
+        if not self._janitor:
+            self._janitor = Client(self, "janitor:0")
+            self._janitor.start()
+        self._janitor.run(_empty_tables)
+        self._gather_clients(worker, peer_updates)
+
+    def stop_clients(self, chosen=lambda client: True):
+        for client in [client for client in self._kept.values() if chosen(client)]:
+            self._kept.pop(client.name).stop()
+
+    def _gather_clients(self, worker, peer_updates):
+        self.gets_updates, self.names = peer_updates, _worker_names(worker)
+        new = {name: Client(self, name) for name in self.names if name not in self._kept}
+        self._kept |= new
+        self.clients = [self._kept[name] for name in self.names]
+        self.processes = {process.name: process for process in [*self.ps, *self.clients]}
+        for client in new.values():
+            client.start()
 
     def __getitem__(self, name):
         return self.processes[name]
@@ -196,7 +254,7 @@ class Cluster:
         return [call.result() for call in self.submit(function, *args, on=on)]
 
     def close(self):
-        for process in self.processes.values():
+        for process in filter(None, [*self._kept.values(), self._janitor, *self.ps]):
             process.stop()
         for server in [*self.ps, self._absent]:
             server.holder.close()
@@ -237,12 +295,22 @@ def inject_aborts(when, every=2):
     return injected
 
 
-def shrink_blocks():
+def shrink_blocks(task):
     """Gives variables of a few hundred bytes the paths of large ones."""
     from tfcluster.sync.values import layout
     from tfcluster.sync.variables.storage import sharded_store
 
-    layout.SHARDED_BYTES, layout.BLOCK_BYTES, sharded_store.BULK_BYTES = 64, 256, 300
+    task.patch.setattr(layout, "SHARDED_BYTES", 64)
+    task.patch.setattr(layout, "BLOCK_BYTES", 256)
+    task.patch.setattr(sharded_store, "BULK_BYTES", 300)
+
+
+def set_timeout(task, seconds):
+    """Connects first, so that a short timeout need not cover the start of the servers."""
+    servers = task.state._open().servers
+    task.patch.setattr(servers, "timeout", TIMEOUT)
+    task.state.variables()
+    servers.timeout = seconds
 
 
 def use_session_run():
@@ -265,6 +333,36 @@ def read_lock(task, name):
 
     servers = task.state._open().servers
     return edit_queue(servers, name, Edit(b"no such front"), lambda _: None, servers.deadline())
+
+
+def _worker_names(count):
+    return [f"worker:{i}" for i in range(count)]
+
+
+def _forget_test(task, workers):
+    task.patch.undo()
+    task.state.peers._states.clear()
+    if client := task.state._client:
+        for claim in client.locks._held.values():  # of locks that were entered by hand
+            claim.operation.leave(None, None, None)
+        client.locks._held.clear()
+        until(lambda: not client.servers.unsettled)
+    state = task.state
+    vars(task).clear()
+    task.__init__(state, workers)
+
+
+def _empty_tables(task):
+    """Removes all variables, locks and arrivals. Blocks stay, under names that never recur."""
+    run_plan(task, _emptying_plan)
+
+
+def _emptying_plan():
+    from tfcluster.sync.barriers import steps
+    from tfcluster.sync.rpc.graph import HashTable
+
+    tables = map(HashTable, ["catalog", "loads", "locks", "barrier arrivals"])
+    return [], [table.remove(table.export()[0]) for table in [*tables, steps._occupied()]]
 
 
 def _is_stopped(thread):

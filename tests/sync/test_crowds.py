@@ -52,8 +52,8 @@ def queue_up(task, resent):
 
 
 @pytest.mark.parametrize("resent", [False, True])
-def test_each_joins_a_locks_queue_in_one_step_and_no_step_is_fed_the_queue(start, resent):
-    assert start(worker=1).run(queue_up, resent) == [(CROWD, CROWD, CROWD, b"")]
+def test_each_joins_a_locks_queue_in_one_step_and_no_step_is_fed_the_queue(reuse, resent):
+    assert reuse(worker=1, new_clients=True).run(queue_up, resent) == [(CROWD, CROWD, CROWD, b"")]
 
 
 def await_creation(task):
@@ -80,5 +80,5 @@ def await_creation(task):
     return joins, values
 
 
-def test_each_joins_the_wait_for_a_variable_in_one_step(start):
-    assert start(worker=1).run(await_creation) == [(CROWD, [7] * CROWD)]
+def test_each_joins_the_wait_for_a_variable_in_one_step(reuse):
+    assert reuse(worker=1, new_clients=True).run(await_creation) == [(CROWD, [7] * CROWD)]

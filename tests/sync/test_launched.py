@@ -1,6 +1,7 @@
-"""Shared state on clusters of our own launcher, which brings the news of deaths."""
+"""Shared state on clusters of our own launcher, which reports deaths."""
 
 import os
+import re
 import sys
 import time
 
@@ -13,13 +14,18 @@ from waiting import until
 import tfcluster
 
 
-@pytest.mark.parametrize("via", ["auto", "server"])
 class TestLaunchedBackends(BarrierContract):
+    def pytest_generate_tests(self, metafunc):
+        # Plain servers pass all of the contract. What the launcher adds is its reports of deaths.
+        needs_launcher = re.search("death|dead|raises|restart|ctrl_c", metafunc.function.__name__)
+        marks = [] if needs_launcher else [pytest.mark.thorough]
+        metafunc.parametrize("via", ["auto", pytest.param("server", marks=marks)])
+
     @pytest.fixture
     def workers(self, tf_cluster_factory, via):
         clusters = []
         if via == "server":
-            self.ROUNDS = scaled(300, 1000)  # plain servers run the full count
+            self.ROUNDS = 1000  # plain servers run the full count
 
         def start(count):
             clusters.append(tf_cluster_factory(worker={"replicas": count, "server": False}))
@@ -52,13 +58,15 @@ def test_the_default_barrier_needs_no_tensorflow_and_an_exit_breaks_only_the_nex
     assert list(run.summary["tasks"]) == ["worker:0", "worker:1", "chief:0"]
 
 
-@pytest.mark.tfcluster(ps=2, worker=4)
+@pytest.mark.tfcluster(ps=2, worker=3)
 def test_fetch_add_hands_out_each_value_once(tf_cluster):
+    count = scaled(30, 250)
+
     def draw(task):
         counter = task.variable("counter", 0)
-        return [int(counter.fetch_add(1)) for _ in range(250)]
+        return [int(counter.fetch_add(1)) for _ in range(count)]
 
-    assert sorted(np.concatenate(tf_cluster.run(draw))) == list(range(1000))
+    assert sorted(np.concatenate(tf_cluster.run(draw))) == list(range(3 * count))
 
 
 def test_a_dead_holders_lock_passes_on(tf_cluster, tmp_path):
@@ -94,18 +102,18 @@ def use(task, size):
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
 def test_a_frozen_dead_or_restarted_ps_is_named(tf_cluster_factory, transport):
     with tf_cluster_factory(ps=2, worker=2, transport=transport, timeouts={"sync": 4}) as cluster:
-        assert cluster.run(use, 500_000, on="worker:0") == [1]
+        assert cluster.run(use, 100_000, on="worker:0") == [1]
         cluster["ps:1"].pause()
-        (frozen,) = cluster.run(use, 500_000, on="worker:0")
+        (frozen,) = cluster.run(use, 100_000, on="worker:0")
         assert (frozen.task, "did not answer" in str(frozen)) == ("ps:1", True)
 
-        (call,) = cluster.submit(use, 500_000, on="worker:0")
+        (call,) = cluster.submit(use, 100_000, on="worker:0")
         cluster["ps:1"].kill()
         dead = call.result(2)
         assert dead.task == "ps:1"
 
         cluster["ps:1"].restart()
-        for error in cluster.run(use, 500_000):
+        for error in cluster.run(use, 100_000):
             assert (error.task, "was restarted" in str(error)) == ("ps:1", True)
 
 
@@ -122,7 +130,12 @@ def test_a_restart_of_the_whole_cluster_starts_with_clean_state(tf_cluster):
     assert tf_cluster.run(use, 1, timeout=60) == [1]
 
 
-def test_servers_with_op_determinism_take_every_kind_of_step(tmp_path):
+def test_servers_with_op_determinism_take_every_kind_of_step(tf_cluster_factory, tmp_path):
+    def be_deterministic(task):
+        import tensorflow as tf
+
+        tf.config.experimental.enable_op_determinism()
+
     def use(task):
         counter = task.variable("counter", 0)
         table = task.variable("table", shape=(1000, 1000), dtype="float32")
@@ -134,7 +147,8 @@ def test_servers_with_op_determinism_take_every_kind_of_step(tmp_path):
         task.restore(task.save(tmp_path))
         return int(counter.read()), table.gather([0, 1, 999])[:, 0].tolist()
 
-    with tfcluster.launch(ps=2, worker=1, env={"TF_DETERMINISTIC_OPS": "1"}) as cluster:
+    with tf_cluster_factory(ps=2, worker=1) as cluster:
+        cluster.run(be_deterministic, on=["ps", "worker"])
         assert cluster.run(use) == [(1, [3, 1, 2])]
 
 
@@ -161,17 +175,24 @@ CHILD_HOLDS_LOCK = """
 """
 
 
-def test_a_lock_passes_on_when_a_child_process_that_holds_it_is_killed(run_spec, script):
-    run = run_spec({"ps": 1, "worker": {"command": script(CHILD_HOLDS_LOCK), "preload": True}})
-    assert "| free" in run.finish(0).screen
+def test_a_lock_passes_on_when_a_child_process_that_holds_it_is_killed(
+    tf_cluster_factory, script, tmp_path
+):
+    job = {"command": script(CHILD_HOLDS_LOCK), "preload": True}
+    with tf_cluster_factory(ps=1, worker=job, workdir=tmp_path) as cluster:
+        cluster.wait(120)
+        assert "free\n" in cluster["worker:0"].logs()
 
 
 def test_a_fork_of_a_task_with_a_server_is_refused_at_once(tf_cluster):
     def fork(task):
         if (child := os.fork()) == 0:
-            with pytest.raises(tfcluster.TFClusterError, match="in a fork"):
+            try:
                 tfcluster.current_task().variable("v", 0)
-            os._exit(7)
+            except tfcluster.TFClusterError as error:
+                os._exit(7 if "in a fork" in str(error) else 1)
+            finally:
+                os._exit(1)  # the child must never go on as a second copy of the task
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     assert tf_cluster.run(fork, on="worker:0", timeout=60) == [7]

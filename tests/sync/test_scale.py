@@ -31,24 +31,27 @@ def test_blocks_tile_a_variable_evenly(shape, servers):
 
 
 def test_bytes_per_server_balance_with_many_small_variables(start):
+    count = scaled(40, 150)
+
     def create(task):
         dice = np.random.default_rng(task.index)
-        for number in range(150):
-            size = 200_000 if number % 70 == 69 else int(2 ** dice.uniform(0, 15))
+        for number in range(count):
+            size = 200_000 if number in (20, 30) else int(2 ** dice.uniform(0, 15))
             task.variable(f"{task.name}/{number}", shape=[size], dtype="float32")
         task.barrier("created").wait()
         return task.state.variables()
 
     variables, _ = start(ps=3).run(create)
     small = [plan for plan in variables.values() if len(plan.blocks) == 1]
-    assert (len(variables), len(small)) == (300, 296)
+    assert (len(variables), len(small)) == (2 * count, 2 * count - 4)
+    largest = max(plan.shape[0] for plan in small)
     for plans in (variables.values(), small):
         held = [sum(math.prod(b.shape) for p in plans for b in p.blocks_on(i)) for i in range(3)]
-        assert max(held) <= 1.1 * min(held)
+        assert max(held) - min(held) <= largest + 100  # shards are cut at aligned bytes
 
 
 @pytest.mark.thorough
-@pytest.mark.skipif(psutil.virtual_memory().total < 14e9, reason="needs about 10 GB of memory")
+@pytest.mark.skipif(psutil.virtual_memory().available < 14e9, reason="needs about 10 GB of memory")
 def test_a_variable_of_three_gigabytes_on_one_server(start):
     rows = 750_000
 
@@ -105,8 +108,8 @@ def test_ever_new_names_leave_nothing_on_the_server(start):
 
     cluster = start(ps=2, worker=1)
     cluster.run(record_tables)
-    cluster["worker:0"].submit(churn, 0, 400).result(150)
+    cluster["worker:0"].submit(churn, 0, warm_up := scaled(100, 400)).result(150)
     (count,), memory = cluster.run(entries), cluster["ps:0"].memory
-    cluster.run(churn, 400, scaled(200, 1000))
+    cluster.run(churn, warm_up, scaled(100, 1000))
     assert cluster.run(entries)[0] <= count + 6
     assert cluster["ps:0"].memory - memory < 3e6

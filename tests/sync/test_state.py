@@ -44,7 +44,7 @@ def test_a_server_that_never_starts_is_named_and_may_still_come(start):
 
 
 @pytest.mark.parametrize("variable", ["http_proxy", "https_proxy", "grpc_proxy"])
-def test_a_proxy_setting_is_bypassed_and_kept(start, variable):
+def test_a_proxy_setting_is_bypassed_and_kept(reuse, variable):
     def behind_a_proxy(task, proxy):
         for name in ("no_proxy", "no_grpc_proxy", "grpc_proxy", "https_proxy"):
             os.environ.pop(name, None)
@@ -53,7 +53,7 @@ def test_a_proxy_setting_is_bypassed_and_kept(start, variable):
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        assert start(worker=1, timeout=10).run(behind_a_proxy, proxy) == [([1], proxy)]
+        assert reuse(worker=1, new_clients=True).run(behind_a_proxy, proxy) == [([1], proxy)]
 
 
 def test_servers_that_a_proxy_keeps_apart_are_reported_early(start):
@@ -73,7 +73,7 @@ def test_servers_that_a_proxy_keeps_apart_are_reported_early(start):
     assert "Check that ps:0 can reach the others" in str(error)
 
 
-def test_the_callers_tensorflow_is_left_alone(start):
+def test_the_callers_tensorflow_is_left_alone(reuse):
     def beside(task):
         import tensorflow as tf
 
@@ -85,10 +85,10 @@ def test_the_callers_tensorflow_is_left_alone(start):
         default = tf.compat.v1.get_default_graph()
         return graph.get_operations(), default.get_operations(), tf.executing_eagerly()
 
-    assert start(ps=2, worker=1).run(beside) == [([], [], True)]
+    assert reuse(ps=2, worker=1, new_clients=True).run(beside) == [([], [], True)]
 
 
-def test_close_ends_waits_and_threads_and_keeps_the_state(start):
+def test_close_ends_waits_and_threads_and_keeps_the_state(reuse):
     def close(task):
         use_everything(task)
         variable, errors = task.variable("large"), []
@@ -102,14 +102,14 @@ def test_close_ends_waits_and_threads_and_keeps_the_state(start):
         until(lambda: all(thread.name != "tfcluster" for thread in threading.enumerate()))
         return [*errors, outcome(task, lambda _: variable.read()), outcome(task, use_everything)]
 
-    cluster = start(ps=2)
+    cluster = reuse(ps=2, new_clients=True)
     errors = cluster["worker:0"].run(close)
     assert [type(error) for error in errors if not isinstance(error, TFClusterError)] == []
     assert ["closed" in str(error) for error in errors] == [True] * 3, errors
     assert cluster["worker:1"].run(use_everything) == [2]
 
 
-def test_use_in_a_fork_is_refused(start):
+def test_use_in_a_fork_is_refused(reuse):
     def fork(task):
         variable = task.variable("v", 0)
         anew = SharedState(task.state.servers, task.name, timeout=2)
@@ -118,7 +118,7 @@ def test_use_in_a_fork_is_refused(start):
             os._exit(7 if all("in a fork" in str(outcome(task, use)) for use in uses) else 1)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    assert start(worker=1).run(fork) == [7]
+    assert reuse(worker=1, new_clients=True).run(fork) == [7]
 
 
 def test_the_interpreter_exits_while_a_call_hangs_on_a_frozen_server(
@@ -142,7 +142,7 @@ def test_the_interpreter_exits_while_a_call_hangs_on_a_frozen_server(
         cluster.wait(15)
 
 
-def test_every_session_is_closed_where_no_thread_can_start(start):
+def test_every_session_is_closed_where_no_thread_can_start(reuse):
     def close(task):
         from tfcluster.sync.rpc.link import ServerLink
 
@@ -160,12 +160,12 @@ def test_every_session_is_closed_where_no_thread_can_start(start):
         fresh = SharedState(task.state.servers, "client-1:0")
         return sorted(closed), str(outcome(task, lambda _: fresh.variable("large")))
 
-    ((closed, error),) = start(ps=2, worker=1).run(close)
+    ((closed, error),) = reuse(ps=2, worker=1, new_clients=True).run(close)
     assert closed == [("ps:0",), ("ps:0", "ps:1"), ("ps:1",)]
     assert "need another thread here: can't create new thread at interpreter shutdown." in error
 
 
-def test_a_save_needs_no_new_thread_as_at_the_exit_of_python_3_12(start, tmp_path):
+def test_a_save_needs_no_new_thread_as_at_the_exit_of_python_3_12(reuse, tmp_path):
     def save_at_exit(task):
         from tfcluster.checkpoints.saving import save
 
@@ -176,7 +176,7 @@ def test_a_save_needs_no_new_thread_as_at_the_exit_of_python_3_12(start, tmp_pat
         threading.Thread.start = refuse
         return save(task.state, tmp_path, None).parent.name
 
-    first, second = start(ps=2).clients
+    first, second = reuse(ps=2, new_clients=True).clients
     first.run(use_everything)
     assert second.run(save_at_exit) == "ckpt-1"
 

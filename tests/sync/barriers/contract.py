@@ -1,8 +1,9 @@
 """What every back end of barriers must do.
 
 Subclass BarrierContract with two fixtures. `via` is passed to `task.barrier`. `workers(n)` starts a
-cluster of n workers that get news of each other. It has `submit` and `run(function, *args, on=)`,
-and each `cluster[name]` has `pid`, `kill`, `restart`, `pause` and `resume`.
+cluster of n workers that are told of each other's deaths. It has `submit` and
+`run(function, *args, on=)`, and each `cluster[name]` has `pid`, `kill`, `restart`, `pause` and
+`resume`.
 """
 
 import logging
@@ -49,7 +50,7 @@ def names(count):
 
 
 class BarrierContract:
-    ROUNDS = scaled(1000, 10_000)
+    ROUNDS = scaled(200, 10_000)
 
     @pytest.fixture(autouse=True)
     def _send_functions_whole(self):
@@ -147,6 +148,8 @@ class BarrierContract:
         assert cluster.run(meet, via, 0.1, on="worker:1")[0].missing == ["worker:0"]
 
     def test_a_round_passes_for_all_or_for_none_when_timeouts_race(self, workers, via):
+        rounds = scaled(25, 60)
+
         def race(task):
             barrier, dice, passed = task.barrier("b", None, via), random.Random(task.index), []
             longest = 0.006  # it follows the machine's speed, so that rounds keep going both ways
@@ -158,12 +161,12 @@ class BarrierContract:
                 except BarrierBroken as error:
                     assert error.missing  # noqa: PT017
                     longest *= 1.1
-                if len(passed) == 60:
+                if len(passed) == rounds:
                     return passed
 
         first, *others = workers(3).run(race)
         assert others == [first, first]
-        assert max(first[-1]) >= 60, "no round broke, so nothing was tested"
+        assert max(first[-1]) >= rounds, "no round broke, so nothing was tested"
 
     def test_a_long_wait_logs_who_is_awaited(self, workers, arrive, tmp_path):
         arrive(workers(3), "worker:1")

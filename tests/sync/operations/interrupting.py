@@ -139,13 +139,13 @@ class _HeldStep:
 
         if self.released.is_set() or next(self._count) != self._number:
             return step(*feeds)
-        self.is_signalling = True  # of a step that the action does not wait for, such as a ring
+        self.is_signalling = True  # of a step that the action does not wait for, such as a wake-up
         signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
         self.released.wait()
         if self._fate == "lost":
             self._lost = step, [feed.copy() for feed in feeds]
             raise tf.errors.DeadlineExceededError(None, None, "Deadline Exceeded")
-        threading.Event().wait(0.02)  # for an operation that does not wait its turn to get ahead
+        threading.Event().wait(0.02)  # for an operation that does not wait for it to get ahead
         return step(*feeds)
 
     def thaw(self):

@@ -123,10 +123,10 @@ def test_calls_on_a_stopped_server_outlast_the_hold_and_count_once(cluster):
     waiter.run(hurry)
     waiter.run(shorten_grace)
     cluster["ps:1"].pause()
-    waits = {"roll call": newcomer, "update": lambda task: task.large.assign_add(1)}
+    waits = {"incarnation check": newcomer, "update": lambda task: task.large.assign_add(1)}
     assert waiter.run(begin, waits) == {}
     cluster["ps:1"].resume()
-    assert waiter.run(finish) == ({"roll call": 0, "update": None}, {1.0})
+    assert waiter.run(finish) == ({"incarnation check": 0, "update": None}, {1.0})
 
 
 def test_a_held_deadline_that_is_nearly_over_does_not_make_its_waiter_spin(cluster):

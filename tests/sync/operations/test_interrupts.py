@@ -62,7 +62,7 @@ def only_value(variable):
     return int(value.max())
 
 
-ROWS = {"small": 30, "split": 40_000, "shared memory": 140_000, "grpc": 140_000}
+ROWS = {"small": 30, "sharded": 40_000, "shared memory": 140_000, "grpc": 140_000}
 UPDATES = {
     "assign": lambda v, ones: v.assign(ones),
     "assign_add": lambda v, ones: v.assign_add(ones),
@@ -78,9 +78,10 @@ CASES += [(method, kind) for method in list(UPDATES)[:6] for kind in ROWS]
 
 
 def case(method, kind, where):
-    """Kinds of variable differ only in their steps, and for large ones many methods share those."""
+    """Kinds of variable differ only in their steps, and some methods run the lines of others."""
     shares_steps = method in ("assign_sub", "donate_add", "scatter_update")
-    repeats = kind not in ("scalar", "small") and (where == "line" or shares_steps)
+    is_large, by_line = kind not in ("scalar", "small"), where == "line"
+    repeats = (is_large and (by_line or shares_steps)) or (by_line and shares_steps)
     return pytest.param(method, kind, where, marks=[pytest.mark.thorough] * repeats)
 
 
@@ -281,7 +282,7 @@ def test_a_variable_is_created_whole_or_left_to_the_next_task_at_once(run, where
         def create():
             task.variable("new", lambda: ones)
 
-        every = scaled(2 if size == 3 else 20, 1)
+        every = scaled(3 if size == 3 else 20, 1)
         for thaw in interruptions(where, create, prepare, every):
             ones[:] = 2
             value = only_value(task.other.variable("new", np.full(size, 3, "int32")))
@@ -300,7 +301,8 @@ def test_a_variable_is_deleted_wholly_or_not_at_all(run, where, size):
         def prepare():
             task.doomed = task.variable("doomed", np.ones(size))
 
-        for thaw in interruptions(where, lambda: task.doomed.delete(), prepare):
+        every = scaled(1 if size == 3 else 10, 1)  # the sizes differ only in their steps
+        for thaw in interruptions(where, lambda: task.doomed.delete(), prepare, every):
             deleted = isinstance(outcome_of(task.doomed.read), VariableDeleted)
             thaw()
             assert ("doomed" in task.other.variables()) != deleted

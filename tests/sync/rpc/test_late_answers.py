@@ -11,7 +11,7 @@ from tfcluster.errors import PeerLost
 from tfcluster.sync import SharedState
 
 
-class Wire:
+class Proxy:
     """Leads to a server, and can hold back its answers."""
 
     def __init__(self, address):
@@ -59,14 +59,14 @@ def cut_short(start):
     cluster = start(worker=1)
     (client,) = cluster.clients
     client.run(lambda task: task.state.variables())  # the server is up
-    wire = Wire(cluster["ps:0"].address)
-    client.run(connect, wire.address)
-    wire.answering.clear()
+    proxy = Proxy(cluster["ps:0"].address)
+    client.run(connect, proxy.address)
+    proxy.answering.clear()
     assert isinstance(client.run(fail), PeerLost)
-    wire.answering.set()
+    proxy.answering.set()
     yield cluster
-    wire.listener.shutdown(socket.SHUT_RDWR)
-    wire.listener.close()
+    proxy.listener.shutdown(socket.SHUT_RDWR)
+    proxy.listener.close()
 
 
 def use(task):
@@ -79,10 +79,10 @@ def test_the_server_is_usable_again_once_it_answers(cut_short):
 
 
 def test_a_restart_right_after_the_old_session_failed_is_noticed(cut_short):
-    def spoil(task):
+    def lose_sync(task):
         task.servers.home._out_of_sync = True  # as by the last answer of the old server
 
-    cut_short.run(spoil)
+    cut_short.run(lose_sync)
     cut_short["ps:0"].restart()
     cut_short.run(lambda task: SharedState(task.state.servers, task.name).held_bytes())
     (error,) = cut_short.run(outcome, use)

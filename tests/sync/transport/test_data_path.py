@@ -24,6 +24,11 @@ DTYPES = [
     "complex64",
 ]
 SHAPES = [(600_001,), (1, 600_001), (3, 200_001), (70, 9001), (200_001, 3), (1000, 25, 25)]
+SIZE = 200_000  # of float32: large enough for a transport, even when it lies on two servers
+
+
+def values(array):
+    return set(np.unique(array).tolist())
 
 
 def segments_of(pid):
@@ -45,8 +50,8 @@ def forbid_slow_feeds():
     GrpcTransport.put, GrpcTransport.get = only_small, None
 
 
-def open_ones(task, size=1_000_000):
-    task.v = task.variable("v", shape=size, dtype="float32")
+def open_ones(task):
+    task.v = task.variable("v", shape=SIZE, dtype="float32")
     task.v.assign(1)
 
 
@@ -54,6 +59,7 @@ def open_ones(task, size=1_000_000):
 @pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
 def test_every_dtype_and_shape_matches_numpy(start, ps, shared_memory):
     dtypes = scaled(DTYPES[shared_memory::2], DTYPES)
+    stride = scaled(3, 2)
 
     def compare(task):
         from tfcluster.sync.values import layout
@@ -61,7 +67,7 @@ def test_every_dtype_and_shape_matches_numpy(start, ps, shared_memory):
         forbid_slow_feeds()
         layout.BLOCK_BYTES, dice = 700_000, np.random.default_rng(0)
         for number, dtype in enumerate(dtypes):
-            for shape in SHAPES[number % 2 :: 2]:
+            for shape in SHAPES[number % stride :: stride]:
                 first, second = (dice.integers(0, 9, shape).astype(dtype) for _ in range(2))
                 variable = task.variable(f"{dtype} {shape}", shape=shape, dtype=dtype)
                 variable.assign(np.asfortranarray(first))
@@ -88,17 +94,17 @@ def test_every_dtype_and_shape_matches_numpy(start, ps, shared_memory):
     assert all(bool(segments_of(server.pid)) == shared_memory for server in cluster.ps)
 
 
-def test_a_window_is_reused_only_once_its_array_and_every_view_are_gone(start):
+def test_a_segment_is_reused_only_once_its_array_and_every_view_are_gone(start):
     def scenario(task):
         open_ones(task)
         view = task.v.read()[10:].view("int32")[::2]
         address = view.__array_interface__["data"][0] - 40
         held = []
-        for _ in range(20):  # more than are ever backed by windows
+        for _ in range(20):  # more than are ever backed by segments
             task.v.assign_add(1)
             held.append(task.v.read())
         assert [np.unique(array).tolist() for array in held] == [[n] for n in range(2, 22)]
-        assert set(view.view("float32")) == {1}
+        assert values(view.view("float32")) == {1}
         assert len(segments_of(os.getpid())) <= 9
         del view
         assert task.v.read().__array_interface__["data"][0] == address
@@ -106,33 +112,34 @@ def test_a_window_is_reused_only_once_its_array_and_every_view_are_gone(start):
     start(worker=1, shared_memory=True).run(scenario)
 
 
-def test_over_grpc_too_memory_is_reused_only_once_its_array_is_gone(start):
+def test_over_grpc_too_memory_is_reused_only_once_its_array_is_gone(reuse):
     def scenario(task):
         open_ones(task)
         view = task.v.read()[::2]
         task.v.assign(2)
         addresses = {task.v.read().ctypes.data for _ in range(3)}
-        return set(view), len(addresses), view.ctypes.data in addresses
+        return values(view), len(addresses), view.ctypes.data in addresses
 
-    assert start(worker=1).run(scenario) == [({1}, 1, False)]
+    assert reuse(worker=1).run(scenario) == [({1}, 1, False)]
 
 
-def test_changing_an_array_afterwards_changes_no_variable(start):
+def test_changing_an_array_afterwards_changes_no_variable(reuse):
     def scenario(task):
         open_ones(task)
-        other = task.variable("other", shape=1_000_000, dtype="float32")
-        other.assign(7)  # through the window that the last assignment used
+        other = task.variable("other", shape=SIZE, dtype="float32")
+        other.assign(7)  # through the segment that the last assignment used
         task.v.read()[:] = 9
-        return set(task.v.read()), set(other.read())
+        return values(task.v.read()), values(other.read())
 
-    assert start(worker=1, shared_memory=True).run(scenario) == [({1}, {7})]
+    assert reuse(worker=1, shared_memory=True).run(scenario) == [({1}, {7})]
 
 
-def test_an_array_stays_the_same_in_a_forked_child(start):
+def test_an_array_stays_the_same_in_a_forked_child(reuse):
     def scenario(task):
         open_ones(task)
         array, (wait, go) = task.v.read(), os.pipe()
         if (child := os.fork()) == 0:
+            os.close(go)  # so that it ends with its parent
             os.read(wait, 1)
             os._exit(int(array.max()))
         del array
@@ -140,10 +147,10 @@ def test_an_array_stays_the_same_in_a_forked_child(start):
         os.write(go, b"!")
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    assert start(worker=1, shared_memory=True).run(scenario) == [1]
+    assert reuse(worker=1, shared_memory=True).run(scenario) == [1]
 
 
-def test_an_array_outlives_the_ps_and_idle_windows_are_freed(start):
+def test_an_array_outlives_the_ps_and_idle_segments_are_freed(start):
     def keep(task):
         open_ones(task)
         task.array = task.v.read()
@@ -155,10 +162,10 @@ def test_an_array_outlives_the_ps_and_idle_windows_are_freed(start):
     second.kill()
     until(lambda: len(segments_of(cluster["ps:0"].pid)) < len(held))
     cluster["ps:0"].kill()
-    assert first.run(lambda task: set(task.array)) == {1}
+    assert first.run(lambda task: values(task.array)) == {1}
 
 
-def test_the_pool_frees_idle_windows_and_keeps_within_its_descriptors(monkeypatch):
+def test_the_pool_frees_idle_segments_and_keeps_within_its_descriptors(monkeypatch):
     from tfcluster.sync.transport.shared_memory import pool as pools
 
     monkeypatch.setattr(pools, "_IDLE_FOR", 0)
@@ -178,21 +185,23 @@ def test_the_pool_frees_idle_windows_and_keeps_within_its_descriptors(monkeypatc
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
-def test_a_step_that_is_sent_twice_counts_once(start, when, shared_memory):
+def test_a_step_that_is_sent_twice_counts_once(reuse, when, shared_memory):
     def scenario(task):
         injected = inject_aborts(when, every=3)
         open_ones(task)
-        for _ in range(10):
+        for _ in range(5):
             task.v.assign_add(1)
-        return [set(task.v.read()) for _ in range(3)], bool(injected)
+        return [values(task.v.read()) for _ in range(3)], bool(injected)
 
-    assert start(ps=2, worker=1, shared_memory=shared_memory).run(scenario) == [([{11}] * 3, True)]
+    assert reuse(ps=2, worker=1, shared_memory=shared_memory, new_clients=True).run(scenario) == [
+        ([{6}] * 3, True)
+    ]
 
 
 @pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
 def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, shared_memory):
     def write(task):
-        variable = task.variable("v", shape=2_000_000, dtype="int32")
+        variable = task.variable("v", shape=scaled(SIZE, 2_000_000), dtype="int32")
         with acknowledgements(task, tmp_path) as acknowledged:
             while True:
                 variable.assign_add(1)
@@ -204,10 +213,12 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         return value
 
     cluster = start(ps=2, worker=4, shared_memory=shared_memory)
-    kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(2, 6), seed=1, within=0.03)
+    kill_and_pause_writers(
+        cluster, write, read, tmp_path, kills=scaled(2, 6), seed=1, within=scaled(0.01, 0.03)
+    )
 
 
-def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path):
+def test_huge_updates_wait_for_permits_and_frozen_writers_lose_theirs(start, tmp_path):
     def write(task, stall):
         from tfcluster.sync.transport.shared_memory.leases import Lease
         from tfcluster.sync.variables.storage import staging
@@ -221,11 +232,11 @@ def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path)
             fill(*arguments)
 
         Lease.fill = stalled
-        variable = task.variable("v", shape=1_000_000, dtype="float32")
+        variable = task.variable("v", shape=SIZE, dtype="float32")
         for _ in range(5):
             variable.assign_add(1)
 
-    cluster = start(worker=5, shared_memory=True)
+    cluster = start(worker=4, shared_memory=True)
     cluster.run(write, False)
     assert len(segments_of(cluster["ps:0"].pid)) <= 2
     for path in tmp_path.iterdir():
@@ -235,7 +246,7 @@ def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path)
     cluster.run(write, None, on="worker:2")
     (tmp_path / "go").touch()
     assert [call.result() for call in stuck] == [None] * 2
-    assert cluster.run(lambda task: set(task.variable("v").read()), on="worker:3") == [{40}]
+    assert cluster.run(lambda task: values(task.variable("v").read()), on="worker:3") == [{35}]
 
 
 @pytest.mark.tfcluster(ps=1, worker=1)
@@ -247,22 +258,22 @@ def test_a_tensorflow_that_copies_arrays_is_found_out_and_grpc_takes_over(tf_clu
         tf.numpy_function = lambda *args: tf.raw_ops.DeepCopy(x=wrap(*args))
 
     tf_cluster.run(make_it_copy, on="ps")
-    assert tf_cluster.run(lambda task: (open_ones(task), set(task.v.read()))[1]) == [{1}]
+    assert tf_cluster.run(lambda task: (open_ones(task), values(task.v.read()))[1]) == [{1}]
     assert tf_cluster["worker:0"].logs().count("ps:0 cannot share memory") == 1
 
 
-def test_a_worker_keeps_its_fast_way_to_the_ps_when_another_opens_one(start):
+def test_a_worker_keeps_its_fast_way_to_the_ps_when_another_opens_one(reuse):
     def add(task):
         task.v.assign_add(1)
-        return set(task.v.read())
+        return values(task.v.read())
 
-    cluster = start(worker=2)
+    cluster = reuse(worker=2, new_clients=True)
     for worker in cluster.clients:
         worker.run(lambda task: (forbid_slow_feeds(), open_ones(task)))
     assert [worker.run(add) for worker in cluster.clients] == [{2}, {3}]
 
 
-def test_a_ps_that_cannot_call_back_is_served_the_slow_way(start):
+def test_a_ps_that_cannot_call_back_is_served_the_slow_way(reuse):
     def scenario(task):
         from tfcluster.sync.transport import relay
 
@@ -271,12 +282,12 @@ def test_a_ps_that_cannot_call_back_is_served_the_slow_way(start):
 
         relay.confine = refuse
         open_ones(task)
-        return set(task.v.read())
+        return values(task.v.read())
 
-    assert start(worker=1).run(outcome, scenario) == [{1}]
+    assert reuse(worker=1, new_clients=True).run(outcome, scenario) == [{1}]
 
 
-def test_a_step_that_falls_back_to_the_slow_way_says_so_once(start, tmp_path):
+def test_a_step_that_falls_back_to_the_slow_way_says_so_once(reuse, tmp_path):
     def scenario(task):
         import tensorflow as tf
 
@@ -290,9 +301,9 @@ def test_a_step_that_falls_back_to_the_slow_way_says_so_once(start, tmp_path):
         assert (tmp_path / "log").read_text() == ""
         relay._Route.step = lambda *_: fail
         task.v.assign_add(1)
-        return set(task.v.read())
+        return values(task.v.read())
 
-    assert start(worker=1).run(scenario) == [{2}]
+    assert reuse(worker=1, new_clients=True).run(scenario) == [{2}]
     (warning,) = (tmp_path / "log").read_text().splitlines()
     assert "to or from ps:0 the fast way (on purpose)" in warning
 

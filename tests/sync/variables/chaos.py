@@ -2,6 +2,7 @@
 
 import random
 import time
+from contextlib import contextmanager
 
 from waiting import until
 
@@ -30,6 +31,19 @@ def kill_and_pause_writers(cluster, write, read, folder, *, kills, seed, within)
         until(lambda: calls[writer].done() or acknowledged(writer) >= goal)
         assert not calls[writer].done(), calls[writer].result()
 
+    @contextmanager
+    def paused(chosen):
+        """They would only burn CPU while a new process prepares its steps."""
+        for writer in chosen:
+            writer.pause()
+        yield
+        for writer in chosen:
+            writer.resume()
+
+    for writer in writers:
+        await_progress(writer)
+    with paused(writers):
+        reader.run(read)
     for _ in range(kills):
         victim, sleeper, bystander = dice.sample(writers, 3)
         await_progress(victim)
@@ -39,8 +53,10 @@ def kill_and_pause_writers(cluster, write, read, folder, *, kills, seed, within)
         reader.run(read)
         await_progress(bystander)
         sleeper.resume()
-        victim.restart()
-        calls[victim] = victim.submit(write)
+        with paused([sleeper, bystander]):
+            victim.restart()
+            calls[victim] = victim.submit(write)
+            await_progress(victim)
     for writer in writers:
         await_progress(writer)
         writer.kill()

@@ -4,19 +4,18 @@ import threading
 
 import numpy as np
 import pytest
-from sync.harness import Cluster, outcome
+from effort import scaled
+from sync.harness import outcome
 from waiting import until
 
 from tfcluster import VariableDeleted
 
-SIZES = {"scalar": (), "small": (30,), "split": (40_000,), "large": (300_000,)}
+SIZES = {"scalar": (), "small": (30,), "sharded": (40_000,), "large": (140_000,)}
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    cluster = Cluster(ps=2, shared_memory=True)
-    yield cluster
-    cluster.close()
+@pytest.fixture
+def cluster(reuse):
+    return reuse(ps=2, shared_memory=True)
 
 
 def uses_of(variable):
@@ -51,10 +50,10 @@ def test_old_handles_say_so_and_never_reach_a_new_variable_of_that_name(cluster,
     assert cluster.run(lambda task: task.variable(kind).read().tolist()) == [[0.5]] * 2
 
 
-@pytest.mark.parametrize("kind", ["small", "split", "large"])
+@pytest.mark.parametrize("kind", ["small", "sharded", "large"])
 def test_a_deletion_amid_updates_leaves_no_block_behind(cluster, kind):
     def scenario(task):
-        for _ in range(5):
+        for _ in range(scaled(3, 5)):
             variable = task.variable("raced", shape=SIZES[kind], dtype="int32")
             ended = []
 
@@ -94,7 +93,7 @@ def exists(task, block):
     ]
 
 
-def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(start, tmp_path):
+def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(reuse, tmp_path):
     def create(task):
         from tfcluster.sync.variables.storage.sharded_store import ShardedStore
 
@@ -103,7 +102,8 @@ def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(star
             (tmp_path / "uploading").touch()
             upload(store, *arguments)
 
-        upload, ShardedStore.create = ShardedStore.create, noted
+        upload = ShardedStore.create
+        task.patch.setattr(ShardedStore, "create", noted)
         task.variable("v", np.ones(40_000))
 
     def left(task):
@@ -111,7 +111,7 @@ def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(star
         task.state._open().servers.threads.drain(30)
         return [block for block in task.blocks if exists(task, block)], task.state.variables()
 
-    cluster = start(ps=2, worker=1)
+    cluster = reuse(ps=2, worker=1, shared_memory=True)
     cluster.run(lambda task: task.variable("warm", np.ones(40_000)).delete())
     cluster["ps:1"].pause()
     creating = cluster["worker:0"].submit(outcome, create)
@@ -123,7 +123,7 @@ def test_a_creation_that_was_interrupted_on_a_frozen_server_leaves_no_block(star
 
 
 @pytest.mark.parametrize("next_use", ["list", "open"])
-def test_a_deletion_whose_task_was_killed_is_completed(start, tmp_path, next_use):
+def test_a_deletion_whose_task_was_killed_is_completed(reuse, tmp_path, next_use):
     def delete_halfway(task):
         from tfcluster.sync.variables.storage.sharded_store import ShardedStore
 
@@ -138,7 +138,7 @@ def test_a_deletion_whose_task_was_killed_is_completed(start, tmp_path, next_use
         assert not any(exists(task, block) for block in task.old._store.layout.blocks)
         return outcome(task, lambda task: task.old.assign(1))
 
-    cluster = start(ps=2, peer_updates=False)
+    cluster = reuse(ps=2, peer_updates=False, shared_memory=True)
     killed, other = cluster.clients
     other.run(lambda task: setattr(task, "old", task.variable("v", np.zeros(40_000))))
     killed.submit(delete_halfway)

@@ -2,10 +2,13 @@ import logging
 import threading
 
 import pytest
-from sync.harness import outcome
+from effort import scaled
+from sync.harness import outcome, set_timeout
 from waiting import until
 
 from tfcluster.errors import ClusterTimeout, TFClusterError
+
+SIZE = 20_000  # enough to be sharded
 
 
 def open_as(task, value):
@@ -16,7 +19,7 @@ def initialize_slowly(task, folder):
     def initial():
         (folder / "started").touch()
         until((folder / "finish").exists)
-        return [1] * 100_000
+        return [1] * SIZE
 
     return int(task.variable("v", initial).read()[0])
 
@@ -24,34 +27,36 @@ def initialize_slowly(task, folder):
 def take_over(task, heartbeat_timeout):
     from tfcluster.sync.variables import catalog
 
-    catalog.HEARTBEAT_TIMEOUT = heartbeat_timeout
-    return int(task.variable("v", lambda: [2] * 100_000).read()[0])
+    task.patch.setattr(catalog, "HEARTBEAT_TIMEOUT", heartbeat_timeout)
+    return int(task.variable("v", lambda: [2] * SIZE).read()[0])
 
 
 def open_and_tell(task, path, initial):
     from tfcluster.sync import barrier
 
-    barrier.SLOW_WAIT = 0
-    logging.getLogger("tfcluster").addHandler(logging.FileHandler(path))
+    task.patch.setattr(barrier, "SLOW_WAIT", 0)
+    task.patch.setattr(logging.getLogger("tfcluster"), "handlers", [logging.FileHandler(path)])
     return task.variable("v", initial).read().tolist()
 
 
-def test_only_the_first_to_arrive_runs_its_initializer(start):
+def test_only_the_first_to_arrive_runs_its_initializer(reuse):
+    rounds = scaled(10, 20)
+
     def race(task):
         ran, values = [], []
-        for number in range(20):
+        for number in range(rounds):
             task.barrier("go").wait()
             variable = task.variable(f"v{number}", lambda n=number: ran.append(n) or task.index)
             values.append(int(variable.read()))
         return ran, values
 
-    results = start(ps=2, worker=4).run(race)
+    results = reuse(ps=2, worker=4).run(race)
     winners = sorted((number, index) for index, (ran, _) in enumerate(results) for number in ran)
-    assert [number for number, _ in winners] == list(range(20))
+    assert [number for number, _ in winners] == list(range(rounds))
     assert [values for _, values in results] == [[index for _, index in winners]] * 4
 
 
-def test_threads_of_one_task_initialize_once(start):
+def test_threads_of_one_task_initialize_once(reuse):
     def race(task):
         ran = []
 
@@ -65,40 +70,40 @@ def test_threads_of_one_task_initialize_once(start):
             thread.join()
         return len(ran), task.variable("v").read()
 
-    assert start(worker=1).run(race) == [(1, 6)]
+    assert reuse(worker=1).run(race) == [(1, 6)]
 
 
-def test_a_late_or_restarted_task_resets_nothing(start):
-    cluster = start()
+def test_a_late_or_restarted_task_resets_nothing(reuse):
+    cluster = reuse()
     cluster["worker:0"].run(lambda task: task.variable("v", 1).assign_add(4))
     cluster["worker:0"].restart()
     assert cluster.run(open_as, 1) == [5, 5]
 
 
-def test_an_initializer_may_read_another_variable_but_not_its_own(start):
+def test_an_initializer_may_read_another_variable_but_not_its_own(reuse):
     def nested(task):
         return task.variable("outer", lambda: task.variable("inner", 20).read() + 1).read()
 
     def circular(task):
         task.variable("loop", lambda: task.variable("loop").read())
 
-    cluster = start()
+    cluster = reuse()
     assert cluster.run(nested) == [21, 21]
     error = cluster["worker:0"].run(outcome, circular)
     assert type(error) is TFClusterError
     assert "would wait for itself" in str(error)
 
 
-def test_a_name_alone_waits_for_the_creator(start, tmp_path):
-    cluster, log = start(), tmp_path / "log"
+def test_a_name_alone_waits_for_the_creator(reuse, tmp_path):
+    cluster, log = reuse(), tmp_path / "log"
     log.touch()
     waiting = cluster["worker:0"].submit(open_and_tell, log, None)
     assert "for another task to create it" in until(log.read_text)
     assert cluster["worker:1"].run(open_as, [3, 4]) == waiting.result() == [3, 4]
 
 
-def test_ctrl_c_ends_the_wait_for_a_creator(start, tmp_path):
-    cluster, log = start(worker=1), tmp_path / "log"
+def test_ctrl_c_ends_the_wait_for_a_creator(reuse, tmp_path):
+    cluster, log = reuse(worker=1), tmp_path / "log"
     log.touch()
     waiting = cluster["worker:0"].submit(outcome, open_and_tell, log, None)
     until(log.read_text)
@@ -106,8 +111,9 @@ def test_ctrl_c_ends_the_wait_for_a_creator(start, tmp_path):
     assert isinstance(waiting.result(2), KeyboardInterrupt)
 
 
-def test_a_timeout_says_who_was_waited_for(start, tmp_path):
-    cluster = start(timeout=1)
+def test_a_timeout_says_who_was_waited_for(reuse, tmp_path):
+    cluster = reuse()
+    cluster["worker:1"].run(set_timeout, 1)
     nobody = cluster["worker:1"].run(outcome, open_as, None)
     assert isinstance(nobody, ClusterTimeout)
     assert "no task created it" in str(nobody)
@@ -116,15 +122,15 @@ def test_a_timeout_says_who_was_waited_for(start, tmp_path):
     assert "worker:0 did not finish" in str(cluster["worker:1"].run(outcome, open_as, 0))
 
 
-def test_an_initializer_that_raises_makes_way_at_once(start):
-    cluster = start(peer_updates=False)
+def test_an_initializer_that_raises_makes_way_at_once(reuse):
+    cluster = reuse(peer_updates=False)
     assert isinstance(cluster["worker:0"].run(outcome, open_as, lambda: 1 / 0), ZeroDivisionError)
     assert cluster["worker:1"].submit(take_over, 60).result(10) == 2
 
 
 @pytest.mark.parametrize(("peer_updates", "heartbeat_timeout"), [(True, 600), (False, 2.5)])
-def test_an_initializer_that_dies_blocks_nobody(start, tmp_path, peer_updates, heartbeat_timeout):
-    cluster = start(ps=2, worker=3, peer_updates=peer_updates)
+def test_an_initializer_that_dies_blocks_nobody(reuse, tmp_path, peer_updates, heartbeat_timeout):
+    cluster = reuse(ps=2, worker=3, peer_updates=peer_updates)
     cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
     others = cluster.submit(take_over, heartbeat_timeout, on=["worker:1", "worker:2"])
@@ -132,20 +138,21 @@ def test_an_initializer_that_dies_blocks_nobody(start, tmp_path, peer_updates, h
     assert [call.result() for call in others] == [2, 2]
 
 
-def test_a_dead_initializer_is_replaced_even_if_each_wait_is_short(start, tmp_path):
-    cluster = start(peer_updates=False, timeout=0.5)
+def test_a_dead_initializer_is_replaced_even_if_each_wait_is_short(reuse, tmp_path):
+    cluster = reuse(peer_updates=False)
+    cluster["worker:1"].run(set_timeout, 0.5)
     cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
     cluster["worker:0"].kill()
     assert until(lambda: cluster["worker:1"].run(outcome, take_over, 1.5) == 2)
 
 
-def test_a_slow_initializer_keeps_its_claim(start, tmp_path):
+def test_a_slow_initializer_keeps_its_claim(reuse, tmp_path):
     def wait_for_long(task):
-        task.state._open().servers.timeout = 5
+        set_timeout(task, 5)
         return take_over(task, 3)
 
-    cluster = start(peer_updates=False)
+    cluster = reuse(peer_updates=False)
     slow = cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
     assert isinstance(cluster["worker:1"].run(outcome, wait_for_long), ClusterTimeout)
@@ -153,8 +160,8 @@ def test_a_slow_initializer_keeps_its_claim(start, tmp_path):
     assert slow.result() == 1
 
 
-def test_a_frozen_initializer_that_lost_its_claim_overwrites_nothing(start, tmp_path):
-    cluster = start(ps=2, peer_updates=False)
+def test_a_frozen_initializer_that_lost_its_claim_overwrites_nothing(reuse, tmp_path):
+    cluster = reuse(ps=2, peer_updates=False)
     frozen = cluster["worker:0"].submit(initialize_slowly, tmp_path)
     until((tmp_path / "started").exists)
     cluster["worker:0"].pause()

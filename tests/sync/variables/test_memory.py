@@ -7,8 +7,7 @@ import psutil
 import pytest
 from sync.harness import outcome, shrink_blocks
 
-from tfcluster.errors import TFClusterError
-from tfcluster.sync.variables import capacity
+from tfcluster.errors import TaskFailed, TFClusterError
 
 MB = 1 << 20
 
@@ -37,14 +36,17 @@ def test_a_variable_beyond_the_hosts_memory_is_refused_before_any_is_filled(star
     assert worker.run(create, 10) == (10,)
 
 
-def test_an_update_that_has_no_room_for_its_copy_is_refused(start):
+def test_an_update_that_has_no_room_for_its_copy_is_refused(reuse):
     def scenario(task):
-        capacity.CHECKED_BYTES, capacity._most_memory = MB, lambda _: 3 * MB
+        from tfcluster.sync.variables import capacity
+
+        task.patch.setattr(capacity, "CHECKED_BYTES", MB)
+        task.patch.setattr(capacity, "_most_memory", lambda _: 3 * MB)
         variable = task.variable("v", shape=2 * MB, dtype="uint8")
         variable.scatter_add([0], 1)
         return str(outcome(task, lambda _: variable.assign_add(1))), int(variable.read().sum())
 
-    ((error, total),) = start(worker=1).run(scenario)
+    ((error, total),) = reuse(worker=1).run(scenario)
     assert 'no memory for an operation on variable "v": ps:0 would need' in error
     assert total == 1
 
@@ -58,29 +60,37 @@ def test_an_update_that_has_no_room_for_its_copy_is_refused(start):
         (["MemAvailable:   8 kB\nSwapFree:  0 kB\nVmRSS:\t 1 kB\n4096"], 4096),
     ],
 )
-def test_the_estimate_counts_swap_the_servers_own_memory_and_a_containers_limit(reports, most):
-    assert capacity._most_memory(reports) == most
+def test_the_estimate_counts_swap_the_servers_own_memory_and_a_containers_limit(
+    reuse, reports, most
+):
+    def estimate(task):  # in a client, since the module imports TensorFlow
+        from tfcluster.sync.variables import capacity
+
+        return capacity._most_memory(reports)
+
+    assert reuse(worker=1).run(estimate) == [most]
 
 
-def test_a_failed_allocation_is_named_and_frees_what_was_made(start):
+def test_a_failed_allocation_is_named_and_frees_what_was_made(tf_cluster_factory):
     def warm_up(task):
         from tfcluster.sync.values import layout
+        from tfcluster.sync.variables import capacity
 
         # Blocks this large come straight from the kernel, and so meet the limit at once.
         layout.BLOCK_BYTES, capacity.CHECKED_BYTES = 80 * MB, float("inf")
         task.variable("warm", shape=MB, dtype="uint8").delete()
 
-    cluster = start(worker=1)
-    (worker,) = cluster.clients
-    worker.run(warm_up)
-    leave_room(cluster["ps:0"], 300 * MB)
-    error = worker.run(outcome, create, 800 * MB)
-    assert 'no memory for variable "v": ps:0 could not allocate memory' in str(error)
-    assert worker.run(create, 160 * MB) == (160 * MB,)
+    # A launched ps, since that has the allocator that users get.
+    with tf_cluster_factory(ps=1, worker=1) as cluster:
+        cluster.run(warm_up)
+        leave_room(cluster["ps:0"], 300 * MB)
+        with pytest.raises(TaskFailed, match='no memory for variable "v": ps:0 could not allocate'):
+            cluster.run(create, 800 * MB)
+        assert cluster.run(create, 160 * MB) == [(160 * MB,)]
 
 
 @pytest.mark.parametrize("method", ["assign_add", "scatter_add"])
-def test_an_update_that_finds_memory_for_some_blocks_only_is_completed_once(start, method):
+def test_an_update_that_finds_memory_for_some_blocks_only_is_completed_once(reuse, method):
     def add_with_no_memory_for_one_block(task):
         import tensorflow as tf
 
@@ -96,14 +106,14 @@ def test_an_update_that_finds_memory_for_some_blocks_only_is_completed_once(star
             with tf.control_dependencies([too_much]):
                 return add(**inputs)
 
-        shrink_blocks()
+        shrink_blocks(task)
         updates[method], variable = add_or_fail, task.variable("v", shape=200, dtype="int32")
         variable.assign_add(1) if method == "assign_add" else variable.scatter_add(range(200), 1)
 
     def values(task, consistent):
         return set(task.variable("v", consistent=consistent).read())
 
-    writer, reader = start().clients
+    writer, reader = reuse(new_clients=True).clients
     assert "no memory" in str(writer.run(outcome, add_with_no_memory_for_one_block))
     assert "no memory" in str(writer.run(outcome, values, True))
     assert reader.run(values, False) == {0, 1}

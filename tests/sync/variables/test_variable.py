@@ -21,7 +21,7 @@ def worker():
 
 
 def compare_with_numpy(task, shapes, dtypes, seed, operations):
-    shrink_blocks()
+    shrink_blocks(task)
     dice = np.random.default_rng(seed)
     for shape, dtype in zip(shapes, dtypes, strict=True):
         dtype = np.dtype(dtype)
@@ -71,8 +71,9 @@ def compare_with_numpy(task, shapes, dtypes, seed, operations):
 @pytest.mark.parametrize("ps", scaled([3], [1, 3]))
 def test_random_operations_on_any_shape_match_numpy(start, ps):
     shapes = [(), (0,), (0, 3), (4, 0), (1,), (5, 2), (17,), (200,), (50, 2, 2), (1, 190), (3, 61)]
-    arguments = shapes, ["int32"] * len(shapes), ps, scaled(12, 30)
-    assert start(ps=ps, worker=1).run(compare_with_numpy, *arguments) == [2 * len(shapes)]
+    arguments = shapes, ["int32"] * len(shapes), ps, scaled(4, 30)
+    (call,) = start(ps=ps, worker=1).submit(compare_with_numpy, *arguments)
+    assert call.result(200) == 2 * len(shapes)  # it compiles some fifty kinds of step
 
 
 def test_every_dtype_matches_numpy(start):
@@ -95,10 +96,10 @@ def test_every_dtype_matches_numpy(start):
 def test_a_step_that_is_received_twice_is_applied_once(start, when):
     def with_aborts(task):
         injected = inject_aborts(when)
-        compare_with_numpy(task, [(), (4, 2), (100, 2)], ["int32"] * 3, 7, 25)
+        compare_with_numpy(task, [(), (4, 2), (100, 2)], ["int32"] * 3, 7, scaled(5, 25))
         return len(injected)
 
-    assert start(ps=2, worker=1).run(with_aborts)[0] > 200
+    assert start(ps=2, worker=1).run(with_aborts)[0] > scaled(100, 200)
 
 
 def test_steps_also_run_without_tensorflows_private_callables(start):

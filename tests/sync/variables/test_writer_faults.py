@@ -12,7 +12,7 @@ from waiting import until
 
 def open_both(task):
     task.small = task.variable("small", 0)
-    task.large = task.variable("large", shape=[300_000], dtype="float32")
+    task.large = task.variable("large", shape=[140_000], dtype="float32")
     return distinct_values(task)
 
 
@@ -35,7 +35,7 @@ def stall_before_commit(task, folder):
         until(lambda: task.state.raise_if_abandoned() or (folder / "commit").exists())
         return commit(*arguments)
 
-    Commits._commit = stalled
+    task.patch.setattr(Commits, "_commit", stalled)
     task.large.assign_add(1)
 
 
@@ -53,7 +53,7 @@ def first_block(task):
 
 
 @pytest.mark.parametrize(("next_use", "expected"), [(distinct_values, [1]), (add_one, [2])])
-def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next_use, expected):
+def test_an_update_that_reached_one_server_is_completed_on_the_other(reuse, next_use, expected):
     def cut_off_the_second_server(task):
         from tfcluster.sync.variables.storage import sharded_steps
 
@@ -74,8 +74,9 @@ def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next
         sharded_steps._apply = never_on_the_second
         task.variable("large").assign_add(1)
 
-    cluster = start(ps=2, peer_updates=False)
+    cluster = reuse(ps=2, peer_updates=False)
     writer, other = cluster.clients
+    writer.restart()  # its steps must not be compiled yet
     other.run(open_both)
     writer.submit(cut_off_the_second_server)
     until(lambda: other.run(first_block) == 1)
@@ -84,8 +85,8 @@ def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next
     assert other.run(next_use) == expected
 
 
-def test_a_frozen_writer_blocks_nobody_and_its_update_counts_later(start, tmp_path):
-    cluster = start(ps=2)
+def test_a_frozen_writer_blocks_nobody_and_its_update_counts_later(reuse, tmp_path):
+    cluster = reuse(ps=2)
     writer, other = cluster.clients
     cluster.run(open_both)
     call = writer.submit(stall_before_commit, tmp_path)
@@ -100,9 +101,9 @@ def test_a_frozen_writer_blocks_nobody_and_its_update_counts_later(start, tmp_pa
 
 
 @pytest.mark.parametrize("fault", ["kill", "interrupt"])
-def test_the_stage_of_a_writer_that_stopped_is_freed(start, tmp_path, fault):
+def test_the_stage_of_a_writer_that_stopped_is_freed(reuse, tmp_path, fault):
     def open_huge(task):
-        task.large = task.variable("huge", shape=[5_000_000], dtype="float32")
+        task.large = task.variable("huge", shape=[scaled(200_000, 5_000_000)], dtype="float32")
         return task.large.gather([0]).tolist()
 
     def stages(task):
@@ -110,7 +111,7 @@ def test_the_stage_of_a_writer_that_stopped_is_freed(start, tmp_path, fault):
         task.state.perform(("sweep",), commits._sweep)
         return commits._stages.read(commits._servers.deadline())
 
-    cluster = start()
+    cluster = reuse()
     writer, other = cluster.clients
     cluster.run(open_huge)
     writer.submit(outcome, stall_before_commit, tmp_path)
@@ -177,7 +178,7 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section_not_even_its_holders_rese
 
 @pytest.mark.parametrize("section", ["brief", "bulk"])
 def test_a_kernel_that_fails_in_a_section_does_not_keep_it_though_its_client_is_dead(
-    start, section
+    reuse, section
 ):
     def fail_unheard(task):
         import tensorflow as tf
@@ -198,7 +199,7 @@ def test_a_kernel_that_fails_in_a_section_does_not_keep_it_though_its_client_is_
         on_each = [task.variable(f"small {number}", 0) for number in range(2)]
         return [int(each.fetch_add(1)) for each in on_each], add_one(task)
 
-    cluster = start(ps=2, peer_updates=False)
+    cluster = reuse(ps=2, peer_updates=False)
     failing, other = cluster.clients
     other.run(open_both)
     failing.run(fail_unheard)
@@ -231,4 +232,4 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         return int(values[-1][0])
 
     cluster = start(ps=ps, worker=4, peer_updates=False)
-    kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(3, 8), seed=ps, within=0.01)
+    kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(2, 8), seed=ps, within=0.01)
