@@ -64,7 +64,7 @@ def hook_steps():
     from tfcluster.sync.operations import operation
     from tfcluster.sync.rpc.session import Session
 
-    operation.PARTING = 0  # a caller that waits for the undos would hide a wrong order
+    operation.UNDO_TIMEOUT = 0  # a caller that waits for the undos would hide a wrong order
     compile_step = Session.compile
 
     def compile_hooked(session, build):
@@ -139,13 +139,13 @@ class _HeldStep:
 
         if self.released.is_set() or next(self._count) != self._number:
             return step(*feeds)
-        self.is_signalling = True  # of a step that the action does not wait for, such as a ring
+        self.is_signalling = True  # of a step that the action does not wait for, such as a wake-up
         signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
         self.released.wait()
         if self._fate == "lost":
             self._lost = step, [feed.copy() for feed in feeds]
             raise tf.errors.DeadlineExceededError(None, None, "Deadline Exceeded")
-        threading.Event().wait(0.02)  # for an operation that does not wait its turn to get ahead
+        threading.Event().wait(0.02)  # for an operation that does not wait for it to get ahead
         return step(*feeds)
 
     def thaw(self):

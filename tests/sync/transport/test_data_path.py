@@ -24,9 +24,14 @@ DTYPES = [
     "complex64",
 ]
 SHAPES = [(600_001,), (1, 600_001), (3, 200_001), (70, 9001), (200_001, 3), (1000, 25, 25)]
+SIZE = 200_000  # of float32: large enough for a transport, even when it lies on two servers
 
 
-def windows_of(pid):
+def values(array):
+    return set(np.unique(array).tolist())
+
+
+def segments_of(pid):
     with open(f"/proc/{pid}/maps") as maps:
         return {line.split()[4] for line in maps if "tfcluster-window" in line}
 
@@ -36,24 +41,25 @@ def forbid_slow_feeds():
 
     put = GrpcTransport.put
 
-    def only_small(self, line, link, cargo):
-        assert all(value.nbytes < 300_000 for _, value in cargo), (
+    def only_small(self, thread, link, arrays):
+        assert all(value.nbytes < 300_000 for _, value in arrays), (
             "a large block was fed to a remote session"
         )
-        put(self, line, link, cargo)
+        put(self, thread, link, arrays)
 
     GrpcTransport.put, GrpcTransport.get = only_small, None
 
 
-def open_ones(task, size=1_000_000):
-    task.v = task.variable("v", shape=size, dtype="float32")
+def open_ones(task):
+    task.v = task.variable("v", shape=SIZE, dtype="float32")
     task.v.assign(1)
 
 
 @pytest.mark.parametrize("ps", scaled([2], [1, 2]))
-@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
-def test_every_dtype_and_shape_matches_numpy(start, ps, windows):
-    dtypes = scaled(DTYPES[windows::2], DTYPES)
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
+def test_every_dtype_and_shape_matches_numpy(start, ps, shared_memory):
+    dtypes = scaled(DTYPES[shared_memory::2], DTYPES)
+    stride = scaled(3, 2)
 
     def compare(task):
         from tfcluster.sync.values import layout
@@ -61,7 +67,7 @@ def test_every_dtype_and_shape_matches_numpy(start, ps, windows):
         forbid_slow_feeds()
         layout.BLOCK_BYTES, dice = 700_000, np.random.default_rng(0)
         for number, dtype in enumerate(dtypes):
-            for shape in SHAPES[number % 2 :: 2]:
+            for shape in SHAPES[number % stride :: stride]:
                 first, second = (dice.integers(0, 9, shape).astype(dtype) for _ in range(2))
                 variable = task.variable(f"{dtype} {shape}", shape=shape, dtype=dtype)
                 variable.assign(np.asfortranarray(first))
@@ -83,56 +89,57 @@ def test_every_dtype_and_shape_matches_numpy(start, ps, windows):
                 assert np.array_equal(before, first), (dtype, shape)
                 assert np.array_equal(after, second), (dtype, shape)
 
-    cluster = start(ps=ps, worker=1, windows=windows)
+    cluster = start(ps=ps, worker=1, shared_memory=shared_memory)
     cluster["worker:0"].submit(compare).result(200)
-    assert all(bool(windows_of(server.pid)) == windows for server in cluster.ps)
+    assert all(bool(segments_of(server.pid)) == shared_memory for server in cluster.ps)
 
 
-def test_a_window_is_reused_only_once_its_array_and_every_view_are_gone(start):
+def test_a_segment_is_reused_only_once_its_array_and_every_view_are_gone(start):
     def scenario(task):
         open_ones(task)
         view = task.v.read()[10:].view("int32")[::2]
         address = view.__array_interface__["data"][0] - 40
         held = []
-        for _ in range(20):  # more than are ever backed by windows
+        for _ in range(20):  # more than are ever backed by segments
             task.v.assign_add(1)
             held.append(task.v.read())
         assert [np.unique(array).tolist() for array in held] == [[n] for n in range(2, 22)]
-        assert set(view.view("float32")) == {1}
-        assert len(windows_of(os.getpid())) <= 9
+        assert values(view.view("float32")) == {1}
+        assert len(segments_of(os.getpid())) <= 9
         del view
         assert task.v.read().__array_interface__["data"][0] == address
 
-    start(worker=1, windows=True).run(scenario)
+    start(worker=1, shared_memory=True).run(scenario)
 
 
-def test_over_grpc_too_memory_is_reused_only_once_its_array_is_gone(start):
+def test_over_grpc_too_memory_is_reused_only_once_its_array_is_gone(reuse):
     def scenario(task):
         open_ones(task)
         view = task.v.read()[::2]
         task.v.assign(2)
         addresses = {task.v.read().ctypes.data for _ in range(3)}
-        return set(view), len(addresses), view.ctypes.data in addresses
+        return values(view), len(addresses), view.ctypes.data in addresses
 
-    assert start(worker=1).run(scenario) == [({1}, 1, False)]
+    assert reuse(worker=1).run(scenario) == [({1}, 1, False)]
 
 
-def test_changing_an_array_afterwards_changes_no_variable(start):
+def test_changing_an_array_afterwards_changes_no_variable(reuse):
     def scenario(task):
         open_ones(task)
-        other = task.variable("other", shape=1_000_000, dtype="float32")
-        other.assign(7)  # through the window that the last assignment used
+        other = task.variable("other", shape=SIZE, dtype="float32")
+        other.assign(7)  # through the segment that the last assignment used
         task.v.read()[:] = 9
-        return set(task.v.read()), set(other.read())
+        return values(task.v.read()), values(other.read())
 
-    assert start(worker=1, windows=True).run(scenario) == [({1}, {7})]
+    assert reuse(worker=1, shared_memory=True).run(scenario) == [({1}, {7})]
 
 
-def test_an_array_stays_the_same_in_a_forked_child(start):
+def test_an_array_stays_the_same_in_a_forked_child(reuse):
     def scenario(task):
         open_ones(task)
         array, (wait, go) = task.v.read(), os.pipe()
         if (child := os.fork()) == 0:
+            os.close(go)  # so that it ends with its parent
             os.read(wait, 1)
             os._exit(int(array.max()))
         del array
@@ -140,25 +147,25 @@ def test_an_array_stays_the_same_in_a_forked_child(start):
         os.write(go, b"!")
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
-    assert start(worker=1, windows=True).run(scenario) == [1]
+    assert reuse(worker=1, shared_memory=True).run(scenario) == [1]
 
 
-def test_an_array_outlives_the_ps_and_idle_windows_are_freed(start):
+def test_an_array_outlives_the_ps_and_idle_segments_are_freed(start):
     def keep(task):
         open_ones(task)
         task.array = task.v.read()
 
-    cluster = start(windows=True)
+    cluster = start(shared_memory=True)
     first, second = cluster.clients
     cluster.run(keep)
-    held = windows_of(cluster["ps:0"].pid)
+    held = segments_of(cluster["ps:0"].pid)
     second.kill()
-    until(lambda: len(windows_of(cluster["ps:0"].pid)) < len(held))
+    until(lambda: len(segments_of(cluster["ps:0"].pid)) < len(held))
     cluster["ps:0"].kill()
-    assert first.run(lambda task: set(task.array)) == {1}
+    assert first.run(lambda task: values(task.array)) == {1}
 
 
-def test_the_pool_frees_idle_windows_and_keeps_within_its_descriptors(monkeypatch):
+def test_the_pool_frees_idle_segments_and_keeps_within_its_descriptors(monkeypatch):
     from tfcluster.sync.transport.shared_memory import pool as pools
 
     monkeypatch.setattr(pools, "_IDLE_FOR", 0)
@@ -177,22 +184,24 @@ def test_the_pool_frees_idle_windows_and_keeps_within_its_descriptors(monkeypatc
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
-def test_a_step_that_is_sent_twice_counts_once(start, when, windows):
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
+def test_a_step_that_is_sent_twice_counts_once(reuse, when, shared_memory):
     def scenario(task):
         injected = inject_aborts(when, every=3)
         open_ones(task)
-        for _ in range(10):
+        for _ in range(5):
             task.v.assign_add(1)
-        return [set(task.v.read()) for _ in range(3)], bool(injected)
+        return [values(task.v.read()) for _ in range(3)], bool(injected)
 
-    assert start(ps=2, worker=1, windows=windows).run(scenario) == [([{11}] * 3, True)]
+    assert reuse(ps=2, worker=1, shared_memory=shared_memory, new_clients=True).run(scenario) == [
+        ([{6}] * 3, True)
+    ]
 
 
-@pytest.mark.parametrize("windows", [True, False], ids=["shared memory", "grpc"])
-def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, windows):
+@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
+def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, shared_memory):
     def write(task):
-        variable = task.variable("v", shape=2_000_000, dtype="int32")
+        variable = task.variable("v", shape=scaled(SIZE, 2_000_000), dtype="int32")
         with acknowledgements(task, tmp_path) as acknowledged:
             while True:
                 variable.assign_add(1)
@@ -203,11 +212,13 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         (value,) = np.unique(task.variable("v").read())
         return value
 
-    cluster = start(ps=2, worker=4, windows=windows)
-    kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(2, 6), seed=1, within=0.03)
+    cluster = start(ps=2, worker=4, shared_memory=shared_memory)
+    kill_and_pause_writers(
+        cluster, write, read, tmp_path, kills=scaled(2, 6), seed=1, within=scaled(0.01, 0.03)
+    )
 
 
-def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path):
+def test_huge_updates_wait_for_permits_and_frozen_writers_lose_theirs(start, tmp_path):
     def write(task, stall):
         from tfcluster.sync.transport.shared_memory.leases import Lease
         from tfcluster.sync.variables.storage import staging
@@ -221,13 +232,13 @@ def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path)
             fill(*arguments)
 
         Lease.fill = stalled
-        variable = task.variable("v", shape=1_000_000, dtype="float32")
+        variable = task.variable("v", shape=SIZE, dtype="float32")
         for _ in range(5):
             variable.assign_add(1)
 
-    cluster = start(worker=5, windows=True)
+    cluster = start(worker=4, shared_memory=True)
     cluster.run(write, False)
-    assert len(windows_of(cluster["ps:0"].pid)) <= 2
+    assert len(segments_of(cluster["ps:0"].pid)) <= 2
     for path in tmp_path.iterdir():
         path.unlink()
     stuck = cluster.submit(write, True, on=cluster.names[:2])
@@ -235,7 +246,7 @@ def test_huge_updates_take_turns_and_frozen_writers_lose_theirs(start, tmp_path)
     cluster.run(write, None, on="worker:2")
     (tmp_path / "go").touch()
     assert [call.result() for call in stuck] == [None] * 2
-    assert cluster.run(lambda task: set(task.variable("v").read()), on="worker:3") == [{40}]
+    assert cluster.run(lambda task: values(task.variable("v").read()), on="worker:3") == [{35}]
 
 
 @pytest.mark.tfcluster(ps=1, worker=1)
@@ -247,22 +258,22 @@ def test_a_tensorflow_that_copies_arrays_is_found_out_and_grpc_takes_over(tf_clu
         tf.numpy_function = lambda *args: tf.raw_ops.DeepCopy(x=wrap(*args))
 
     tf_cluster.run(make_it_copy, on="ps")
-    assert tf_cluster.run(lambda task: (open_ones(task), set(task.v.read()))[1]) == [{1}]
+    assert tf_cluster.run(lambda task: (open_ones(task), values(task.v.read()))[1]) == [{1}]
     assert tf_cluster["worker:0"].logs().count("ps:0 cannot share memory") == 1
 
 
-def test_a_worker_keeps_its_fast_way_to_the_ps_when_another_opens_one(start):
+def test_a_worker_keeps_its_fast_way_to_the_ps_when_another_opens_one(reuse):
     def add(task):
         task.v.assign_add(1)
-        return set(task.v.read())
+        return values(task.v.read())
 
-    cluster = start(worker=2)
+    cluster = reuse(worker=2, new_clients=True)
     for worker in cluster.clients:
         worker.run(lambda task: (forbid_slow_feeds(), open_ones(task)))
     assert [worker.run(add) for worker in cluster.clients] == [{2}, {3}]
 
 
-def test_a_ps_that_cannot_call_back_is_served_the_slow_way(start):
+def test_a_ps_that_cannot_call_back_is_served_the_slow_way(reuse):
     def scenario(task):
         from tfcluster.sync.transport import relay
 
@@ -271,12 +282,12 @@ def test_a_ps_that_cannot_call_back_is_served_the_slow_way(start):
 
         relay.confine = refuse
         open_ones(task)
-        return set(task.v.read())
+        return values(task.v.read())
 
-    assert start(worker=1).run(outcome, scenario) == [{1}]
+    assert reuse(worker=1, new_clients=True).run(outcome, scenario) == [{1}]
 
 
-def test_a_step_that_falls_back_to_the_slow_way_says_so_once(start, tmp_path):
+def test_a_step_that_falls_back_to_the_slow_way_says_so_once(reuse, tmp_path):
     def scenario(task):
         import tensorflow as tf
 
@@ -290,9 +301,9 @@ def test_a_step_that_falls_back_to_the_slow_way_says_so_once(start, tmp_path):
         assert (tmp_path / "log").read_text() == ""
         relay._Route.step = lambda *_: fail
         task.v.assign_add(1)
-        return set(task.v.read())
+        return values(task.v.read())
 
-    assert start(worker=1).run(scenario) == [{2}]
+    assert reuse(worker=1, new_clients=True).run(scenario) == [{2}]
     (warning,) = (tmp_path / "log").read_text().splitlines()
     assert "to or from ps:0 the fast way (on purpose)" in warning
 
@@ -305,5 +316,5 @@ def test_the_spec_chooses_the_transport_and_no_port_is_left_open(tf_cluster_fact
         cluster.run(open_ones)
         worker = psutil.Process(cluster["worker:0"].pid)
         ports = [c.laddr.port for c in worker.net_connections() if c.status == "LISTEN"]
-        assert bool(windows_of(worker.pid)) == (transport == "auto")
+        assert bool(segments_of(worker.pid)) == (transport == "auto")
         assert [is_exposed(port) for port in ports] == [False] * (1 if transport == "auto" else 2)

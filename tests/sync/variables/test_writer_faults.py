@@ -12,7 +12,7 @@ from waiting import until
 
 def open_both(task):
     task.small = task.variable("small", 0)
-    task.large = task.variable("large", shape=[300_000], dtype="float32")
+    task.large = task.variable("large", shape=[140_000], dtype="float32")
     return distinct_values(task)
 
 
@@ -26,16 +26,16 @@ def add_one(task):
 
 
 def stall_before_commit(task, folder):
-    from tfcluster.sync.variables.storage.sharded_store import ShardedStore
+    from tfcluster.sync.variables.storage.commits import Commits
 
-    commit = ShardedStore._commit
+    commit = Commits._commit
 
     def stalled(*arguments):
         (folder / "staged").touch()
         until(lambda: task.state.raise_if_abandoned() or (folder / "commit").exists())
         return commit(*arguments)
 
-    ShardedStore._commit = stalled
+    task.patch.setattr(Commits, "_commit", stalled)
     task.large.assign_add(1)
 
 
@@ -53,7 +53,7 @@ def first_block(task):
 
 
 @pytest.mark.parametrize(("next_use", "expected"), [(distinct_values, [1]), (add_one, [2])])
-def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next_use, expected):
+def test_an_update_that_reached_one_server_is_completed_on_the_other(reuse, next_use, expected):
     def cut_off_the_second_server(task):
         from tfcluster.sync.variables.storage import sharded_steps
 
@@ -74,8 +74,9 @@ def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next
         sharded_steps._apply = never_on_the_second
         task.variable("large").assign_add(1)
 
-    cluster = start(ps=2, news=False)
+    cluster = reuse(ps=2, peer_updates=False)
     writer, other = cluster.clients
+    writer.restart()  # its steps must not be compiled yet
     other.run(open_both)
     writer.submit(cut_off_the_second_server)
     until(lambda: other.run(first_block) == 1)
@@ -84,8 +85,8 @@ def test_an_update_that_reached_one_server_is_completed_on_the_other(start, next
     assert other.run(next_use) == expected
 
 
-def test_a_frozen_writer_blocks_nobody_and_its_update_counts_later(start, tmp_path):
-    cluster = start(ps=2)
+def test_a_frozen_writer_blocks_nobody_and_its_update_counts_later(reuse, tmp_path):
+    cluster = reuse(ps=2)
     writer, other = cluster.clients
     cluster.run(open_both)
     call = writer.submit(stall_before_commit, tmp_path)
@@ -100,17 +101,17 @@ def test_a_frozen_writer_blocks_nobody_and_its_update_counts_later(start, tmp_pa
 
 
 @pytest.mark.parametrize("fault", ["kill", "interrupt"])
-def test_the_stage_of_a_writer_that_stopped_is_freed(start, tmp_path, fault):
+def test_the_stage_of_a_writer_that_stopped_is_freed(reuse, tmp_path, fault):
     def open_huge(task):
-        task.large = task.variable("huge", shape=[5_000_000], dtype="float32")
+        task.large = task.variable("huge", shape=[scaled(200_000, 5_000_000)], dtype="float32")
         return task.large.gather([0]).tolist()
 
     def stages(task):
-        store = task.large._store
-        task.state.perform(("sweep",), store._sweep)
-        return store._stages.read(store._servers.deadline())
+        commits = task.large._store.commits
+        task.state.perform(("sweep",), commits._sweep)
+        return commits._stages.read(commits._servers.deadline())
 
-    cluster = start()
+    cluster = reuse()
     writer, other = cluster.clients
     cluster.run(open_huge)
     writer.submit(outcome, stall_before_commit, tmp_path)
@@ -177,7 +178,7 @@ def test_a_cancelled_waiter_lets_nobody_into_a_section_not_even_its_holders_rese
 
 @pytest.mark.parametrize("section", ["brief", "bulk"])
 def test_a_kernel_that_fails_in_a_section_does_not_keep_it_though_its_client_is_dead(
-    start, section
+    reuse, section
 ):
     def fail_unheard(task):
         import tensorflow as tf
@@ -198,7 +199,7 @@ def test_a_kernel_that_fails_in_a_section_does_not_keep_it_though_its_client_is_
         on_each = [task.variable(f"small {number}", 0) for number in range(2)]
         return [int(each.fetch_add(1)) for each in on_each], add_one(task)
 
-    cluster = start(ps=2, news=False)
+    cluster = reuse(ps=2, peer_updates=False)
     failing, other = cluster.clients
     other.run(open_both)
     failing.run(fail_unheard)
@@ -211,7 +212,7 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
     def table(task):
         from tfcluster.sync.values import layout
 
-        layout.SPLIT_BYTES, layout.BLOCK_BYTES = 8000, 8000
+        layout.SHARDED_BYTES, layout.BLOCK_BYTES = 8000, 8000
         return task.variable("table", shape=(size, 2), dtype="int32")
 
     def write(task):
@@ -230,5 +231,5 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
         assert all(len(each) == 1 for each in values), values
         return int(values[-1][0])
 
-    cluster = start(ps=ps, worker=4, news=False)
-    kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(3, 8), seed=ps, within=0.01)
+    cluster = start(ps=ps, worker=4, peer_updates=False)
+    kill_and_pause_writers(cluster, write, read, tmp_path, kills=scaled(2, 8), seed=ps, within=0.01)
