@@ -58,7 +58,7 @@ def test_a_plain_user_without_ipv6_addresses_in_a_long_path_with_spaces(program,
     with Network([]) as network:
         subprocess.run([*network.launcher.enter, "sh", "-c", switch_off], check=True)
         argv = [*network.launcher.enter, *NOBODY, *TFCLUSTER, "run", *args]
-        env = {"HOME": "/nonexistent", "TMPDIR": str(folder)}
+        env = {"HOME": "/nonexistent", "TMPDIR": str(folder), "TEST_FULL_IMPORT": "1"}
         run = program(*argv, "--", "python", "my script.py", folder=folder, env=env)
         run.finish(seconds=200)
     assert run.lines_of("worker:1")[-1] == "sum 2000000 True"

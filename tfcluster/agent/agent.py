@@ -31,7 +31,7 @@ from tfcluster.system.addresses import all_on_loopback
 from tfcluster.system.event_loop import EventLoop, Timer
 from tfcluster.system.linux import open_process
 from tfcluster.system.processes import describe, is_alive
-from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle
+from tfcluster.system.signals import STOP_SIGNALS, WARNING_SIGNALS, handle
 
 _FIRST_HEARTBEAT_TIMEOUT = 60.0
 # Seconds. Slurm suspends a job with SIGTSTP and, 2 s later, SIGSTOP.
@@ -71,13 +71,13 @@ class Agent:
         signal.set_wakeup_fd(loop.wake_fd, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: loop.post(self._tasks.reap))
         handle(
-            (*STOP_SIGNALS, *WARNINGS, signal.SIGTSTP),
+            (*STOP_SIGNALS, *WARNING_SIGNALS, signal.SIGTSTP),
             lambda number, _: loop.post(partial(self._on_signal, number, watchdog)),
         )
         loop.on_readable(from_watchdog, partial(self._read_watchdog, from_watchdog))
         self._is_remote = owner is None
         if owner is None:
-            self._failure_detector.allow(_FIRST_HEARTBEAT_TIMEOUT)
+            self._failure_detector.set_timeout(_FIRST_HEARTBEAT_TIMEOUT)
         else:
             # If the launcher has forked, its children keep our stdin open after it dies.
             try:
@@ -92,7 +92,7 @@ class Agent:
             self._host.release()
 
     def _on_signal(self, number: int, watchdog: int) -> None:
-        if number in WARNINGS:
+        if number in WARNING_SIGNALS:
             self._warnings.note(number, reached_all=True)
         elif number == signal.SIGTSTP:
             self._announce_suspension()
@@ -153,7 +153,7 @@ class Agent:
                 self._launcher.send(m.HeartbeatReply(order.sent, time.time()))
                 self._clock_offset = order.clock_offset
                 if self._is_remote:  # a local launcher may be suspended, and its pid is watched
-                    self._failure_detector.allow(order.timeout)
+                    self._failure_detector.set_timeout(order.timeout)
             case m.TaskPlan() | m.Open() | m.File() | m.Copied() | m.Dial():
                 self._host.on_order(order, self._launcher.send)
             case m.ClusterLayout():
@@ -162,18 +162,18 @@ class Agent:
                 self._barriers = HostBarriers(self._loop, self._launcher, self._plans, order.logs)
             case m.Start():
                 self._start(order)
-            case m.Signal() if (number := signal.Signals[order.name]) in WARNINGS:
+            case m.Signal() if (number := signal.Signals[order.name]) in WARNING_SIGNALS:
                 self._warnings.note(number)
             case m.Signal():
                 self._signal(order)
             case m.PeerUpdate():
                 self._store_peer_update(order)
                 self._task_socket.broadcast(order)
-                self._barriers.rounds.on_news(order)
+                self._barriers.rounds.on_peer_update(order)
             case m.DumpStacks():
                 self._stacks.dump(order.tasks, order.idle_only, partial(self._reply, order.request))
             case m.Survey():
-                servers = self._layout.state_servers if order.holdings else ()
+                servers = self._layout.state_servers if order.count_bytes else ()
                 counting = [task for task in servers if task in self._open_calls]
                 done = partial(self._reply_to_survey, order.request)
                 self._surveys.take(order.tasks, counting, done)

@@ -15,7 +15,7 @@ from tfcluster.agent.environment.workdir import remove_copy
 from tfcluster.system.leftovers import remove_leftovers
 from tfcluster.system.linux import adopt_orphans
 from tfcluster.system.processes import descendants, kill_all
-from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle, outlive_warnings
+from tfcluster.system.signals import STOP_SIGNALS, WARNING_SIGNALS, handle, outlive_warnings
 
 _FORWARDED = *STOP_SIGNALS, signal.SIGTSTP
 
@@ -65,7 +65,7 @@ def _wait_for(agent: int, to_agent: int) -> int:
             os.write(to_agent, bytes([number]))
 
     os.set_blocking(to_agent, False)
-    handle(WARNINGS, report_warning)
+    handle(WARNING_SIGNALS, report_warning)
     handle(_FORWARDED, lambda number, _: os.kill(agent, number))
     # Without reaping, so that the handlers above cannot hit a recycled pid.
     ended = os.waitid(os.P_PID, agent, os.WEXITED | os.WNOWAIT)

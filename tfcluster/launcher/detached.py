@@ -32,7 +32,7 @@ from tfcluster.protocol import messages as m
 from tfcluster.protocol.wire.blocking_channel import BlockingChannel
 from tfcluster.spec import Spec
 from tfcluster.system.addresses import host_of, port_of
-from tfcluster.system.signals import WARNINGS, handle
+from tfcluster.system.signals import WARNING_SIGNALS, handle
 
 _SETTLING_TIME = 1.0  # a command counts as ready once it runs, though it may be about to fail
 _POLL_MS = 50
@@ -49,7 +49,10 @@ def start_detached(spec: Spec, run_dir: Path | None) -> tuple[int, str, m.Addres
         _Detached(theirs).run(spec, run_dir)
     theirs.close()
     # It is our child, so the pid stays its own.
-    handle((signal.SIGINT, signal.SIGTERM, *WARNINGS), lambda number, _: os.kill(launcher, number))
+    handle(
+        (signal.SIGINT, signal.SIGTERM, *WARNING_SIGNALS),
+        lambda number, _: os.kill(launcher, number),
+    )
     with contextlib.suppress(EOFError, ConnectionError), ours:
         connection = BlockingChannel(ours)
         up = _await_servers(spec, connection)

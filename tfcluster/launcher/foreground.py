@@ -24,7 +24,13 @@ from tfcluster.launcher.run import Run
 from tfcluster.names import job_of, list_jobs, list_tasks
 from tfcluster.protocol.messages import Interrupted, Ready, Signal
 from tfcluster.spec import Spec
-from tfcluster.system.signals import STOP_SIGNALS, WARNINGS, handle, tstp_allowed, tstp_deferred
+from tfcluster.system.signals import (
+    STOP_SIGNALS,
+    WARNING_SIGNALS,
+    handle,
+    tstp_allowed,
+    tstp_deferred,
+)
 
 
 def run_in_foreground(
@@ -77,13 +83,14 @@ def narrate_and_execute(run: Run, folder: RunFolder) -> int:
 @contextmanager
 def _signals_go_to(run: Run) -> Iterator[None]:
     def on_signal(number: int) -> None:
-        if number in WARNINGS:
+        if number in WARNING_SIGNALS:
             _pass_on(run, signal.Signals(number).name)
         else:
             run.dispatch(Interrupted(number))
 
     previous = handle(
-        (*STOP_SIGNALS, *WARNINGS), lambda number, _: run.loop.post(partial(on_signal, number))
+        (*STOP_SIGNALS, *WARNING_SIGNALS),
+        lambda number, _: run.loop.post(partial(on_signal, number)),
     )
     # A signal may be delivered to the console's thread, which would leave the event loop asleep.
     wake_fd = os.dup(run.loop.wake_fd)

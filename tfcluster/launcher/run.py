@@ -197,7 +197,7 @@ class Run:
         if not self._finished:
             self.fleet.send(message)
             if isinstance(message, m.PeerUpdate):
-                self.barriers.rounds.on_news(message)
+                self.barriers.rounds.on_peer_update(message)
             if isinstance(message, (m.PeerUpdate, m.HoldTimeouts)):
                 for listener in self.update_listeners:
                     listener(message)

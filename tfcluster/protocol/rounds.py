@@ -106,7 +106,7 @@ class BarrierRounds(Generic[WaiterId]):
                 del round_.waiters[task]
                 self._check(key)
 
-    def on_news(self, update: PeerUpdate) -> None:
+    def on_peer_update(self, update: PeerUpdate) -> None:
         state = PeerState(**update.state)
         departed = state.departures > self._peers[update.task].departures
         self._peers.update(update.task, state)

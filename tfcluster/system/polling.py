@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 
-def poll_until(condition: Callable[[], object], seconds: float, interval: float) -> bool:
+def poll_until(condition: Callable[[], object], seconds: float, interval: float = 0.002) -> bool:
     """Tests `condition` every `interval` seconds. Returns False if it is still false at the end."""
     deadline = time.monotonic() + seconds
     while not condition():

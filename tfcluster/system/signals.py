@@ -11,7 +11,7 @@ from typing import Any
 from tfcluster.system.linux import LINUX
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-WARNINGS = signal.SIGUSR1, signal.SIGUSR2
+WARNING_SIGNALS = signal.SIGUSR1, signal.SIGUSR2
 """Meant for the user's commands alone. Schedulers send them ahead of a job's end."""
 
 _SIGSET_BYTES = 128
@@ -33,12 +33,12 @@ def outlive_warnings() -> None:
 
     A handler, unlike SIG_IGN, does not pass on to the programs that this process starts.
     """
-    handle(WARNINGS, lambda *_: None)
+    handle(WARNING_SIGNALS, lambda *_: None)
 
 
 def reset_warning_handlers() -> None:
     """Undoes `outlive_warnings`, in a fork that goes on to run the user's script."""
-    handle(WARNINGS, signal.SIG_DFL)
+    handle(WARNING_SIGNALS, signal.SIG_DFL)
 
 
 def has_handler(pid: int, number: int) -> bool:

@@ -40,7 +40,7 @@ class _PdbStream:
             self._socket = self._probe.send(["DebuggerStopped", self._task, self._stop, reason])
 
     def close(self, how: str) -> None:
-        self._send_output(asks=False)
+        self._send_output(wants_input=False)
         if self._socket:
             with contextlib.suppress(OSError), self._socket:
                 resumed = ["DebuggerResumed", self._task, self._stop, how]
@@ -58,7 +58,7 @@ class _PdbStream:
         return False
 
     def readline(self) -> str:
-        self._send_output(asks=True)
+        self._send_output(wants_input=True)
         try:
             header, data = struct.unpack("!II", self._receive(8))
             return self._receive(header + data)[header:].decode(errors="replace")
@@ -71,11 +71,11 @@ class _PdbStream:
             data += more
         return data
 
-    def _send_output(self, asks: bool) -> None:
+    def _send_output(self, wants_input: bool) -> None:
         data, self._unsent = "".join(self._unsent).encode(errors="replace"), []
-        if self._socket and (data or asks):
+        if self._socket and (data or wants_input):
             with contextlib.suppress(OSError):
-                output = ["DebuggerOutput", self._task, self._stop, asks]
+                output = ["DebuggerOutput", self._task, self._stop, wants_input]
                 self._socket.sendall(self._probe.frame(output, data))
 
 

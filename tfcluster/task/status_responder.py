@@ -20,7 +20,7 @@ class StatusResponder:
 
     def answer(self, query: StatusQuery) -> None:
         """It does not block, since the caller's thread also delivers the peer updates."""
-        if not query.holdings or self._task not in self._servers:
+        if not query.count_bytes or self._task not in self._servers:
             self._reply(None)
         elif self._counting.acquire(blocking=False):
             threading.Thread(target=self._count, name="tfcluster-status", daemon=True).start()

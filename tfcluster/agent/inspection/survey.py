@@ -35,7 +35,7 @@ class Surveys:
         found, began = self._tasks.processes(), time.monotonic()
         before = {task: cpu_seconds(found[task]) for task in tasks}
         self._in_progress += 1
-        self._task_socket.broadcast(StatusQuery(holdings=bool(counting)))
+        self._task_socket.broadcast(StatusQuery(count_bytes=bool(counting)))
 
         def finish() -> None:
             elapsed = time.monotonic() - began

@@ -10,7 +10,7 @@ from typing import Any
 
 from tfcluster.protocol import messages as m
 from tfcluster.protocol.wire.channel import Channel
-from tfcluster.protocol.wire.failure_detector import LOOKS, FailureDetector
+from tfcluster.protocol.wire.failure_detector import CHECKS_PER_TIMEOUT, FailureDetector
 from tfcluster.protocol.wire.framing import encode
 from tfcluster.system.event_loop import EventLoop, Timer
 
@@ -54,7 +54,7 @@ class Fleet:
         self._pending_updates: list[bytes] = []
         self._failure_detectors: dict[str, FailureDetector] = {}
         self._clocks: dict[str, deque[tuple[float, float]]] = {}
-        self._send_heartbeats(heartbeat_timeout / LOOKS)
+        self._send_heartbeats(heartbeat_timeout / CHECKS_PER_TIMEOUT)
 
     @property
     def has_open_questions(self) -> bool:
@@ -121,7 +121,7 @@ class Fleet:
             self._send_heartbeat(host, _LONGEST_SUSPENSION)
 
     def set_suspended(self, host: str, suspended: bool) -> None:
-        self._failure_detectors[host].allow(
+        self._failure_detectors[host].set_timeout(
             _LONGEST_SUSPENSION if suspended else self._heartbeat_timeout
         )
 
@@ -151,7 +151,7 @@ class Fleet:
         elif self._remote:
             trip = time.time() - message.sent
             samples = self._clocks.setdefault(host, deque(maxlen=_CLOCK_SAMPLES))
-            samples.append((abs(trip), message.heard - message.sent - trip / 2))
+            samples.append((abs(trip), message.received - message.sent - trip / 2))
             if len(samples) < _FIRST_SAMPLES:
                 self._send_heartbeat(host, self._heartbeat_timeout)
 
@@ -178,7 +178,7 @@ class Fleet:
 
     def _send_heartbeats(self, period: float) -> None:
         for host in self.channels:
-            self._send_heartbeat(host, period * LOOKS)
+            self._send_heartbeat(host, period * CHECKS_PER_TIMEOUT)
         self._loop.later(period, partial(self._send_heartbeats, period))
 
     def _send_heartbeat(self, host: str, timeout: float) -> None:

@@ -18,7 +18,7 @@ def inspect(
     """The launcher keeps the barriers that span hosts, so no agent knows of waits at those."""
     questions: list[Question] = [DumpStacks(request.tasks, request.idle_only)]
     if request.with_waits:
-        questions.append(Survey(request.tasks, holdings=False))
+        questions.append(Survey(request.tasks, count_bytes=False))
     answers: dict[type[Question], Answers] = {}
 
     def take(kind: type[Question], got: Answers) -> None:

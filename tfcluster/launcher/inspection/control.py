@@ -97,7 +97,7 @@ class ControlServer:
                 answer(logs={task: run.logs.readable_path(task) for task in chosen})
             case "status":
                 prompts = self._prompts.tasks
-                survey = m.Survey(running, holdings=run.supervisor.roster.state_in_use)
+                survey = m.Survey(running, count_bytes=run.supervisor.roster.state_in_use)
                 run.ask(survey, lambda got: answer(tasks=status_of_tasks(run, got, prompts)))
             case "stacks":
                 idle = dict.fromkeys(chosen, "(not running)")

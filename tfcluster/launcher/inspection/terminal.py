@@ -39,7 +39,7 @@ class Terminal:
                 self._write(f"tfcluster: {message.task} {banner}. Timeouts are held.\n")
             case m.DebuggerOutput():
                 self._write(message.data.decode(errors="replace"))
-                if message.asks:
+                if message.wants_input:
                     self._prompt = message
                     self._listen()
             case m.DebuggerResumed():

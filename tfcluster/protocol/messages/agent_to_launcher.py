@@ -24,10 +24,10 @@ class Dialed(Message):
 
 @dataclass
 class HeartbeatReply(Message):
-    """`sent` is the `Heartbeat`'s, and `heard` this host's time when that arrived."""
+    """`sent` is the `Heartbeat`'s, and `received` this host's time when that arrived."""
 
     sent: float
-    heard: float
+    received: float
 
 
 @dataclass

@@ -16,11 +16,11 @@ class DebuggerStopped(Message):
 
 @dataclass
 class DebuggerOutput(Message):
-    """What pdb printed. With `asks`, it now waits for a `DebuggerInput`."""
+    """What pdb printed. With `wants_input`, it now waits for a `DebuggerInput`."""
 
     task: str
     stop: str
-    asks: bool
+    wants_input: bool
     data: bytes
 
 

@@ -109,11 +109,11 @@ class DumpStacks(Message):
 class Survey(Message):
     """Asks for the tasks' CPU and memory use and their waits, for `tfcluster status`.
 
-    With `holdings`, each ps also counts the bytes of its variables.
+    With `count_bytes`, each ps also counts the bytes of its variables.
     """
 
     tasks: list[str]
-    holdings: bool
+    count_bytes: bool
     request: int = 0
 
 

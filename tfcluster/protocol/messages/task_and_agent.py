@@ -121,7 +121,7 @@ class RoundBroken(Message):
 class StatusQuery(Message):
     """Answered by `StatusReply`, from each process that uses tfcluster."""
 
-    holdings: bool
+    count_bytes: bool
 
 
 @dataclass

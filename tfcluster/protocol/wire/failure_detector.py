@@ -6,11 +6,11 @@ from functools import partial
 from tfcluster.protocol.wire.channel import Channel
 from tfcluster.system.event_loop import EventLoop, Timer
 
-LOOKS = 10
+CHECKS_PER_TIMEOUT = 10
 
 
 class FailureDetector:
-    """Calls `on_failure` after `LOOKS` checks in a row at which nothing had arrived.
+    """Calls `on_failure` after `CHECKS_PER_TIMEOUT` checks in a row at which nothing had arrived.
 
     It counts checks and not seconds, so that a pause of this process is not blamed on the other.
     Any byte is a sign of life, since a heartbeat may be queued behind a large message.
@@ -21,7 +21,7 @@ class FailureDetector:
         self._timeout = 0.0
         self._timer: Timer | None = None
 
-    def allow(self, seconds: float) -> None:
+    def set_timeout(self, seconds: float) -> None:
         """Sets the timeout. A new value starts the count afresh."""
         if seconds != self._timeout:
             self._timeout = seconds
@@ -34,8 +34,8 @@ class FailureDetector:
             return
         received = self._channel.received
         misses = misses + 1 if received == before else 0
-        if misses < LOOKS:
+        if misses < CHECKS_PER_TIMEOUT:
             again = partial(self._check, received, misses)
-            self._timer = self._loop.later(self._timeout / LOOKS, again)
+            self._timer = self._loop.later(self._timeout / CHECKS_PER_TIMEOUT, again)
         else:
             self._on_failure()

@@ -20,9 +20,9 @@ from operator import methodcaller
 from typing import Any, Generic, TypeVar
 
 from tfcluster.errors import Abandoned, TFClusterError
-from tfcluster.sync.operations.deadline import wait_briefly
 from tfcluster.sync.operations.forking import refuse_in_fork
 from tfcluster.sync.operations.scopes import Scope
+from tfcluster.system.polling import poll_until
 from tfcluster.system.wake_up import WakeUp
 
 T = TypeVar("T")
@@ -162,7 +162,7 @@ class CallThreadPool:
 
     def drain(self, seconds: float) -> None:
         """Waits until no call thread is busy, or gives up."""
-        wait_briefly(lambda: len(self._idle) >= len(self._all), seconds)
+        poll_until(lambda: len(self._idle) >= len(self._all), seconds)
 
     def close(self, last: Iterable[Callable[[CallThread], object]], seconds: float) -> None:
         """Abandons all items, does the `last` works, and waits for the threads, or gives up."""

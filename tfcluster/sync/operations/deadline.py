@@ -1,19 +1,9 @@
 """The time that one operation has."""
 
-import time
-from collections.abc import Callable
-
 from tfcluster.clock import Clock
 
 POLL_INTERVAL = 0.1
 """How often a waiting thread checks for deaths that the launcher reported. That costs no call."""
-
-
-def wait_briefly(condition: Callable[[], bool], seconds: float) -> None:
-    """Polls a condition of this process, and gives up silently after `seconds` of real time."""
-    end = time.monotonic() + seconds
-    while not condition() and time.monotonic() < end:
-        time.sleep(0.002)
 
 
 class Deadline:

@@ -23,8 +23,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfcluster.errors import ClusterTimeout, PeerLost, TFClusterError
 from tfcluster.sync.operations.call_threads import CallThread, WorkItem, current_call_thread
-from tfcluster.sync.operations.deadline import POLL_INTERVAL, Deadline, wait_briefly
+from tfcluster.sync.operations.deadline import POLL_INTERVAL, Deadline
 from tfcluster.sync.operations.scopes import Scope, ScopedContext
+from tfcluster.system.polling import poll_until
 from tfcluster.tracing import spans
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ class Operation(ScopedContext[T]):
         elif (item := self._item) and item.scope is self.scope:
             item.abandon()
         if not isinstance(error, PeerLost):
-            wait_briefly(lambda: self not in self._servers.unsettled, UNDO_TIMEOUT)
+            poll_until(lambda: self not in self._servers.unsettled, UNDO_TIMEOUT)
 
     @property
     def works_locally(self) -> bool:
