@@ -13,6 +13,7 @@ from tfcluster.errors import (
     BarrierTimeout,
     CheckpointError,
     ClusterTimeout,
+    GroupMismatch,
     LaunchError,
     NotPicklable,
     OutOfMemory,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from tfcluster.client.connecting import Connection, connect
     from tfcluster.client.launching import launch
     from tfcluster.client.task_handle import TaskHandle
+    from tfcluster.collectives.group import Group
     from tfcluster.spec.model import Spec
     from tfcluster.sync.barrier import Barrier
     from tfcluster.sync.lock import Lock
@@ -52,6 +54,8 @@ __all__ = [
     "Cluster",
     "ClusterTimeout",
     "Connection",
+    "Group",
+    "GroupMismatch",
     "LaunchError",
     "Lock",
     "NotPicklable",
@@ -79,6 +83,7 @@ _HOMES = {
     "connect": "client.connecting",
     "launch": "client.launching",
     "TaskHandle": "client.task_handle",
+    "Group": "collectives.group",
     "current_task": "task.current",
     "Task": "task.handle",
     "Spec": "spec.model",

@@ -64,6 +64,10 @@ class BarrierTimeout(BarrierBroken, ClusterTimeout):
     """A round broke because a deadline passed, so a handler for either parent catches it."""
 
 
+class GroupMismatch(TFClusterError, ValueError):
+    """The members of a group made different calls, or gave values that do not fit together."""
+
+
 class StepFailed(TFClusterError):
     """A step on the servers failed, for a reason that does not show which of them is at fault."""
 

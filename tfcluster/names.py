@@ -24,6 +24,9 @@ REMEMBERED_VISITORS = 1000
 INTERNAL = "tfcluster/"
 RESUMED = INTERNAL + "resumed"
 
+# Has the secret for groups, where no agent brings one.
+SECRET_VARIABLE = "TFCLUSTER_SECRET"
+
 
 def task_name(job: str, index: int) -> str:
     return f"{job}:{index}"

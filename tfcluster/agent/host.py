@@ -20,6 +20,7 @@ from tfcluster.system.linux import network_identity
 from tfcluster.system.programs import check_program
 
 _DESCRIPTORS_PER_TASK = 8
+_DESCRIPTORS_PER_PORT = 2
 
 
 class Host:
@@ -76,6 +77,7 @@ class Host:
         self._inherited = dict(os.environ if order.environ is None else order.environ)
         dials = MAX_CONCURRENT_DIALS if order.password else 0
         needed = 64 + _DESCRIPTORS_PER_TASK * len(self.plans) + dials
+        needed += _DESCRIPTORS_PER_PORT * sum(plan.group_port != 0 for plan in self.plans.values())
         try:
             self.workdir.check(copy_problem)
             if not allow_open_files(needed):
@@ -90,9 +92,16 @@ class Host:
             self._inherited.update(malloc_variables(order.malloc, self._inherited))
             self.plans.update(with_gpus(self.plans, self._inherited))
             address = own_address(order.address) if order.password else order.address
-            self.ports.reserve({task: plan.port for task, plan in self.plans.items()})
+            self.ports.reserve(
+                {task: plan.port for task, plan in self.plans.items()},
+                {
+                    task: plan.group_port
+                    for task, plan in self.plans.items()
+                    if plan.group_port != 0
+                },
+            )
             if order.password:
                 self._listeners.open(self.ports.of, order.password)
         except TFClusterError as error:
             return m.Refused(str(error), bad_spec=isinstance(error, SpecError))
-        return m.Opened(self.ports.of, address, network_identity())
+        return m.Opened(self.ports.of, self.ports.for_groups, address, network_identity())

@@ -283,7 +283,7 @@ class Run:
             case _:
                 self.dispatch(message)
 
-    def _begin(self, addresses: dict[str, str]) -> None:
+    def _begin(self, addresses: dict[str, str], group_addresses: dict[str, str]) -> None:
         if self.folder:
             try:
                 self.folder.create()
@@ -291,7 +291,9 @@ class Run:
                 self._fail_setup(error)
                 return
             self.logs.folder = self.folder.logs
-        self.layout = spec_messages.layout(self.spec, addresses, str(self.logs.folder or ""))
+        self.layout = spec_messages.layout(
+            self.spec, addresses, group_addresses, str(self.logs.folder or "")
+        )
         self.barriers = CrossHostBarriers(self.loop, self.fleet.send_to, self.layout.logs)
         if not all_on_loopback(self.layout.addresses):
             self.warn(_OPEN_PORTS)

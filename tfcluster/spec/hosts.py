@@ -98,11 +98,11 @@ def _round_robin(hosts: list[_HostEntry]) -> Iterator[str]:
 def _check_ports(spec: Spec, placed: dict[str, str]) -> None:
     owners: dict[tuple[str, int], str] = {}
     for task, host in placed.items():
-        if (ports := spec.jobs[job_of(task)].ports) != "auto":
-            port = ports[index_of(task)]
-            if (owner := owners.setdefault((host, port), task)) != task:
+        for key, ports in spec.jobs[job_of(task)].pinned_ports.items():
+            port, user = ports[index_of(task)], task if key == "ports" else f"{task}'s groups"
+            if (owner := owners.setdefault((host, port), user)) != user:
                 raise SpecError(
-                    f"{owner} and {task} are both on {host} with port {port}. "
+                    f"{owner} and {user} are both on {host} with port {port}. "
                     "Give one of them another port or another host."
                 )
 

@@ -61,6 +61,13 @@ class Job:
     kubernetes: Pod | None = None
     linger: float | None = None
     """Overrides `timeouts.linger`."""
+    group_ports: Literal["auto"] | tuple[int, ...] = "auto"
+
+    @property
+    def pinned_ports(self) -> dict[str, tuple[int, ...]]:
+        """By the key that pins them."""
+        keys = {"ports": self.ports, "group_ports": self.group_ports}
+        return {key: ports for key, ports in keys.items() if ports != "auto"}
 
 
 @dataclass(frozen=True)

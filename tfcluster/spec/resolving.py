@@ -118,6 +118,7 @@ def _job(root: Entry, name: str, job: JobSettings, base: Path, extra_args: tuple
         restart_on=job.restart_on,
         placeholders=job.placeholders,
         linger=job.linger,
+        group_ports="auto" if job.group_ports is None else job.group_ports,
         kubernetes=job.kubernetes.resolved() if job.kubernetes else None,
     )
 
@@ -140,21 +141,21 @@ def _check_copy(root: Entry, settings: SpecSettings) -> None:
 def _check_ports(root: Entry, jobs: dict[str, Job], one_host: bool) -> None:
     owners: dict[int, str] = {}
     for name, job in jobs.items():
-        if job.ports == "auto":
-            continue
-        if len(job.ports) != job.replicas:
-            raise root.error(
-                ("jobs", name, "ports"),
-                f"lists {len(job.ports)}, but replicas is {job.replicas}. "
-                'Give one port per replica, or "auto".',
-            )
-        for index, port in enumerate(job.ports):
-            if one_host and port in owners:
+        for key, ports in job.pinned_ports.items():
+            if len(ports) != job.replicas:
                 raise root.error(
-                    ("jobs", name, "ports", index),
-                    f"is {port}, which {owners[port]} has already. Give each task its own port.",
+                    ("jobs", name, key),
+                    f"lists {len(ports)}, but replicas is {job.replicas}. "
+                    'Give one port per replica, or "auto".',
                 )
-            owners[port] = task_name(name, index)
+            for index, port in enumerate(ports):
+                if one_host and port in owners:
+                    raise root.error(
+                        ("jobs", name, key, index),
+                        f"is {port}, which {owners[port]} has already. "
+                        "Give each task its own port.",
+                    )
+                owners[port] = task_name(name, index)
 
 
 def _workdir(root: Entry, base: Path, written: str) -> Path:

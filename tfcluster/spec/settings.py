@@ -29,6 +29,7 @@ class JobSettings(Settings):
     threads: values.Threads = "auto"
     gpus: Annotated[values.Gpus | None, OrNull] = None
     ports: values.Ports = None
+    group_ports: values.Ports = None
     server: Annotated[values.Flag | None, OrNull] = None
     hosts: Annotated[values.Hosts | None, OrNull] = None
     kubernetes: Annotated[PodSettings | None, OrNull] = None
@@ -113,7 +114,7 @@ def json_schema() -> dict[str, Any]:
     """The JSON Schema of what users may write. Rules that relate two keys are not in it."""
     schema = SpecSettings.model_json_schema()
     job = schema["$defs"]["JobSettings"]["properties"]
-    job["ports"]["default"] = "auto"
+    job["ports"]["default"] = job["group_ports"]["default"] = "auto"
     jobs = schema["properties"]["jobs"]
     jobs["additionalProperties"] = {"anyOf": [job["replicas"], jobs["additionalProperties"]]}
     jobs["propertyNames"] = {"pattern": f"^{values.JOB_NAME}$"}

@@ -154,7 +154,7 @@ def broken_error(name: str, waited: float, missing: Sequence[str], peers: Peers)
     )
     more = f"; so did {len(missing) - _LISTED} more" if len(missing) > _LISTED else ""
     return BarrierBroken(
-        f'Barrier "{name}" broke after {waited:.1f} s: {causes}{more}.{_logs(missing, peers)}',
+        f'Barrier "{name}" broke after {waited:.1f} s: {causes}{more}.{log_of_any(missing, peers)}',
         missing=missing,
     )
 
@@ -164,7 +164,7 @@ def timeout_error(name: str, waited: float, missing: Sequence[str], peers: Peers
     return BarrierTimeout(
         f'Barrier "{name}" timed out after {waited:.1f} s: {list_tasks(missing)} did not arrive. '
         "Check that every member waits at it equally often, or raise the timeout."
-        f"{_logs(missing, peers)}",
+        f"{log_of_any(missing, peers)}",
         missing=missing,
     )
 
@@ -182,7 +182,7 @@ def abandoned_error(
     how = "was interrupted while" if interrupted else "timed out"
     return BarrierBroken(
         f'Barrier "{name}" broke after {waited:.1f} s: {quitter} {how} waiting for '
-        f"{list_tasks(missing)}. The next wait starts a fresh round.{_logs(missing, peers)}",
+        f"{list_tasks(missing)}. The next wait starts a fresh round.{log_of_any(missing, peers)}",
         missing=missing,
     )
 
@@ -193,9 +193,9 @@ def warn_slow(name: str, waited: float, missing: Sequence[str], peers: Peers) ->
         name,
         waited,
         list_tasks(missing),
-        _logs(missing, peers),
+        log_of_any(missing, peers),
     )
 
 
-def _logs(tasks: Sequence[str], peers: Peers) -> str:
+def log_of_any(tasks: Sequence[str], peers: Peers) -> str:
     return next((f" Log: {peers[task].log}" for task in tasks if peers[task].log), "")

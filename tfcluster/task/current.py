@@ -5,15 +5,21 @@ import threading
 
 from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.handle import Task
-from tfcluster.task.identity import read_tf_config
+from tfcluster.task.identity import read_tf_config, standalone_identity
 
 _lock = threading.RLock()
 _task: Task | None = None
 
 
-def current_task() -> Task:
-    """Returns this process's task. It needs only TF_CONFIG, and raises SpecError without it."""
+def current_task(standalone: bool = False) -> Task:
+    """Returns this process's task. It needs only TF_CONFIG, and raises SpecError without it.
+
+    With `standalone`, a process without TF_CONFIG is worker:0 of a cluster of one instead.
+    """
+    global _task
     with _lock:
+        if _task is None and standalone and not os.environ.get("TF_CONFIG"):
+            _task = Task(standalone_identity(), 0, None)
         if _task:
             return _task
         agent, name = os.environ.get("TFCLUSTER_AGENT"), os.environ.get("TFCLUSTER_TASK")

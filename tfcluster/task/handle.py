@@ -25,6 +25,8 @@ from tfcluster.tracing import spans
 from tfcluster.training.settings import check_count
 
 if TYPE_CHECKING:
+    from tfcluster.collectives.group import Group
+    from tfcluster.collectives.groups import Groups
     from tfcluster.sync.variable import Variable
     from tfcluster.training.replica import Replica
 
@@ -56,6 +58,7 @@ class Task:
         self._lock = threading.RLock()
         self._server: Any = None
         self._shared: SharedState | None = None
+        self._groups: Groups | None = None
         self._resuming = link is not None and link.layout.resumes
         self._agent_barriers = AgentBarrierBackend(link) if link else None
 
@@ -140,6 +143,19 @@ class Task:
     ) -> list[Any]:
         """Waits at a barrier, and returns every member's small value in rank order."""
         return self.barrier(name, among, via).gather(value, timeout)
+
+    def group(self, among: Among = None, name: str = "default") -> "Group":
+        """The jobs or tasks in `among`, by default chief and workers, for collectives among them.
+
+        It needs no ps and no TensorFlow. Members connect at their first collective.
+        """
+        members = self._members(among)
+        with self._lock:
+            if self._groups is None:
+                from tfcluster.task.group_setup import open_groups
+
+                self._groups = open_groups(self._identity, self._own_link(), self._timeout)
+            return self._groups.get(name, members)
 
     def lock(self, name: str, timeout: float | None = None) -> Lock:
         """Excludes other tasks and threads. ClusterTimeout names the holder."""

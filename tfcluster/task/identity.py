@@ -1,11 +1,14 @@
 """Which task this process is, according to TF_CONFIG."""
 
+import atexit
 import json
 import re
+import socket
 from dataclasses import dataclass
 
 from tfcluster.errors import SpecError
 from tfcluster.names import task_name
+from tfcluster.system.loopback import wildcard_socket
 
 _SHAPE = '{"cluster": {"worker": ["host:port"]}, "task": {"type": "worker", "index": 0}}'
 # TensorFlow takes no others. For another name of a job, its server aborts the process.
@@ -24,12 +27,21 @@ def read_tf_config(text: str | None) -> Identity:
     if not text:
         raise SpecError(
             "This process is no task of a cluster, since TF_CONFIG is not set. Start it with "
-            f"`tfcluster run`, or set TF_CONFIG like {_SHAPE}"
+            f"`tfcluster run`, call current_task(standalone=True), or set TF_CONFIG like {_SHAPE}"
         )
     try:
         return _parse(text)
     except (ValueError, RecursionError) as error:
         raise SpecError(f"TF_CONFIG is wrong: {error}. It should look like {_SHAPE}") from None
+
+
+def standalone_identity() -> Identity:
+    """Holds a port for as long as this process lives, in case it comes to need a server."""
+    placeholder = wildcard_socket()
+    atexit.register(placeholder.close)
+    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    placeholder.bind(("", 0))
+    return Identity("worker", 0, {"worker": [f"127.0.0.1:{placeholder.getsockname()[1]}"]})
 
 
 def _parse(text: str) -> Identity:

@@ -31,20 +31,27 @@ _Reuse = Literal["after bind", "before bind"]
 class ReservedPorts:
     def __init__(self) -> None:
         self.of: dict[str, int] = {}  # each task's port
+        self.for_groups: dict[str, int] = {}  # a second one, for the tasks that need it
         self._sockets = contextlib.ExitStack()
 
-    def reserve(self, wanted: dict[str, int | None]) -> None:
+    def reserve(
+        self, wanted: dict[str, int | None], for_groups: dict[str, int | None] | None = None
+    ) -> None:
         """Takes each task's pinned port, or a free one for None."""
+        found = {"ports": self.of, "group_ports": self.for_groups}
+        requests = [("ports", *each) for each in wanted.items()]
+        requests += [("group_ports", *each) for each in (for_groups or {}).items()]
         # Pinned ports go first, so that a free pick cannot take one.
-        for task, pinned in sorted(wanted.items(), key=lambda item: item[1] is None):
+        for key, task, pinned in sorted(requests, key=lambda request: request[2] is None):
             try:
-                self.of[task] = self._take(pinned, pinned=True) if pinned else self._take_any()
+                found[key][task] = self._take(pinned, pinned=True) if pinned else self._take_any()
             except (OSError, portpicker.NoFreePortFoundError) as error:
-                raise LaunchError(_explain(task, pinned, error)) from None
+                raise LaunchError(_explain(task, key, pinned, error)) from None
 
     def release(self) -> None:
         self._sockets.close()
         self.of.clear()
+        self.for_groups.clear()
 
     def _take_any(self) -> int:
         for _ in range(_TRIES):
@@ -97,14 +104,14 @@ def _bound(port: int, reuse: _Reuse) -> socket.socket:
     return sock
 
 
-def _explain(task: str, port: int | None, error: Exception) -> str:
+def _explain(task: str, key: str, port: int | None, error: Exception) -> str:
     if port is None:
         return f"{task} could not get a free port: {error}. Check `ulimit -n`, or use fewer tasks."
     if getattr(error, "errno", None) == errno.EADDRINUSE:
         reason = f"is in use{_listener_on(port)}"
     else:
         reason = f"cannot be bound ({error})"
-    return f"{task} cannot have port {port}: it {reason}. Free it, or set `ports: auto`."
+    return f"{task} cannot have port {port}: it {reason}. Free it, or set `{key}: auto`."
 
 
 def _listener_on(port: int) -> str:

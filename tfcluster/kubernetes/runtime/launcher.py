@@ -1,6 +1,7 @@
 """The launcher's pod. The supervisor of `tfcluster run` decides here too, with pods as agents."""
 
 import math
+import secrets
 import signal
 import socket
 import time
@@ -52,7 +53,8 @@ class Launcher:
         self._spec, self._names = spec, Names(spec)
         self._pending = (spec.kubernetes or Kubernetes()).pending
         heartbeat = spec.timeouts.heartbeat
-        self._pods = [Seat(task, heartbeat) for task in spec.tasks]
+        secret = secrets.token_hex(16)
+        self._pods = [Seat(task, heartbeat, secret) for task in spec.tasks]
         self._seats = {seat.task: seat for seat in [*self._pods, Seat(STATE_TASK, math.inf)]}
         self._state = None if "ps" in spec.jobs else StateHost(spec)
         self._logs = _PodLogs(self._names, self._seats)

@@ -41,3 +41,5 @@ class Order:
     signal: str = ""
     exit: int | None = None
     reason: str = ""
+    secret: str = ""
+    """The same for all pods of a run. The members of a group prove it to each other."""

@@ -14,7 +14,7 @@ from tfcluster.agent.environment.variables import task_environment, usable_cores
 from tfcluster.errors import SpecError
 from tfcluster.kubernetes.naming import Names
 from tfcluster.kubernetes.runtime.orders import Order, Report
-from tfcluster.names import STATE_TASK, job_of
+from tfcluster.names import SECRET_VARIABLE, STATE_TASK, job_of
 from tfcluster.protocol.messages import TaskPlan
 from tfcluster.spec import Spec, fill_command, tf_config
 from tfcluster.system.linux import adopt_orphans
@@ -47,7 +47,7 @@ class Runner:
             if order.signal or self.report.leaving:
                 self._update(code=-signal.SIGTERM)
             else:
-                self._start(order.attempt)
+                self._start(order)
         if order.signal and order.attempt == self.report.attempt:
             self.signal(order.signal)
 
@@ -89,11 +89,11 @@ class Runner:
             command = fill_command(command, self._task, self._addresses)
         return [sys.executable if command[0] == "python" else command[0], *command[1:]]
 
-    def _start(self, attempt: int) -> None:
+    def _start(self, order: Order) -> None:
         try:
             self._child = subprocess.Popen(
                 self._argv,
-                env=self._environment(attempt),
+                env={SECRET_VARIABLE: order.secret} | self._environment(order.attempt),
                 stdin=subprocess.DEVNULL,
                 stdout=self._sink,
                 stderr=self._sink,

@@ -11,9 +11,9 @@ from tfcluster.protocol.messages import Cleared, Exited, Message, Ready, Started
 class Seat:
     """Gives `Exited` and `Cleared` once each for every start, whatever becomes of the pods."""
 
-    def __init__(self, task: str, heartbeat: float) -> None:
+    def __init__(self, task: str, heartbeat: float, secret: str = "") -> None:
         self.task = task
-        self.order = Order()
+        self.order = Order(secret=secret)
         self.output = ""
         self.heard = 0.0
         """When the pod's last new report was read."""

@@ -35,7 +35,7 @@ _NOT_COPIED = {".git", ".tfcluster", "__pycache__"}
 
 
 class HostSetup:
-    """Ends in one call of `on_open`, with each task's address, or of `on_error`."""
+    """Ends in one call of `on_open`, with the servers' and groups' addresses, or `on_error`."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class HostSetup:
         loop: EventLoop,
         agents: Agents,
         fleet: Fleet,
-        on_open: Callable[[dict[str, str]], None],
+        on_open: Callable[[dict[str, str], dict[str, str]], None],
         on_error: Callable[[TFClusterError], None],
         has_clients: bool,
     ) -> None:
@@ -57,6 +57,7 @@ class HostSetup:
         self._password = secrets.token_hex(8) if self._remote else ""
         self._opened: dict[str, m.Opened] = {}
         self._addresses: dict[str, str] = {}
+        self._group_addresses: dict[str, str] = {}
         self._problems: dict[str, list[str]] = {}
         self._bad_spec = True
         self._timeout = max(spec.timeouts.start, 0 if self._remote else _SHORTEST_LOCAL_TIMEOUT)
@@ -106,11 +107,13 @@ class HostSetup:
             for opened in self._opened.values():
                 at = "127.0.0.1" if private else opened.address
                 self._addresses.update({t: join_address(at, p) for t, p in opened.ports.items()})
+                for task, port in opened.group_ports.items():
+                    self._group_addresses[task] = join_address(at, port)
             if not private:
                 self._dial()
                 return
         self.over = True
-        self._on_open(self._addresses)
+        self._on_open(self._addresses, self._group_addresses)
 
     def _stays_on_loopback(self) -> bool:
         if not self._remote:

@@ -1,11 +1,13 @@
 """Translates a spec into the messages that an agent acts on."""
 
 import os
+import secrets
 from dataclasses import asdict
 
 from tfcluster.names import CHECKPOINTER_TASK, STATE_TASK, index_of, job_of, task_name
 from tfcluster.protocol.messages import Addresses, ClusterLayout, Open, Start, TaskPlan
 from tfcluster.spec import Spec, fill_command, parse_python_command, tf_config
+from tfcluster.system.linux import LINUX
 
 
 def with_own_tasks(spec: Spec, placement: dict[str, str]) -> dict[str, str]:
@@ -30,7 +32,15 @@ def plan(spec: Spec, task: str) -> TaskPlan:
         hide_gpus=spec.hides_gpus(task),
         env={**spec.env, **job.env},
         gpus=job.gpus or 0,
+        group_port=_group_port(spec, task),
     )
+
+
+def _group_port(spec: Spec, task: str) -> int | None:
+    if (pinned := spec.jobs[job_of(task)].group_ports) != "auto":
+        return pinned[index_of(task)]
+    all_share_memory = spec.backend == "local" and spec.transport == "auto" and LINUX
+    return 0 if all_share_memory else None
 
 
 def open_host(spec: Spec, host: str, password: str) -> Open:
@@ -51,15 +61,25 @@ def address_setting(spec: Spec, host: str) -> str:
     return choice.replace("{host}", name)
 
 
-def layout(spec: Spec, address_of: dict[str, str], logs: str) -> ClusterLayout:
+def layout(
+    spec: Spec, address_of: dict[str, str], group_addresses: dict[str, str], logs: str
+) -> ClusterLayout:
     addresses = {
         name: [address_of[task_name(name, index)] for index in range(job.replicas)]
         for name, job in spec.jobs.items()
     }
     servers = [task for task in spec.tasks if job_of(task) == "ps"] or [STATE_TASK]
     state_servers = {task: address_of[task] for task in servers}
-    shared_memory, resumes = spec.transport != "grpc", spec.checkpoint is not None
-    return ClusterLayout(addresses, state_servers, spec.timeouts.sync, shared_memory, resumes, logs)
+    return ClusterLayout(
+        addresses,
+        state_servers,
+        spec.timeouts.sync,
+        shared_memory=spec.transport != "grpc",
+        resumes=spec.checkpoint is not None,
+        logs=logs,
+        group_addresses=group_addresses,
+        secret=secrets.token_hex(16),
+    )
 
 
 def start(spec: Spec, cluster: ClusterLayout, task: str, attempt: int) -> Start:

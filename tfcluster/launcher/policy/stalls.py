@@ -19,8 +19,8 @@ _TASKS = rf"({_TASK}(?:, {_TASK})*)(?: and \d+ more)?"
 _TIMEOUTS = [
     re.compile(pattern)
     for pattern in (
-        rf'Barrier ".*" timed out after [\d.]+ s: {_TASKS} did not arrive',
-        rf'Barrier ".*" broke after [\d.]+ s: {_TASK} timed out waiting for {_TASKS}',
+        rf'(?:Barrier|Group) ".*" timed out after [\d.]+ s: {_TASKS} did not (?:arrive|finish)',
+        rf'(?:Barrier|Group) ".*" broke after [\d.]+ s: {_TASK} timed out waiting for {_TASKS}',
         rf'Lock ".*" timed out after [\d.]+ s: {_TASKS} holds it',
         rf'for variable ".*", but {_TASKS} did not finish initializing it',
         rf"has waited \d+ s for {_TASKS} to (?:come within \d+ rounds|finish) in .*\. Check",
@@ -53,7 +53,7 @@ class Stall:
         if self.deadlock:
             return (
                 f"{self.cause} was waiting too, and so was every task that it waited for. Make all "
-                "tasks take their locks and barriers in the same order."
+                "tasks take their locks, barriers and collectives in the same order."
             )
         return (
             f"If {self.cause} only needs more time, raise timeouts.sync, or the `timeout` that "

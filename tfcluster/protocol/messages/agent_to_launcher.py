@@ -13,6 +13,7 @@ group (of its host, if it has none), or nothing on its host. Empty if that is no
 @dataclass
 class Opened(Message):
     ports: dict[str, int]
+    group_ports: dict[str, int]
     address: str
     network: str
 

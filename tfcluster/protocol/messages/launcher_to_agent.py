@@ -1,6 +1,6 @@
 """What the launcher tells an agent. `File` and `Copied` also travel back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tfcluster.protocol.messages.message import Message
@@ -21,6 +21,8 @@ class TaskPlan(Message):
     hide_gpus: bool
     env: dict[str, str]
     gpus: float = 0
+    group_port: int | None = 0
+    """For its groups. None for any free one, as with `port`, and 0 if it needs none."""
 
 
 @dataclass
@@ -76,6 +78,10 @@ class ClusterLayout(Message):
     """This host's clock minus the launcher's, which the agent fills in."""
     child: str = ""
     """If the receiver is a child of its task's main process, the name that the agent gives it."""
+    group_addresses: dict[str, str] = field(default_factory=dict)
+    """Where each task listens for its groups. Empty if all of them share memory."""
+    secret: str = field(default="", repr=False)
+    """What the members of a group prove to each other."""
 
 
 @dataclass

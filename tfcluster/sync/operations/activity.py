@@ -13,10 +13,11 @@ from tfcluster.names import list_tasks
 from tfcluster.sync.operations.scopes import Scope, ScopedContext
 from tfcluster.tracing import spans
 
-WaitKind = Literal["barrier", "lock", "variable", "staleness", "finish", "server"]
+WaitKind = Literal["barrier", "group", "lock", "variable", "staleness", "finish", "server"]
 
 _ROLES: dict[WaitKind, str] = {
     "barrier": "missing",
+    "group": "missing",
     "lock": "held by",
     "variable": "being created by",
     "staleness": "ahead of",
@@ -77,8 +78,8 @@ class Waiting(ScopedContext["Waiting"]):
             _waiting.add(self)
 
     def _report(self) -> None:
-        # A trace has barriers and calls on servers in full, and not just when they are slow.
-        if spans.listeners and self._changed and self.kind not in ("barrier", "server"):
+        # A trace has these in full, and not just when they are slow.
+        if spans.listeners and self._changed and self.kind not in ("barrier", "group", "server"):
             detail = f"{_ROLES[self.kind]} {list_tasks(self.tasks)}" if self.tasks else ""
             name = f"{self.kind} {self.name}"
             spans.record("waiting for", name, self._changed, detail, blamed=self.tasks)

@@ -1,0 +1,139 @@
+"""The handle that `task.group` returns. Imports no TensorFlow."""
+
+import operator
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from tfcluster.collectives.exchange.communicator import Communicator
+from tfcluster.collectives.exchange.reducing import plan_reduction
+from tfcluster.collectives.exchange.rounds import Rounds
+from tfcluster.collectives.membership.member import Member
+from tfcluster.collectives.values.nesting import flatten
+from tfcluster.collectives.values.reduction import OPS
+from tfcluster.collectives.values.signature import Signature, signature_of
+from tfcluster.errors import BarrierBroken
+from tfcluster.names import list_tasks
+from tfcluster.sync.values.arguments import checked_timeout
+from tfcluster.sync.values.arrays import Array
+from tfcluster.tracing import spans
+
+_REDUCTIONS = {op: f'all_reduce(op="{op}")' for op in OPS}
+
+
+class Group:
+    """Tasks that exchange values with each other. All make the same calls, in the same order.
+
+    A value is a number, an array or a tensor, or a list, tuple or dict of those. Tensors give
+    tensors, also in a `tf.function`, and the rest give numpy.
+
+    A call completes for every surviving member or for none. It raises BarrierTimeout after
+    `timeout` seconds, BarrierBroken if a member dies or gives up, and GroupMismatch if the members'
+    calls do not fit together. After any of them, the next call starts a fresh round.
+    """
+
+    def __init__(
+        self, member: Member, name: str, members: Sequence[str], task: str, timeout: float
+    ) -> None:
+        self.name = name
+        self.members: tuple[str, ...] = tuple(members)
+        """The tasks, in the order of their ranks."""
+        self.rank: int = self.members.index(task)
+        self.size: int = len(self.members)
+        self._member, self._timeout = member, timeout
+        self._rounds = Rounds(name, self.members)
+
+    def __repr__(self) -> str:
+        return f'<Group "{self.name}" among {list_tasks(self.members)}>'
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Group stays in its own process")
+
+    def all_reduce(
+        self,
+        x: Any,
+        op: Literal["sum", "mean", "min", "max"] = "sum",
+        *,
+        timeout: float | None = None,
+    ) -> Any:
+        """Reduces the members' values element by element. Every member gets the same bits."""
+        if op not in _REDUCTIONS:
+            raise ValueError(f'op must be "sum", "mean", "min" or "max", not {op!r}.')
+        if _is_tracing():
+            return _add_op(partial(self._all_reduce, op, timeout), x, op=op)
+        return self._all_reduce(op, timeout, x)
+
+    def broadcast(self, x: Any = None, root: int = 0, *, timeout: float | None = None) -> Any:
+        """Returns a copy of the value of the member whose rank is `root`.
+
+        The others pass None, or a value of the same shapes and dtypes, as they must in a
+        `tf.function`.
+        """
+        root = operator.index(root)
+        if root < 0 or root >= self.size:
+            raise ValueError(f"root must be a rank from 0 to {self.size - 1}, not {root}.")
+        if not _is_tracing():
+            return self._broadcast(root, timeout, x)
+        if x is None:
+            raise TypeError(
+                "In a tf.function, broadcast needs to know the result's shapes and dtypes. Pass "
+                "tensors like the root's on every member, and not None."
+            )
+        return _add_op(partial(self._broadcast, root, timeout), x)
+
+    def all_gather(self, x: Any, *, timeout: float | None = None) -> list[Any]:
+        """Returns every member's value in rank order. Their first dimensions may differ."""
+        if _is_tracing():
+            return list(_add_op(partial(self._all_gather, timeout), x, copies=self.size))
+        return self._all_gather(timeout, x)
+
+    def _all_reduce(self, op: str, timeout: float | None, x: Any) -> Any:
+        signature, arrays = _prepare(_REDUCTIONS[op], x)
+        plan = plan_reduction(signature, op, self.size)
+        work = partial(self._rounds.all_reduce, signature, arrays, plan)
+        return self._perform("all_reduce", work, timeout)
+
+    def _broadcast(self, root: int, timeout: float | None, x: Any) -> Any:
+        work = partial(self._rounds.broadcast, *_prepare(f"broadcast(root={root})", x), root)
+        return self._perform("broadcast", work, timeout)
+
+    def _all_gather(self, timeout: float | None, x: Any) -> list[Any]:
+        work = partial(self._rounds.all_gather, *_prepare("all_gather()", x))
+        return list(self._perform("all_gather", work, timeout))
+
+    def _perform(
+        self, operation: str, work: Callable[[Communicator], None], timeout: float | None
+    ) -> Any:
+        seconds = self._timeout if timeout is None else checked_timeout(timeout, 0)
+        start = time.time_ns()
+        try:
+            result = self._member.perform(operation, work, seconds)
+        except BaseException as error:
+            missing = error.missing if isinstance(error, BarrierBroken) else ()
+            spans.record(operation, self.name, start, type(error).__name__, blamed=missing)
+            raise
+        if spans.listeners:
+            spans.record(operation, self.name, start, members=self.members)
+        return result
+
+
+def _prepare(operation: str, x: Any) -> tuple[Signature, list[Array]]:
+    arrays: list[Array] = []
+    try:
+        return signature_of(operation, flatten(x, arrays)), arrays
+    except RecursionError:
+        raise ValueError("A group cannot take a value that contains itself.") from None
+
+
+def _is_tracing() -> bool:
+    """Even plain numbers need an op then, or they would be exchanged once and not at each run."""
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and tf.inside_function()
+
+
+def _add_op(collective: Callable[[Any], Any], x: Any, op: str = "", copies: int = 0) -> Any:
+    from tfcluster.collectives.graph_mode import add_op
+
+    return add_op(collective, x, op, copies)
