@@ -158,12 +158,15 @@ CHILD_HOLDS_LOCK = """
     def hold(task, holding):
         with (task or tfcluster.current_task()).lock("l"):
             if os.fork() == 0:  # a grandchild that outlives it must not hide its death
-                signal.pause()
+                os.close(task_is_alive)
+                os.read(task_has_ended, 1)
+                os._exit(0)
             holding.set()
             signal.pause()
 
     if __name__ == "__main__":
         task, context = tfcluster.current_task(), multiprocessing.get_context("fork")
+        task_has_ended, task_is_alive = os.pipe()
         for handle in task, None:
             holding = context.Event()
             child = context.Process(target=hold, args=[handle, holding])
