@@ -1,6 +1,15 @@
 import argparse
 
-from benchmarks import checkpoints, data_path, hosts, launcher, shared_state, tracing, training
+from benchmarks import (
+    checkpoints,
+    collectives,
+    data_path,
+    hosts,
+    launcher,
+    shared_state,
+    tracing,
+    training,
+)
 from benchmarks.peer import Peers
 from benchmarks.runner import run_groups
 
@@ -8,6 +17,7 @@ GROUPS = {
     "startup": launcher.startup,
     "calls": launcher.calls,
     "barriers": shared_state.barriers,
+    "all-reduce": collectives.all_reduce,
     "scalars": shared_state.scalars,
     "checkpoints": checkpoints.many_scalars,
     "shared-memory": data_path.shared_memory,

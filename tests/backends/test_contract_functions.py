@@ -62,6 +62,14 @@ class Functions:
         assert worker.address == address
         assert cluster.run(serve, on=worker.name) == [(attempt + 1, address.rpartition(":")[2])]
 
+    def test_collectives_reach_every_host(self, cluster):
+        def reduce(task):
+            group = task.group()
+            total = group.all_reduce(np.full(1_000_000, task.index))
+            return set(total), group.all_gather(task.index), group.broadcast(task.index, root=3)
+
+        assert cluster.run(reduce) == [({6}, [0, 1, 2, 3], 3)] * 4
+
     def test_a_barrier_does_not_wait_for_a_delayed_acknowledgement(self, cluster):
         def meet(task):
             barrier, passed = task.barrier("quick"), []

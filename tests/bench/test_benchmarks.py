@@ -115,6 +115,11 @@ def test_barrier(quick):
     assert contenders(result, workers=3) == ["agent", "server", "polling"]
 
 
+def test_all_reduce(quick):
+    result = bench.all_reduce(workers=3, size=["4B", "2MB"], **quick)
+    assert contenders(result, workers=3, size="2MB") == ["tfcluster", "tfcluster-tcp"]
+
+
 def test_consistency_finds_nothing_wrong_with_tfcluster(quick):
     result = bench.consistency(size="400KB", **quick)
     for metric in ("torn_reads", "lost_updates"):

@@ -111,12 +111,12 @@ def test_a_strategy_has_its_port_to_itself_while_state_lives_with_the_launcher(c
         for _ in range(20):
             step()
         print("result", round(float(weight.numpy()), 3), task.variable("hits").read())
-        print("ranks", task.gather("ranks", task.rank))
+        print("ranks", task.gather("ranks", task.rank), task.group().all_reduce(task.rank + 1))
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
     pods = cluster({"worker": {"replicas": 2, "command": "python train.py"}})
     pods.start().finish()
-    assert all("result 3.0 2\nranks [0, 1]" in pods[f"worker-{i}"].log for i in range(2))
+    assert all("result 3.0 2\nranks [0, 1] 3" in pods[f"worker-{i}"].log for i in range(2))
 
 
 def test_pods_start_in_any_order_and_no_task_before_every_name_resolves(cluster):

@@ -15,6 +15,7 @@ def step(task: Task, size: int) -> float:
     with assert_type(task.lock("weights"), Lock):
         weights.assign(weights.read() + 1)
     assert_type(task.barrier("done"), Barrier).wait()
+    assert_type(assert_type(task.group(), tfcluster.Group).rank, int)
     assert_type(task.share([]), Replica).sync()
     assert_type(task.save(Path("checkpoints"), keep=1), str)
     return float(weights.read().sum())

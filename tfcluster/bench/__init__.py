@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tfcluster.bench.plotting import plot
     from tfcluster.bench.result import Result, Row
     from tfcluster.bench.scalars import write_scalars
+    from tfcluster.bench.suite.all_reduce import all_reduce
     from tfcluster.bench.suite.barrier import barrier
     from tfcluster.bench.suite.compute import compute
     from tfcluster.bench.suite.consistency import consistency
@@ -36,6 +37,7 @@ __all__ = [
     "Row",
     "Timeline",
     "WrongValue",
+    "all_reduce",
     "barrier",
     "compare",
     "compute",

@@ -111,7 +111,7 @@ def _run(
         if path:
             check(path)
     with progress_bar() as progress:
-        result = getattr(benchmarks, name)(progress=progress, **arguments)
+        result = getattr(benchmarks, name.replace("-", "_"))(progress=progress, **arguments)
     try:
         benchmarks.show(result)
         if trace:
@@ -155,6 +155,14 @@ _add_benchmark(
     "Barriers through the agent, through a server, and by polling.",
     _workers(defaults.BARRIER_WORKERS),
     _listed("--contenders", "Whom to measure.", defaults.BARRIER_CONTENDERS),
+    *_timed(),
+)
+_add_benchmark(
+    "all-reduce",
+    "A group's sum of a vector, through shared memory and over TCP.",
+    _workers(defaults.ALL_REDUCE_WORKERS),
+    _sizes(defaults.ALL_REDUCE_SIZES),
+    _listed("--contenders", "Whom to measure.", defaults.ALL_REDUCE_CONTENDERS),
     *_timed(),
 )
 _add_benchmark(

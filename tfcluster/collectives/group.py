@@ -1,9 +1,10 @@
 """The handle that `task.group` returns. Imports no TensorFlow."""
 
+import contextlib
 import operator
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from tfcluster.collectives.exchange.reducing import plan_reduction
 from tfcluster.collectives.exchange.rounds import Rounds
 from tfcluster.collectives.membership.member import Member
 from tfcluster.collectives.values.nesting import flatten
-from tfcluster.collectives.values.reduction import OPS
+from tfcluster.collectives.values.reduction import OPS, check_compression
 from tfcluster.collectives.values.signature import Signature, signature_of
 from tfcluster.errors import BarrierBroken
 from tfcluster.names import list_tasks
@@ -20,7 +21,10 @@ from tfcluster.sync.values.arguments import checked_timeout
 from tfcluster.sync.values.arrays import Array
 from tfcluster.tracing import spans
 
-_REDUCTIONS = {op: f'all_reduce(op="{op}")' for op in OPS}
+_REDUCTIONS: dict[tuple[str, str | None], str] = {
+    **{(op, None): f'all_reduce(op="{op}")' for op in OPS},
+    **{(op, "bfloat16"): f'all_reduce(op="{op}", compression="bfloat16")' for op in OPS},
+}
 
 
 class Group:
@@ -56,14 +60,19 @@ class Group:
         x: Any,
         op: Literal["sum", "mean", "min", "max"] = "sum",
         *,
+        compression: Literal["bfloat16"] | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """Reduces the members' values element by element. Every member gets the same bits."""
-        if op not in _REDUCTIONS:
+        """Reduces the members' values element by element. Every member gets the same bits.
+
+        With `compression`, float32 values are rounded to bfloat16 on their way between hosts.
+        """
+        if op not in OPS:
             raise ValueError(f'op must be "sum", "mean", "min" or "max", not {op!r}.')
+        check_compression(compression)
         if _is_tracing():
-            return _add_op(partial(self._all_reduce, op, timeout), x, op=op)
-        return self._all_reduce(op, timeout, x)
+            return _add_op(partial(self._all_reduce, op, compression, timeout), x, op=op)
+        return self._all_reduce(op, compression, timeout, x)
 
     def broadcast(self, x: Any = None, root: int = 0, *, timeout: float | None = None) -> Any:
         """Returns a copy of the value of the member whose rank is `root`.
@@ -89,9 +98,22 @@ class Group:
             return list(_add_op(partial(self._all_gather, timeout), x, copies=self.size))
         return self._all_gather(timeout, x)
 
-    def _all_reduce(self, op: str, timeout: float | None, x: Any) -> Any:
-        signature, arrays = _prepare(_REDUCTIONS[op], x)
-        plan = plan_reduction(signature, op, self.size)
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """For long work that the others must wait for, such as writing a file.
+
+        Their timeouts start only at the end of the block, as long as this process still answers,
+        and for an hour at most.
+        """
+        self._member.set_busy(True)
+        try:
+            yield
+        finally:
+            self._member.set_busy(False)
+
+    def _all_reduce(self, op: str, compression: str | None, timeout: float | None, x: Any) -> Any:
+        signature, arrays = _prepare(_REDUCTIONS[op, compression], x)
+        plan = plan_reduction(signature, op, self.size, compression is not None)
         work = partial(self._rounds.all_reduce, signature, arrays, plan)
         return self._perform("all_reduce", work, timeout)
 

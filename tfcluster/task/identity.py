@@ -39,8 +39,8 @@ def standalone_identity() -> Identity:
     """Holds a port for as long as this process lives, in case it comes to need a server."""
     placeholder = wildcard_socket()
     atexit.register(placeholder.close)
-    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     placeholder.bind(("", 0))
+    placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the server alone
     return Identity("worker", 0, {"worker": [f"127.0.0.1:{placeholder.getsockname()[1]}"]})
 
 

@@ -9,6 +9,8 @@ many senders never crowd one receiver.
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from tfcluster.collectives.exchange.communicator import Communicator
 from tfcluster.collectives.values.reduction import Reduction
 from tfcluster.sync.values.arrays import Array
@@ -22,6 +24,16 @@ def all_reduce(
     """`partial` is this host's part of the result, and `scratch` has the same size and dtype."""
     count = len(communicator.hosts)
     bounds = [len(out) * host // count for host in range(count + 1)]
+    if reduction.wire:
+        rounded, narrow = partial.astype(reduction.wire), np.empty(len(out), reduction.wire)
+        # Not round the ring, where a sum would be rounded again at each hop.
+        total = _reduce_directly(
+            communicator, reduction, cut(rounded, bounds), cut(scratch, bounds)
+        )
+        reduction.finish(total, cut(narrow, bounds)[communicator.host])
+        all_gather(communicator, cut(narrow, bounds))
+        out[:] = narrow
+        return
     reduce = _reduce_directly if partial.nbytes < RING_BYTES else _reduce_round_the_ring
     results = cut(out, bounds)
     total = reduce(communicator, reduction, cut(partial, bounds), cut(scratch, bounds))
@@ -57,7 +69,7 @@ def _reduce_directly(
         {leaders[host]: blocks[host] for host in others},
         {leaders[host]: parts[host] for host in others},
     )
-    reduction.combine(parts, spare[here])
+    reduction.combine([part.astype(reduction.wide, copy=False) for part in parts], spare[here])
     return spare[here]
 
 

@@ -35,7 +35,7 @@ class _Bucket(NamedTuple):
 class ReducePlan:
     """How to reduce the values of one signature. Raises TypeError if the op does not fit them."""
 
-    def __init__(self, signature: Signature, op: str, members: int) -> None:
+    def __init__(self, signature: Signature, op: str, members: int, compresses: bool) -> None:
         by_dtype: dict[np.dtype[np.generic], list[int]] = {}
         for index in signature.order:
             by_dtype.setdefault(result_dtype(op, signature.leaves[index].dtype), []).append(index)
@@ -43,7 +43,7 @@ class ReducePlan:
         self._shapes = [leaf.shape for leaf in signature.leaves]
         self._slot_bytes = 0
         for dtype, indices in by_dtype.items():
-            reduction, places, size = Reduction(op, dtype, members), {}, 0
+            reduction, places, size = Reduction(op, dtype, members, compresses), {}, 0
             for index in indices:
                 places[index] = slice(size, size := size + signature.sizes[index])
             self._buckets.append(_Bucket(reduction, places, size, self._slot_bytes))

@@ -55,6 +55,7 @@ class GroupErrors:
         else:
             what = f"the connection to {list_tasks(missing) or 'a member'} was lost"
         text = f"{head} {what} in {operation}. The next call starts a fresh round."
+        text += self._unreachable(call)
         return self._error(
             BarrierBroken, text, (missing if call.absent else []) or culprits or missing
         )

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import math
 import os
 import random
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +23,7 @@ from tfcluster.sync.operations.activity import Waiting
 from tfcluster.sync.operations.deadline import POLL_INTERVAL, Deadline
 from tfcluster.system.polling import poll_until
 
+LONGEST_BUSY = 3600.0
 _PEER_UPDATE_TIMEOUT = 0.5
 _QUESTIONS_PER_SECOND = 4  # of each waiter, so that a long wait stays cheap in a large group
 
@@ -38,7 +41,7 @@ class _Call(Attendance):
     is_settled = False
 
     def __init__(self, deadline: Deadline) -> None:
-        self.deadline = deadline
+        self.deadline, self.timeout = deadline, deadline.seconds
 
 
 class Member:
@@ -68,6 +71,9 @@ class Member:
         except BaseException:
             self._leave(call, thread)  # in case an interrupt came during the first try
             raise
+
+    def set_busy(self, is_busy: bool) -> None:
+        self._terminator.busy_until = math.inf if is_busy else time.monotonic()
 
     def _check_caller(self, thread: int) -> None:
         if self._pid != os.getpid():
@@ -162,7 +168,7 @@ class Member:
         ]
         if left:
             raise _GivenUp(new_cause("departure", left))
-        if call.deadline.left <= 0:
+        if call.deadline.left <= 0 and not self._extend_for_the_busy(call):
             raise _GivenUp(new_cause("timeout", [self._rank]))
         if waited >= call.next_attendance and not _links_tell(call):
             period = max(1.0, len(self._members) / _QUESTIONS_PER_SECOND)
@@ -171,6 +177,15 @@ class Member:
         if waited >= barrier.SLOW_WAIT and not call.has_warned and self._whom(call):
             call.has_warned = True
             self._errors.warn_slow(call, waited, self._whom(call))
+
+    def _extend_for_the_busy(self, call: _Call) -> bool:
+        """The timeout of a wait for busy members starts when they stop being busy."""
+        if call.deadline.waited < call.timeout + LONGEST_BUSY:
+            self._endpoint.submit(partial(self._terminator.take_attendance, call)).result()
+            if call.since_busy < call.timeout:
+                call.deadline.seconds = call.deadline.waited - call.since_busy + call.timeout
+                return True
+        return False
 
     def _whom(self, call: _Call) -> Sequence[int]:
         return call.awaited if _links_tell(call) else call.absent or call.awaited

@@ -18,7 +18,9 @@ rendezvous finds that out, and then fails on every member.
 
 import asyncio
 import contextlib
+import math
 import secrets
+import time
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -56,6 +58,8 @@ class Attendance:
     cause: Cause | None = None
     absent: Sequence[int] = ()
     unreachable: Sequence[tuple[int, str]] = ()
+    since_busy: float = math.inf
+    """For how many seconds an absent member has been away without being busy."""
     quitters: frozenset[int] = frozenset()
     """Those who were in this call's rendezvous, but may have left it by the time they are asked."""
 
@@ -78,6 +82,8 @@ class Terminator:
         self.communicator: Communicator | None = None
         self.call: Attendance | None = None
         """The one that is under way, which the caller's thread sets."""
+        self.busy_until = -math.inf
+        """When this member last said that it was busy, which the caller's thread sets too."""
         self._endpoint, self._key, self._members = endpoint, key, members
         self._rank, self._has_launcher = members.index(endpoint.book.task), has_launcher
         self._rendezvous = Rendezvous(endpoint, key, members)
@@ -86,7 +92,10 @@ class Terminator:
         self._failed_round = 0
         self._incarnations: dict[int, str] = {}  # of each member that has ever been seen
         self._seen_causes: deque[str] = deque(maxlen=4 * len(members))
-        endpoint.responders[key] = self._answer
+        endpoint.responders[key] = lambda question: {
+            **self._answer(question),
+            "since_busy": max(time.monotonic() - self.busy_until, 0),
+        }
 
     async def connect(self, call: Attendance) -> None:
         """Gives the call a new communicator, unless it gets a cause first."""
@@ -147,6 +156,8 @@ class Terminator:
         """Finds out whom a long wait is for, where the links cannot tell. It disturbs nobody."""
         answers, dead = await self._ask_all(call, (), None)
         call.absent = self._others([rank for rank in answers if answers[rank].get("arrived")])
+        away = [answers.get(rank, {}).get("since_busy", math.inf) for rank in call.absent]
+        call.since_busy = max(away, default=math.inf)
         if dead and not call.communicator:
             self._break(call, new_cause("departure", dead))
 

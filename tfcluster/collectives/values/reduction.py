@@ -19,13 +19,24 @@ def result_dtype(op: str, dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.int64) if op == "sum" and dtype.kind == "b" else dtype
 
 
+def check_compression(compression: object) -> None:
+    if compression not in (None, "bfloat16"):
+        raise ValueError(f'compression must be None or "bfloat16", not {compression!r}.')
+
+
 class Reduction:
     """Reduces the values of `count` members into `dtype`. Partial results are of dtype `wide`."""
 
-    def __init__(self, op: str, dtype: np.dtype[Any], count: int) -> None:
+    def __init__(self, op: str, dtype: np.dtype[Any], count: int, compresses: bool) -> None:
         is_half = dtype.name in ("float16", "bfloat16")
         self.dtype = dtype
         self.wide = np.dtype(np.float32) if is_half and OPS[op] is np.add else dtype
+        self.wire: np.dtype[Any] | None = None
+        """What values are rounded to between hosts."""
+        if compresses and dtype == np.float32:
+            import ml_dtypes
+
+            self.wire = np.dtype(ml_dtypes.bfloat16)
         self._function, self._divisor = OPS[op], count if op == "mean" else 1
 
     def combine(self, parts: Sequence[Array], out: Array) -> None:
