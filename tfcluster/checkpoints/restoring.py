@@ -15,40 +15,58 @@ from tfcluster.errors import CheckpointError
 from tfcluster.names import INTERNAL
 from tfcluster.sync import SharedState
 from tfcluster.sync.operations.operation import VARIABLES
+from tfcluster.sync.values.arrays import Array
 
 
 def restore(state: SharedState, prefix: Path) -> None:
     """Reads everything once before it changes anything, since only reading checks a checksum."""
 
     def work(_: object) -> None:
-        with _plain_name(prefix) as name:
-            _restore(state, prefix, name)
+        with reading(prefix) as reader:
+            _restore(state, prefix, reader)
 
     state.perform(VARIABLES, work)
 
 
+class CheckpointReader:
+    """Raises CheckpointError for what is damaged."""
+
+    def __init__(self, prefix: Path, plain_name: str) -> None:
+        self._prefix = prefix
+        with self._explaining():
+            self._reader = tf.train.load_checkpoint(plain_name)
+            listed = self._reader.get_variable_to_shape_map()
+        self.names = sorted(name for name in listed if not name.startswith(INTERNAL))
+
+    def read(self, name: str) -> Array:
+        with self._explaining():
+            return np.asarray(self._reader.get_tensor(name))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+            reason = str(getattr(error, "message", error)).strip().partition("\n")[0]
+            raise damaged(self._prefix.parent, reason[:300].rstrip(".")) from None
+
+
 @contextmanager
-def _plain_name(prefix: Path) -> Iterator[str]:
+def reading(prefix: Path) -> Iterator[CheckpointReader]:
     """TensorFlow takes a prefix for a pattern, so that it cannot find a folder like lr[0.1]."""
     if not set(str(prefix)) & set("*?[]\\"):
-        yield str(prefix)
+        yield CheckpointReader(prefix, str(prefix))
         return
     with TemporaryDirectory() as scratch:
         Path(scratch, "link").symlink_to(prefix.parent.absolute())
-        yield str(Path(scratch, "link", prefix.name))
+        yield CheckpointReader(prefix, str(Path(scratch, "link", prefix.name)))
 
 
-def _restore(state: SharedState, prefix: Path, plain_name: str) -> None:
-    try:
-        reader = tf.train.load_checkpoint(plain_name)
-        names = sorted(n for n in reader.get_variable_to_shape_map() if not n.startswith(INTERNAL))
-        kinds, sizes = {}, {}
-        for name in names:
-            state.raise_if_abandoned()
-            kinds[name], sizes[name] = _describe(np.asarray(reader.get_tensor(name)))
-    except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
-        reason = str(getattr(error, "message", error)).strip().partition("\n")[0]
-        raise damaged(prefix.parent, reason[:300].rstrip(".")) from None
+def _restore(state: SharedState, prefix: Path, reader: CheckpointReader) -> None:
+    kinds, sizes = {}, {}
+    for name in reader.names:
+        state.raise_if_abandoned()
+        kinds[name], sizes[name] = _describe(reader.read(name))
     existing = state.variables()
     for name, layout in existing.items():
         if name in kinds and kinds[name] != _kind(layout):
@@ -58,7 +76,7 @@ def _restore(state: SharedState, prefix: Path, plain_name: str) -> None:
                 "variable, or choose another checkpoint."
             )
     for batch in batches(sizes):
-        state.assign_all({name: np.asarray(reader.get_tensor(name)) for name in batch}, existing)
+        state.assign_all({name: reader.read(name) for name in batch}, existing)
 
 
 def _describe(value: Any) -> tuple[str, int]:

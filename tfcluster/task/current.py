@@ -26,6 +26,10 @@ def current_task(standalone: bool = False) -> Task:
         return set_current_task(AgentLink(agent, name) if agent and name else None)
 
 
+def is_in_cluster() -> bool:
+    return _task is not None or bool(os.environ.get("TF_CONFIG"))
+
+
 def set_current_task(link: AgentLink | None) -> Task:
     global _task
     identity = read_tf_config(os.environ.get("TF_CONFIG"))

@@ -59,7 +59,7 @@ class Task:
         self._server: Any = None
         self._shared: SharedState | None = None
         self._groups: Groups | None = None
-        self._resuming = link is not None and link.layout.resumes
+        self._resuming = link is not None and link.layout.checkpoint_period is not None
         self._agent_barriers = AgentBarrierBackend(link) if link else None
 
     def __repr__(self) -> str:
@@ -292,6 +292,11 @@ class Task:
             link.send(Notice(text))  # the launcher says it once for all tasks
         else:
             logging.getLogger("tfcluster").warning("%s", text)
+
+
+def checkpoint_period(task: Task) -> float | None:
+    """The seconds between two checkpoints, if the spec asks for any."""
+    return task._link.layout.checkpoint_period if task._link else None
 
 
 def disconnect(task: Task) -> None:

@@ -75,7 +75,7 @@ def layout(
         state_servers,
         spec.timeouts.sync,
         shared_memory=spec.transport != "grpc",
-        resumes=spec.checkpoint is not None,
+        checkpoint_period=spec.checkpoint.every if spec.checkpoint else None,
         logs=logs,
         group_addresses=group_addresses,
         secret=secrets.token_hex(16),

@@ -70,8 +70,8 @@ class ClusterLayout(Message):
     state_servers: dict[str, str]
     sync_timeout: float
     shared_memory: bool = True
-    resumes: bool = False
-    """Whether variables must wait for a checkpoint to be restored."""
+    checkpoint_period: float | None = None
+    """With one, variables must wait for a checkpoint to be restored."""
     logs: str = ""
     """The launcher's folder for them."""
     clock_offset: float = 0

@@ -1,0 +1,47 @@
+"""What the workers settle before Keras is called: that they mean the same work on the same model."""
+
+from typing import Any
+
+from tfcluster.keras.batches import Batches
+from tfcluster.keras.model import preprocessing
+from tfcluster.keras.model.description import (
+    Description,
+    describe_layers,
+    describe_training,
+    first_difference,
+)
+from tfcluster.training.data_parallel import DataParallel
+
+
+def require_same_call(workers: DataParallel, arguments: dict[str, Any]) -> None:
+    call = [("the call", {"the name": workers.label}), ("this call", _printed(arguments))]
+    _require_same(workers, call, "Make the same call on every worker.")
+
+
+def require_same_data(workers: DataParallel, batches: Batches, label: str) -> None:
+    kind = "a function" if batches.is_own else "whole"
+    described = [(label, {"the kind": kind, "the checksum": batches.arrays_digest})]
+    _require_same(workers, described, batches.ADVICE)
+
+
+def unify_model(workers: DataParallel, model: Any, is_compiled: bool) -> None:
+    """Compares its settings, and gives it the source's vocabularies."""
+    described = describe_layers(model) + (describe_training(model) if is_compiled else [])
+    _require_same(workers, described, "Build the same model on every worker, from the same data.")
+    vocabularies = workers.broadcast(
+        preprocessing.vocabularies(model) if workers.is_source else None
+    )
+    if not workers.is_source and preprocessing.set_vocabularies(model, vocabularies):
+        preprocessing.forget_traces(model)
+
+
+def _require_same(workers: DataParallel, own: Description, advice: str) -> None:
+    group = workers.group
+    found = first_difference(
+        own, workers.broadcast(own), group.members[group.rank], group.members[0]
+    )
+    workers.raise_first(found and f"{found}. {advice}")
+
+
+def _printed(arguments: dict[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in arguments.items()}

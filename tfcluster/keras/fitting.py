@@ -1,0 +1,169 @@
+"""What `fit` does around its epochs and steps: it checks the workers, saves, and resumes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from tfcluster.keras import internals, notices
+from tfcluster.keras.callbacks import CallbackCoordinator
+from tfcluster.keras.model import variables as state
+from tfcluster.keras.resuming.callback_state import CallbackStates
+from tfcluster.keras.resuming.replay import Replay
+from tfcluster.keras.resuming.snapshot import Progress, Snapshot, restore_model, take_snapshot
+from tfcluster.keras.resuming.store import SnapshotStore
+from tfcluster.keras.runner import Runner
+from tfcluster.training.data_parallel import Proposal
+from tfcluster.training.termination import DeferredTermination
+
+_MANY_ROUNDINGS = 1e-3
+
+
+class FitCoordinator(CallbackCoordinator):
+    """`store` is None if the spec has no `checkpoint`. Only the source uses it."""
+
+    def __init__(
+        self,
+        runners: Sequence[Runner],
+        given: Any,
+        verbose: Any,
+        store: SnapshotStore | None,
+        has_steps_per_epoch: bool,
+    ) -> None:
+        super().__init__(runners, given, verbose)
+        self.termination = DeferredTermination(is_enabled=store is not None)
+        self._runner.is_terminating = lambda: self.termination.is_due
+        self._store, self._progress = store, Progress()
+        self._states = CallbackStates(self.callbacks)
+        self._is_unchecked = False
+        self._last_snapshot: Snapshot | None = None
+        self._saved = self._load() if store else None
+        self._replay = self._saved and Replay(self._saved.progress, has_steps_per_epoch)
+        self._validating_alone = contextlib.ExitStack()
+
+    def train_function(self, iterator: Iterator[Any]) -> Any:
+        if self._replay:
+            self.termination.deliver()  # there is nothing new to save
+            return self._replay.execute(self._runner, iterator, self._progress)
+        self._is_unchecked = True
+        return self._progress.execute(self._runner, iterator)
+
+    def test_function(self, iterator: Iterator[Any]) -> Any:
+        if self._replay:
+            return self._replay.execute(self._runners[1], iterator, self._progress)
+        return self._progress.execute(self._runners[1], iterator)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._run("train", "on_train_begin", logs)
+        self._states.mark_start()
+        if self._saved:
+            progress = self._saved.progress
+            progress.check_reachable(self._workers.label, self.params["epochs"])
+            internals.set_restored_epoch(self.model, progress.first_epoch)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._progress.begin_epoch(epoch)
+        if not self._replay:
+            self._run("train", "on_epoch_begin", epoch, logs)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if not self._replay:
+            self._call("on_train_batch_begin", batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._progress.end_batch(batch, logs)
+        if not self._replay:
+            self._end_batch("train", batch, logs)
+            self._at_boundary(any(each.is_terminating for each in self._runner.proposals))
+        elif self._replay.has_reached(self._progress):
+            self._resume()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._end_training_steps()
+        super().on_test_begin(logs)
+        if not self._runner_of("test"):
+            self._validating_alone.enter_context(self._workers.group.busy())
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._validating_alone.close()
+        super().on_test_end(logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._end_training_steps()
+        if self._replay:
+            logs.clear()
+            logs.update(self._replay.logs_of(epoch))
+            self._progress.end_epoch(logs)
+            self._rewrite_logs(epoch, logs)
+            if self._replay.has_reached(self._progress):
+                self._resume()
+            return
+        if not self._runner_of("test"):
+            self._share_outcome("train", logs)  # which the source alone may have validated
+        self._run("train", "on_epoch_end", epoch, logs)
+        self._progress.end_epoch(logs)
+        if self._store:
+            proposals = self._workers.agree(Proposal(is_terminating=self.termination.is_due))
+            self._at_boundary(any(each.is_terminating for each in proposals))
+            if self._workers.is_source and (
+                self.model.stop_training or epoch + 1 >= self.params["epochs"]
+            ):
+                # The end may put other weights in, from which more epochs must not go on.
+                self._last_snapshot = self._snapshot()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._run("train", "on_train_end", logs)
+        if self._store and self._last_snapshot:
+            with self._workers.group.busy():
+                self._store.finish(self._last_snapshot.with_final_weights(self.model), self.model)
+        if self._saved:
+            internals.set_restored_epoch(self.model, None)
+
+    def _run(self, kind: str, hook: str, *args: Any) -> None:
+        if not (self._replay and kind == "test"):
+            super()._run(kind, hook, *args)
+
+    def _call(self, hook: str, *args: Any) -> None:
+        if not (self._replay and hook.startswith("on_test")):
+            super()._call(hook, *args)
+
+    def _end_training_steps(self) -> None:
+        if self._is_unchecked:
+            self._is_unchecked = False
+            state.check_alike(self._workers, self._runner.variables(), _MANY_ROUNDINGS)
+
+    def _at_boundary(self, is_terminating: bool) -> None:
+        if self._store and self._workers.is_source and (is_terminating or self._store.is_due()):
+            with self._workers.group.busy():
+                self._store.save(self._snapshot())
+        if is_terminating:
+            self._workers.agree(Proposal())  # or an exit could break the source's last exchange
+            self.termination.deliver()
+
+    def _snapshot(self) -> Snapshot:
+        return take_snapshot(self._runner, self._progress, self._states.changes())
+
+    def _load(self) -> Snapshot | None:
+        assert self._store
+        with self._workers.group.busy():
+            archive = self._store.load() if self._workers.is_source else None
+        archive = self._workers.broadcast_arrays(archive)
+        return None if archive is None else Snapshot.from_archive(archive)
+
+    def _resume(self) -> None:
+        assert self._saved
+        saved, self._replay = self._saved, None
+        if not self._progress.has_ended_epoch:
+            self._run("train", "on_epoch_begin", self._progress.epoch, {})
+        self._progress.lengths = saved.progress.lengths
+        restore_model(saved, self._runner)
+        for name in self._states.restore(saved.callbacks):
+            notices.say(self._workers, f"{name} is no plain data, so it could not be resumed.")
+        self.model.stop_training = saved.stops
+
+    def _rewrite_logs(self, epoch: int, logs: dict[str, Any]) -> None:
+        """A CSVLogger has emptied its file, unless it appends."""
+        for callback in self.callbacks:
+            if isinstance(callback, keras.callbacks.CSVLogger) and not callback.append:
+                callback.on_epoch_end(epoch, logs)

@@ -1,0 +1,57 @@
+"""What is needed of Keras and TensorFlow beyond their public API. Each has a fallback."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+MOMENTS = "_moments"
+"""The method of BatchNormalization that gives a batch's mean and variance."""
+
+
+def can_replace_moments() -> bool:
+    return hasattr(keras.layers.BatchNormalization, MOMENTS)
+
+
+def layers_of(model: Any) -> list[Any]:
+    """The model and every layer in it. The public list leaves out what custom layers hold."""
+    if hasattr(model, "_flatten_layers"):
+        return list(model._flatten_layers())
+    return [model, *(each for layer in getattr(model, "layers", ()) for each in layers_of(layer))]
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    tensor._keras_mask = mask
+
+
+def function_of(loss_or_metric: Any) -> Any:
+    """What a wrapper wraps, and otherwise None."""
+    if isinstance(loss_or_metric, keras.metrics.MeanMetricWrapper):
+        return getattr(loss_or_metric, "_fn", function_of)  # unknown, and so not Keras's own
+    return getattr(loss_or_metric, "fn", None)
+
+
+def is_container(loss_or_metric: Any) -> bool:
+    """Whether `compile` made it, to pass each output on to its own losses or metrics."""
+    return type(loss_or_metric).__name__ in ("CompileLoss", "CompileMetrics", "MetricsList")
+
+
+def restored_epoch(model: Any) -> int | None:
+    """Where BackupAndRestore has told `fit` to start."""
+    return getattr(model, "_initial_epoch", None)
+
+
+def set_restored_epoch(model: Any, epoch: int | None) -> None:
+    model._initial_epoch = epoch
+
+
+def function_graph() -> Any:
+    """The graph of the tf.function that is being traced, even inside a loop. None if eager."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while graph is not None and getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph

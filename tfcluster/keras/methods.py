@@ -1,0 +1,203 @@
+"""`fit`, `evaluate` and `predict`. Each takes Keras's own arguments, and calls Keras's method."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfcluster.collectives.values.reduction import check_compression
+from tfcluster.keras import comparing, probe, tensors
+from tfcluster.keras.batches import Batches, own_dataset
+from tfcluster.keras.callbacks import CallbackCoordinator
+from tfcluster.keras.fitting import FitCoordinator
+from tfcluster.keras.resuming.store import SnapshotStore
+from tfcluster.keras.runner import Runner
+from tfcluster.sync.values.arguments import checked_name
+from tfcluster.task.current import current_task, is_in_cluster
+from tfcluster.task.handle import Among, checkpoint_period
+from tfcluster.training.data_parallel import Compression, DataParallel
+
+
+def fit(
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: int | str = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool | str = True,
+    class_weight: dict[Any, Any] | None = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | list[int] = 1,
+    *,
+    name: str = "model",
+    among: Among = None,
+    compression: Compression = None,
+) -> Any:
+    """`model.fit`, with each batch split among the workers. All get the same model and History.
+
+    The data is the whole data, and `batch_size` the global one. Or `x` and `validation_data` are
+    functions `(index, count)` that return a tf.data.Dataset of one worker's own batches.
+
+    `among` are the jobs or tasks that call it, by default chief and workers. `name` tells models
+    apart in a checkpoint. `compression="bfloat16"` rounds the gradients that pass between hosts.
+    """
+    check_compression(compression)
+    training = {
+        "batch_size": batch_size,
+        "epochs": epochs,
+        "shuffle": shuffle and not callable(x),
+        "class_weight": class_weight,
+        "initial_epoch": initial_epoch,
+        "steps_per_epoch": steps_per_epoch,
+        "validation_split": validation_split,
+    }
+    validation = {
+        "validation_steps": validation_steps,
+        "validation_batch_size": validation_batch_size,
+        "validation_freq": validation_freq,
+    }
+    options = {"y": y, "sample_weight": sample_weight, **training, **validation}
+    with _joining("fit", model, name, among, compression) as workers:
+        if not workers:
+            options["validation_data"] = _for_one(validation_data)
+            return model.fit(_for_one(x), verbose=verbose, callbacks=callbacks, **options)
+        period = checkpoint_period(task := current_task())
+        store = None if period is None else SnapshotStore(task, name, period)
+        # Where only some workers validate, each of them does so by itself.
+        all_validate = all(workers.gather(validation_data is not None or bool(validation_split)))
+        compared = {**training, **(validation if all_validate else {}), "compression": compression}
+        runners = [_start(workers, model, "train", compared, x, y, sample_weight)]
+        if all_validate:
+            held_out = Batches(workers, x if validation_data is None else validation_data)
+            if validation_data is not None:
+                comparing.require_same_data(workers, held_out, "validation_data")
+                validation_data = held_out.data
+            runners.append(Runner(workers, model, "test", held_out, runners[0]))
+        coordinator = FitCoordinator(runners, callbacks, verbose, store, bool(steps_per_epoch))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(coordinator.termination)
+            functions = coordinator.train_function, coordinator.test_function
+            for runner, function in zip(runners, functions, strict=False):
+                stack.enter_context(runner.installed(function))
+            options["validation_data"] = _for_one(validation_data)
+            return model.fit(runners[0].batches.data, verbose=0, callbacks=[coordinator], **options)
+
+
+def evaluate(
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    sample_weight: Any = None,
+    steps: int | None = None,
+    callbacks: Any = None,
+    return_dict: bool = False,
+    *,
+    name: str = "model",
+    among: Among = None,
+    compression: Compression = None,
+) -> Any:
+    """`model.evaluate`, with the data and further arguments of `fit`. All get the same scores."""
+    check_compression(compression)
+    compared = {"batch_size": batch_size, "steps": steps}
+    options = {"y": y, "sample_weight": sample_weight, "return_dict": return_dict, **compared}
+    with _joining("evaluate", model, name, among) as workers:
+        if not workers:
+            return model.evaluate(_for_one(x), verbose=verbose, callbacks=callbacks, **options)
+        runner = _start(workers, model, "test", compared, x, y, sample_weight)
+        coordinator = CallbackCoordinator([runner], callbacks, verbose)
+        with runner.installed():
+            return model.evaluate(
+                runner.batches.data, verbose=0, callbacks=[coordinator], **options
+            )
+
+
+def predict(
+    model: Any,
+    x: Any,
+    batch_size: int | None = None,
+    verbose: int | str = "auto",
+    steps: int | None = None,
+    callbacks: Any = None,
+    *,
+    name: str = "model",
+    among: Among = None,
+    compression: Compression = None,
+) -> Any:
+    """`model.predict`, with the data and further arguments of `fit`. All get every output in order.
+
+    If `x` is a function, that is the first worker's rows, then the second's, and so on.
+    """
+    check_compression(compression)
+    options = {"batch_size": batch_size, "steps": steps}
+    with _joining("predict", model, name, among) as workers:
+        if not workers:
+            return model.predict(_for_one(x), verbose=verbose, callbacks=callbacks, **options)
+        runner = _start(workers, model, "predict", options, x)
+        if runner.batches.is_own:
+            runner.prepare_from(iter(runner.batches.data))
+            with workers.group.busy():
+                quiet = verbose if workers.is_source else 0
+                own = model.predict(
+                    runner.batches.data, verbose=quiet, callbacks=callbacks, **options
+                )
+            whole = tensors.gather_rows(workers, tf.nest.map_structure(_as_tensor, own))
+            return tf.nest.map_structure(
+                lambda t: t.numpy() if isinstance(t, tf.Tensor) else t, whole
+            )
+        coordinator = CallbackCoordinator([runner], callbacks, verbose)
+        with runner.installed():
+            return model.predict(x, verbose=0, callbacks=[coordinator], **options)
+
+
+@contextlib.contextmanager
+def _joining(
+    method: str, model: Any, name: str, among: Among, compression: Compression = None
+) -> Iterator[DataParallel | None]:
+    """Gives None where Keras's method is all that is needed."""
+    checked_name("model", name)
+    if not isinstance(model, keras.Model) or keras.backend.backend() != "tensorflow":
+        raise TypeError(
+            f"tfcluster.keras.{method} takes a model of Keras 3 on TensorFlow as its first argument, "
+            f"and got a {type(model).__module__}.{type(model).__name__} on {keras.backend.backend()}."
+        )
+    task = current_task() if is_in_cluster() else None
+    group = task and task.group(among, f"keras {name}")
+    if not task or not group or (group.size == 1 and checkpoint_period(task) is None):
+        yield None
+        return
+    workers = DataParallel(group, f'{method} "{name}"', compression)
+    with workers.failing_together():
+        probe.refuse_impossible(model)
+        yield workers
+
+
+def _start(
+    workers: DataParallel, model: Any, kind: Any, arguments: dict[str, Any], *data: Any
+) -> Runner:
+    arguments = {**arguments, "steps_per_execution": model.steps_per_execution}
+    comparing.require_same_call(workers, arguments)
+    comparing.require_same_data(workers, batches := Batches(workers, *data), "the data")
+    comparing.unify_model(workers, model, is_compiled=kind != "predict")
+    runner = Runner(workers, model, kind, batches)
+    runner.copy_state()  # for the callbacks to see. It fails if only the source has built them all.
+    return runner
+
+
+def _for_one(data: Any) -> Any:
+    return own_dataset(data, 0, 1) if callable(data) else data
+
+
+def _as_tensor(output: Any) -> Any:
+    return output if tf.is_tensor(output) else tf.convert_to_tensor(output)

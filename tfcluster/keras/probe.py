@@ -1,0 +1,165 @@
+"""Finds out whether the workers' shares add up to one process's step, and says so if not.
+
+What Keras's own layers do is known. Other code may sum over the rows, or let them see each other.
+So a step is tried on a few rows, once in shares and once whole, and then undone.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfcluster.keras import inspection, internals, notices, tensors
+from tfcluster.keras.model import variables as state
+from tfcluster.keras.model.variables import NamedVariable
+from tfcluster.keras.step.exchange import OP_NAME
+from tfcluster.keras.step.step import Step
+from tfcluster.training.data_parallel import DataParallel, Place
+
+_ROWS = 5
+_TOLERANCE = 0.03  # above the noise of bfloat16
+_UNKNOWN_LAYERS = ("Lambda", "MixUp", "CutMix")
+# A trial of these cannot be undone, or cannot be repeated.
+_SIDE_EFFECTS = ("PyFunc", "EagerPyFunc", "Print", "LookupTableInsert", "Random", "Multinomial")
+_ADVICE = (
+    "The workers' gradients are averaged by their rows. So let the loss be a mean over rows that "
+    "do not see each other, or compute it in a keras.losses.Loss, which is given the whole batch."
+)
+
+
+def refuse_impossible(model: Any) -> None:
+    if (
+        model.distribute_strategy is not tf.distribute.get_strategy()
+        or tf.distribute.has_strategy()
+    ):
+        raise ValueError(
+            "tfcluster.keras takes the place of a tf.distribute strategy. Build the model outside "
+            "any strategy's scope, and give each GPU a worker of its own."
+        )
+    for layer in internals.layers_of(model):
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            raise ValueError(
+                f'Layer "{layer.name}" is stateful, and keeps a row for each row of the batch, so '
+                "the batch cannot be split. Pass the state as an input, or use tfcluster.keras.Sync."
+            )
+
+
+def check(
+    workers: DataParallel, step: Step, batch: Any, variables: Sequence[NamedVariable]
+) -> None:
+    model, step.is_probed = step.model, True
+    local = inspection.local_normalizations(model) if step.kind == "train" else []
+    if local:
+        notices.say_once(
+            workers,
+            f'BatchNormalization, as in layer "{local[0].name}", sees only each worker\'s share of a '
+            "batch, so the result is not that of one process. Give it synchronized=True for that.",
+        )
+    if any(getattr(each, "overwrite_with_gradient", False) for each in model.trainable_variables):
+        notices.say_once(workers, "the scales of float8 layers will differ from one process's.")
+    if step.is_stock and all(map(_is_known, internals.layers_of(model))):
+        return
+    difference = None if local or model.run_eagerly else _try(workers, step, batch, variables)
+    if difference:
+        notices.say_once(
+            workers,
+            f"the result will not be that of one process. On a few rows, {difference}. {_ADVICE}",
+        )
+    elif difference is None and _has_own_loss(step):
+        notices.say_once(
+            workers,
+            "it cannot test whether this model's own loss adds up over the workers, since its step "
+            f"is eager, random, has side effects or normalizes by shares. {_ADVICE}",
+        )
+
+
+def _is_known(layer: Any) -> bool:
+    return (
+        inspection.is_stock(type(layer))
+        and type(layer).__name__ not in _UNKNOWN_LAYERS
+        and layer.activity_regularizer is None
+        and all(isinstance(each, keras.layers.Layer) for each in getattr(layer, "operations", ()))
+    )
+
+
+def _has_own_loss(step: Step) -> bool:
+    """Whether some of it is known to come from no Loss and no regularizer."""
+    calls = [inspect.unwrap(type(layer).call) for layer in internals.layers_of(step.model)]
+    own = [call for call in calls if inspect.isfunction(call) and not inspection.is_stock(call)]
+    adds = any("add_loss" in call.__code__.co_names for call in own)
+    if step.model.run_eagerly:  # it has not run yet
+        return adds or step.model.loss is None
+    return adds or not step.losses
+
+
+def _try(
+    workers: DataParallel, step: Step, batch: Any, variables: Sequence[NamedVariable]
+) -> str | None:
+    """Says what differs. Empty if nothing does, and None if that cannot be found out."""
+    sample = tensors.slice_rows(batch, 0, _ROWS)
+    sample = tensors.from_arrays(workers.broadcast_arrays(tensors.to_arrays(sample)), sample)
+    counts = {int(tensors.count_rows(leaf)) for leaf in tensors.with_rows(sample)}
+    function = _trace(step, sample) if len(counts) == 1 else None
+    if not all(workers.gather(function is not None)) or function is None:
+        return None
+    (rows,), group, before = counts, workers.group, state.read(variables)
+
+    def run(among: DataParallel | None, place: Place) -> tuple[Any, list[Any]]:
+        own = tensors.slice_rows(sample, place.offset if place.rows else 0, place.rows or 1)
+        gradients = step.exchange.gradients = []
+        try:
+            with step.connected(among, place):
+                return function(own, tf.constant(place)), gradients
+        finally:
+            step.exchange.gradients = None
+            state.assign(variables, before)
+
+    logs, gradients = run(workers, Place.of_even_split(rows, group.rank, group.size))
+    if not workers.is_source:
+        return ""
+    expected_logs, expected_gradients = run(None, Place(0, rows, rows))
+    for name in logs if isinstance(logs, dict) else ():
+        if _differ([logs[name]], [expected_logs[name]]):
+            found, expected = (np.round(each[name], 4) for each in (logs, expected_logs))
+            return f'"{name}" is {found:} in shares, and {expected:} in one piece'
+    if _differ(gradients, expected_gradients):
+        return "the gradients in shares differ from those in one piece"
+    return ""
+
+
+def _trace(step: Step, sample: Any) -> Any:
+    """One trace for any number of rows. None if there is none that is safe to try."""
+
+    def any_rows(leaf: Any) -> Any:
+        if isinstance(leaf, tf.RaggedTensor):
+            shape = [None, *leaf.shape[1:]]
+            return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
+        kind = tf.SparseTensorSpec if isinstance(leaf, tf.SparseTensor) else tf.TensorSpec
+        return (
+            leaf if leaf is None else kind([None, *leaf.shape[1:]][: leaf.shape.rank], leaf.dtype)
+        )
+
+    specs = tf.nest.map_structure(any_rows, sample), tf.TensorSpec([3], tf.int32)
+    try:
+        function = tf.function(step.on_own_batch, autograph=False).get_concrete_function(*specs)
+    except Exception:  # the model needs to know the number of rows
+        return None
+    graph = function.graph.as_graph_def()
+    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    is_safe = all(OP_NAME in node.name or not node.op.startswith(_SIDE_EFFECTS) for node in nodes)
+    return function if is_safe else None
+
+
+def _differ(found: Sequence[Any], expected: Sequence[Any]) -> bool:
+    """It is false for what is not finite, as after an overflow in float16."""
+    if [np.shape(each) for each in found] != [np.shape(each) for each in expected]:
+        return True
+    pairs = [
+        [np.asarray(a, np.float64) for a in pair] for pair in zip(found, expected, strict=True)
+    ]
+    with np.errstate(all="ignore"):
+        gap = np.sqrt(sum(np.sum((a - b) ** 2) for a, b in pairs))
+        return bool(gap > _TOLERANCE * np.sqrt(sum(np.sum(b**2) for _, b in pairs)) + 1e-6)

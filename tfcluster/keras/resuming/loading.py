@@ -1,0 +1,51 @@
+"""Reads a model's weights from a checkpoint, without a cluster."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tfcluster.checkpoints.folder import find
+from tfcluster.checkpoints.restoring import reading
+from tfcluster.errors import CheckpointError
+from tfcluster.keras.model import preprocessing
+from tfcluster.keras.model import variables as state
+from tfcluster.keras.model.description import first_difference
+from tfcluster.keras.resuming.snapshot import Snapshot
+from tfcluster.keras.resuming.store import snapshots_among
+
+
+def load_weights(model: Any, folder: str | os.PathLike[str], name: str = "model") -> None:
+    """Gives a built model the weights and vocabularies of the latest `fit` of a model like it.
+
+    `folder` is the spec's `checkpoint.dir`, or one checkpoint in it. Raises CheckpointError if that
+    is missing, damaged or of another model, and then changes nothing.
+    """
+    if not model.weights:
+        raise ValueError("The model has no weights yet. Give it an Input, or call it once.")
+    if not (prefix := find(Path(folder).expanduser())):
+        raise CheckpointError(f"There is no checkpoint in {folder}. Check the path.")
+    weights = state.variables_of(model)[: state.count_weights(model)]
+    problems = []
+    with reading(prefix) as reader:
+        stored = snapshots_among(reader.names, name)
+        for _, variable in sorted(stored.items(), reverse=True):
+            saved = Snapshot.from_archive(reader.read(variable))
+            ours, theirs = (
+                state.describe_variables(weights),
+                saved.description[: saved.weight_count],
+            )
+            problems.append(first_difference(ours, theirs, "this one", "the checkpoint"))
+            if not problems[-1] and saved.values is not None:
+                break
+        else:
+            reason = (
+                f"is of another model: {problems[0]}" if problems else f'has no fit of "{name}"'
+            )
+            raise CheckpointError(
+                f"The checkpoint {prefix.parent} {reason}. Check the model, and the `name` that "
+                "tfcluster.keras.fit was given."
+            )
+    preprocessing.set_vocabularies(model, saved.vocabularies)
+    state.assign(weights, saved.weights())
+    preprocessing.refresh_constants(model)
+    preprocessing.forget_traces(model)

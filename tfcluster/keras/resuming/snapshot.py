@@ -1,0 +1,168 @@
+"""All that a `fit` needs to go on, at the boundary between two steps."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tfcluster.errors import CheckpointError
+from tfcluster.keras import notices
+from tfcluster.keras.model import preprocessing
+from tfcluster.keras.model import variables as state
+from tfcluster.keras.model.description import Description, first_difference
+from tfcluster.keras.runner import Runner
+from tfcluster.sync.values.arrays import Array
+from tfcluster.training.archive import is_plain, pack, unpack
+
+FORMAT = 1
+
+
+@dataclass
+class Progress:
+    """How far Keras's loop has come."""
+
+    first_epoch: int | None = None
+    epoch: int = 0
+    batch: int = -1
+    """The number of the epoch's latest one."""
+    has_ended_epoch: bool = False
+    logs: dict[str, Any] = field(default_factory=dict)
+    """Of the latest batch."""
+    history: list[dict[str, Any]] = field(default_factory=list)
+    lengths: dict[str, int] = field(default_factory=dict)
+    """For each kind of step, how many calls succeeded before the data first ran out."""
+    calls: dict[str, int] = field(default_factory=dict)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.first_epoch = epoch if self.first_epoch is None else self.first_epoch
+        self.epoch, self.batch, self.has_ended_epoch, self.calls = epoch, -1, False, {}
+
+    def execute(self, runner: Runner, iterator: Iterator[Any]) -> Any:
+        calls = self.calls.get(runner.kind, 0)
+        self.calls[runner.kind] = calls + 1
+        try:
+            return runner.execute(iterator)
+        except StopIteration:
+            self.lengths.setdefault(runner.kind, calls)
+            raise
+
+    def end_batch(self, batch: int, logs: dict[str, Any]) -> None:
+        self.batch, self.logs = batch, logs
+
+    def end_epoch(self, logs: dict[str, Any]) -> None:
+        self.has_ended_epoch = True
+        self.history.append(_plain(logs))
+
+    def check_reachable(self, label: str, epochs: int) -> None:
+        if epochs <= self.epoch:
+            raise CheckpointError(
+                f"The checkpoint of {label} is from epoch {self.epoch + 1}, but epochs is {epochs}. "
+                "Raise that, or move the checkpoints away to start afresh."
+            )
+
+
+@dataclass
+class Snapshot:
+    progress: Progress
+    stops: bool
+    batch_digest: int
+    """Of the latest batch that the source has read."""
+    own_data_count: int | None
+    """The number of workers, if each had data of its own."""
+    description: Description
+    values: list[Any] | None
+    """None for a finished `fit` whose weights are no longer kept."""
+    weight_count: int
+    """The model's weights are the first of the values."""
+    vocabularies: list[Any]
+    callbacks: dict[str, Any]
+    final_weights: list[Any] | None = None
+    """Where the end of `fit` has changed them."""
+
+    @classmethod
+    def from_archive(cls, archive: Array) -> "Snapshot":
+        fields = unpack(archive)
+        if (version := fields.pop("format")) != FORMAT:
+            raise CheckpointError(
+                f"The checkpoint has a fit of format {version}, and this tfcluster reads {FORMAT}. "
+                "Upgrade tfcluster."
+            )
+        return cls(**{**fields, "progress": Progress(**fields["progress"])})
+
+    def to_archive(self) -> Array:
+        return pack({"format": FORMAT, **vars(self), "progress": vars(self.progress)})
+
+    def weights(self) -> list[Any]:
+        return self.final_weights or (self.values or [])[: self.weight_count]
+
+    def with_final_weights(self, model: Any) -> "Snapshot":
+        final = state.read(state.variables_of(model)[: self.weight_count])
+        is_same = all(map(np.array_equal, final, self.weights()))
+        return self if is_same else dataclasses.replace(self, final_weights=final)
+
+    def without_values(self) -> "Snapshot":
+        return dataclasses.replace(
+            self, values=None, final_weights=None, vocabularies=[], callbacks={}
+        )
+
+
+def take_snapshot(runner: Runner, progress: Progress, callbacks: dict[str, Any]) -> Snapshot:
+    model, variables = runner.model, runner.variables()
+    return Snapshot(
+        dataclasses.replace(progress, logs=_plain(progress.logs)),
+        bool(model.stop_training),
+        runner.batches.last_digest,
+        _own_data_count(runner),
+        state.describe_variables(variables),
+        state.read(variables),
+        state.count_weights(model),
+        preprocessing.vocabularies(model),
+        callbacks,
+    )
+
+
+def restore_model(saved: Snapshot, runner: Runner) -> None:
+    """Once the replay has come to where the snapshot was taken."""
+    workers, progress, variables = runner.workers, saved.progress, runner.variables()
+    if saved.values is None:
+        notices.say(
+            workers,
+            "this call had finished before the checkpoint, which no longer has its weights. The "
+            "model is not trained until a later call resumes.",
+        )
+        return
+    description = state.describe_variables(variables)
+    if difference := first_difference(description, saved.description, "this run", "the checkpoint"):
+        raise CheckpointError(
+            f"The checkpoint of {workers.label} is of another model: {difference}. Nothing was "
+            "loaded. Move the checkpoints away to start afresh, or give this model another `name`."
+        )
+    state.assign(variables, saved.values)
+    runner.refresh_constants(preprocessing.set_vocabularies(runner.model, saved.vocabularies))
+    where = f"epoch {progress.epoch + 1}"
+    if progress.has_ended_epoch:
+        notices.say(workers, f"resumed from the checkpoint, after {where}.")
+        return
+    notices.say(
+        workers, f"resumed from the checkpoint, in {where} after batch {progress.batch + 1}."
+    )
+    if (saved.batch_digest, saved.own_data_count) != (
+        runner.batches.last_digest,
+        _own_data_count(runner),
+    ):
+        notices.say(
+            workers,
+            f"the batches are not those of the run that saved it, so {where} may repeat some rows "
+            "and miss others. Seed every shuffle, and keep the batch size. With a function for the "
+            "data, keep the number of workers too.",
+        )
+
+
+def _own_data_count(runner: Runner) -> int | None:
+    return runner.workers.group.size if runner.batches.is_own else None
+
+
+def _plain(logs: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in logs.items() if is_plain(value)}

@@ -1,0 +1,185 @@
+"""Stands in for a model's `train_function`, `test_function` or `predict_function`.
+
+Keras's own loop calls it, and each of its steps is a transaction of `DataParallel`.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfcluster.keras import inspection, internals, probe, tensors
+from tfcluster.keras.batches import Batches
+from tfcluster.keras.model import preprocessing
+from tfcluster.keras.model import variables as state
+from tfcluster.keras.model.description import first_difference
+from tfcluster.keras.model.variables import NamedVariable
+from tfcluster.keras.step.step import Kind, Step
+from tfcluster.training.data_parallel import DataParallel, Place, Proposal
+
+_ONE_ROUNDING = 1e-6
+
+
+class Runner:
+    is_bypassed = False
+    """Whether Keras's own function is to run, as for a callback that calls `model.predict`."""
+    watches_scalars = False
+    """Whether a callback may change the learning rate or the like between two steps."""
+    is_terminating: Callable[[], bool] = staticmethod(lambda: False)
+
+    def __init__(
+        self,
+        workers: DataParallel,
+        model: Any,
+        kind: Kind,
+        batches: Batches,
+        trainer: "Runner | None" = None,
+    ) -> None:
+        """One for validation has a `trainer`, which has given the model the source's state."""
+        self.workers, self.model, self.kind, self.batches = workers, model, kind, batches
+        self.proposals: Sequence[Proposal] = ()
+        """Those of the latest step."""
+        self.is_prepared, self._trainer = False, trainer
+        self._scalars: list[NamedVariable] = []
+        getattr(model, f"make_{kind}_function")()
+        self._stock = getattr(model, f"{kind}_function")
+        # Kept with Keras's function, so that `compile` drops both and another call traces nothing.
+        steps = vars(self._stock).setdefault("tfcluster_steps", {})
+        self._step: Step = steps.setdefault(batches.is_own, Step(model, kind, batches.is_own))
+        self._has_stale_traces = False
+
+    @contextlib.contextmanager
+    def installed(self, function: Callable[[Any], Any] | None = None) -> Iterator[None]:
+        """`function` wraps `execute`."""
+
+        def dispatch(data: Any) -> Any:
+            return (self._stock if self.is_bypassed else function or self.execute)(data)
+
+        setattr(self.model, f"{self.kind}_function", dispatch)
+        try:
+            yield
+        finally:
+            setattr(self.model, f"{self.kind}_function", self._stock)
+            if self._has_stale_traces:
+                preprocessing.forget_traces(self.model)
+
+    def execute(self, data: Any) -> Any:
+        """Raises StopIteration on every worker if no step is left."""
+        if self.kind == "predict":
+            return self._predict(data)
+        logs = []
+        while len(logs) < self.model.steps_per_execution and (found := self._next(data)):
+            logs.append(self._run(*found))
+        if not logs:
+            raise StopIteration
+        return logs[-1]
+
+    def variables(self) -> list[NamedVariable]:
+        return state.variables_of(self.model, self._step.optimizers, self._step.captured)
+
+    def copy_state(self) -> str | None:
+        """From the source. If the workers' variables are not the same ones, it says so instead."""
+        variables, members = self.variables(), self.workers.group.members
+        descriptions = self.workers.gather(state.describe_variables(variables))
+        for task, description in zip(members, descriptions, strict=True):
+            if difference := first_difference(description, descriptions[0], task, members[0]):
+                return difference
+        state.copy_from_source(self.workers, variables)
+        self.refresh_constants()
+        return None
+
+    def refresh_constants(self, has_new_vocabulary: bool = False) -> None:
+        if preprocessing.refresh_constants(self.model) or has_new_vocabulary:
+            self._has_stale_traces = True
+            self._step.forget_traces()
+
+    def prepare_from(self, iterator: Iterator[Any]) -> None:
+        """Builds the model and gives it the source's state, as a first step would."""
+        if found := self._next(iterator):
+            self._prepare(*found)
+
+    def skip(self, iterator: Iterator[Any]) -> None:
+        """Reads what `execute` would. The first call makes every variable, for a checkpoint to fill."""
+        for count in range(self.model.steps_per_execution):
+            if not (found := self._next(iterator)):
+                if count:
+                    return
+                raise StopIteration
+            if not self.is_prepared:
+                self._prepare(*found, needs_all_variables=True)
+
+    def _next(self, iterator: Iterator[Any]) -> tuple[Any, Place] | None:
+        batch, proposal = self.batches.read(iterator)
+        scalars = tensors.digest(state.read(self._scalars)) if self.watches_scalars else 0
+        self.proposals = self.workers.agree(
+            Proposal(*proposal[:2], scalars, is_terminating=self.is_terminating())
+        )
+        if any(each.scalars_digest != scalars for each in self.proposals):
+            state.copy_from_source(self.workers, self._scalars)
+        return self.batches.settle(batch, self.proposals)
+
+    def _run(self, batch: Any, place: Place) -> Any:
+        if self.is_prepared:
+            return self._step.run(self.workers, batch, place)
+        self._prepare(batch, place)
+        result = self._step.run(self.workers, batch, place)
+        if self.kind == "train":
+            state.check_alike(self.workers, self.variables(), _ONE_ROUNDING)
+            self._find_scalars()
+        return result
+
+    def _predict(self, batches: Sequence[Any]) -> Any:
+        outputs, iterator = [], iter(batches)
+        while len(outputs) < len(batches) and (found := self._next(iterator)):
+            batch, place = found
+            own = tensors.slice_rows(self._run(batch, place), 0, place.rows)
+            outputs.append(tensors.gather_rows(self.workers, own))
+        return tensors.join_rows(outputs)
+
+    def _prepare(self, batch: Any, place: Place, needs_all_variables: bool = False) -> None:
+        self.is_prepared, workers = True, self.workers
+        if self._trainer and self._trainer._has_stale_traces:
+            self._step.forget_traces()
+        with workers.group.busy():
+            if self.model.run_eagerly:
+                _build_layers(self.model, batch)
+            else:
+                self._step.trace(workers, batch, place)
+        if self._trainer:
+            return
+        difference = self.copy_state()
+        if self.model.run_eagerly and (difference or needs_all_variables):
+            self._build_eagerly(batch)
+            difference = self.copy_state()
+        if difference:
+            raise ValueError(
+                f"{workers.label}: the models differ: {difference}. Build the same on every worker."
+            )
+        self._find_scalars()
+        if workers.group.size > 1 and self.kind != "predict" and not self._step.is_probed:
+            probe.check(workers, self._step, batch, self.variables())
+
+    def _build_eagerly(self, batch: Any) -> None:
+        """Optimizers and metrics make their variables in a step, so one is taken and undone."""
+        variables = self.variables()
+        before, rows = state.read(variables), tensors.count_rows(tensors.with_rows(batch)[0])
+        with self._step.only_building():
+            self._step.run(None, batch, Place(0, int(rows), int(rows)))
+        self.model.reset_metrics()
+        state.assign(variables, before)
+
+    def _find_scalars(self) -> None:
+        metrics = {id(each.value) for each in self.model.metrics_variables}
+        self._scalars = [
+            each
+            for each in self.variables()
+            if np.prod(each.value.shape) == 1 and id(each.value) not in metrics
+        ]
+
+
+def _build_layers(model: Any, batch: Any) -> None:
+    is_callable = not inspection.has_stock_method(model, "call")
+    if is_callable and not all(layer.built for layer in internals.layers_of(model)):
+        model(keras.utils.unpack_x_y_sample_weight(tensors.slice_rows(batch, 0, 1))[0])

@@ -1,0 +1,87 @@
+"""Gives each row the random numbers that one process would have given it.
+
+All workers have the same seeds, so left alone each would draw the same dropout mask for other rows.
+Instead each takes its own rows of what is drawn for the whole batch. The result then does not
+depend on the number of workers either.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from tfcluster.keras.step.patching import Patch
+from tfcluster.keras.step.share import Share
+
+_PHILOX = 1
+_FLOATS_PER_COUNT = 4
+
+
+def patches(share: Share) -> list[Patch]:
+    def draw(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -> Any:
+        shape = _as_tensor(shape)
+        if not shape.shape[0]:
+            return original(shape, *args, **kwargs)
+        start, length = _own_rows(share, shape[0])
+        for name in kwargs.keys() & {"mean", "stddev", "minval", "maxval"}:
+            if tf.is_tensor(value := kwargs[name]) and value.shape.rank:  # it may have rows too
+                rest = [[0, 0]] * (shape.shape[0] - 1)
+                margins = [[start, length - start - shape[0]], *rest]
+                kwargs[name] = tf.pad(tf.broadcast_to(value, shape), margins)
+        whole = original(tf.concat([[length], shape[1:]], 0), *args, **kwargs)
+        return tf.reshape(whole[start : start + shape[0]], shape)
+
+    def dropout(
+        original: Callable[..., Any],
+        x: Any,
+        rate: Any,
+        seed: Any,
+        noise_shape: Any = None,
+        **_: Any,
+    ) -> Any:
+        sampler = partial(_uniform, share, seed=seed)
+        if x.dtype != tf.float32:
+            sampler = partial(tf.random.stateless_uniform, seed=seed)
+        return tf.nn.experimental.general_dropout(x, rate, sampler, noise_shape)
+
+    names = (
+        "stateless_uniform",
+        "stateless_normal",
+        "stateless_truncated_normal",
+        "uniform",
+        "normal",
+    )
+    return [
+        *(Patch(tf.random, name, draw) for name in names),
+        Patch(tf.nn.experimental, "stateless_dropout", dropout),
+    ]
+
+
+def _own_rows(share: Share, length: Any) -> tuple[Any, Any]:
+    """Where they start, and the length for the whole batch. A shape without rows is common to all."""
+    each = length // share.rows
+    has_rows = tf.equal(each * share.rows, length)
+    return tf.where(has_rows, each * share.offset, 0), tf.where(
+        has_rows, each * share.total, length
+    )
+
+
+def _uniform(share: Share, shape: Any, dtype: Any, seed: Any) -> Any:
+    """Skips ahead in the generator, so that the cost does not grow with the whole batch."""
+    shape = _as_tensor(shape)
+    start = _own_rows(share, shape[0])[0] if shape.shape[0] else 0
+    skipped = tf.cast(start, tf.int64) * tf.cast(tf.reduce_prod(shape[1:]), tf.int64)
+    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+    counter += tf.cast(tf.stack([skipped // _FLOATS_PER_COUNT, 0]), tf.uint64)
+    size, extra = tf.reduce_prod(shape), tf.cast(skipped % _FLOATS_PER_COUNT, tf.int32)
+    flat = tf.raw_ops.StatelessRandomUniformV2(
+        shape=[size + _FLOATS_PER_COUNT], key=key, counter=counter, alg=_PHILOX, dtype=dtype
+    )
+    return tf.reshape(tf.slice(flat, [extra], [size]), shape)
+
+
+def _as_tensor(shape: Any) -> Any:
+    if tf.is_tensor(shape):
+        return tf.cast(shape, tf.int32)
+    return tf.convert_to_tensor([tf.cast(each, tf.int32) for each in shape], tf.int32)

@@ -1,0 +1,142 @@
+"""Synchronous data parallelism, in which a step is a transaction.
+
+1. **Agree.** Each worker proposes what it has for the step, and all learn every proposal. So all
+   decide alike whether there is a step, and which rows are whose.
+2. **Exchange.** Each computes on its share of the rows, and the results are summed.
+3. **Apply.** A collective completes for every survivor or for none, and nothing is applied before
+   it has. So the update is applied everywhere or nowhere.
+
+Between two steps all workers hold the same state, so any one of them can save it or pass it on.
+Nothing keeps a rank or a size from one step to the next: both are read from `group` each time.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from tfcluster.collectives.group import Group
+from tfcluster.errors import BarrierBroken, GroupMismatch, TFClusterError
+from tfcluster.training.archive import pack, unpack
+
+T = TypeVar("T")
+Compression = Literal["bfloat16"] | None
+
+NO_BATCH = -1
+_PARTING_TIMEOUT = 5.0
+_LONGEST_REPORT = 1000
+
+
+class Proposal(NamedTuple):
+    rows: int = NO_BATCH
+    batch_digest: int = 0
+    scalars_digest: int = 0
+    """Of what a callback may have set since the last step, such as the learning rate."""
+    stops: int = False
+    is_terminating: int = False
+
+
+class Place(NamedTuple):
+    """Which rows of the global batch are one worker's. They are numbers or tensors."""
+
+    offset: Any
+    rows: Any
+    total: Any
+
+    @classmethod
+    def of_even_split(cls, total: Any, rank: int, size: int) -> "Place":
+        start, stop = ((total * each + size - 1) // size for each in (rank, rank + 1))
+        return cls(start, stop - start, total)
+
+    @classmethod
+    def of_own_batch(cls, proposals: Sequence[Proposal], rank: int) -> "Place":
+        counts = [max(proposal.rows, 0) for proposal in proposals]
+        return cls(sum(counts[:rank]), counts[rank], sum(counts))
+
+
+class DataParallel:
+    """`label` names the work in errors. Rank 0 is the source: its state wins where they differ."""
+
+    def __init__(self, group: Group, label: str, compression: Compression = None) -> None:
+        self.group, self.label, self._compression = group, label, compression
+        self._group_error: TFClusterError | None = None
+
+    @property
+    def is_source(self) -> bool:
+        return self.group.rank == 0
+
+    def agree(self, proposal: Proposal) -> list[Proposal]:
+        """Every worker's proposal. A sum of rows that are zero elsewhere is the fastest gather."""
+        table = np.zeros((self.group.size, len(proposal)), np.int64)
+        table[self.group.rank] = proposal
+        return list(map(Proposal._make, self._call(self.group.all_reduce, table).tolist()))
+
+    def sum(self, value: Any, may_compress: bool = False) -> Any:
+        compression = self._compression if may_compress else None
+        return self._call(self.group.all_reduce, value, compression=compression)
+
+    def gather_arrays(self, value: Any) -> list[Any]:
+        return self._call(self.group.all_gather, value)
+
+    def broadcast_arrays(self, value: Any) -> Any:
+        return self._call(self.group.broadcast, value if self.is_source else None)
+
+    def gather(self, value: Any) -> list[Any]:
+        """For whatever an archive holds."""
+        return list(map(unpack, self.gather_arrays(pack(value))))
+
+    def broadcast(self, value: Any) -> Any:
+        return unpack(self.broadcast_arrays(pack(value) if self.is_source else None))
+
+    def raise_first(self, problem: str | None) -> None:
+        """If any worker has found a problem, all raise a ValueError for the first one."""
+        for found in filter(None, self.gather(problem)):
+            raise ValueError(f"{self.label}: {found}")
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An exception on one worker ends the block on all, and leaves the group fit for use.
+
+        The worker that raised makes a call that fits no other. So whichever collective the others
+        come to next fails on all of them in the same round, and they then gather the reason.
+        """
+        try:
+            yield
+            self.agree(Proposal())
+        except BaseException as error:
+            if error is not self._group_error:
+                self._report(error)
+            elif isinstance(error, GroupMismatch):
+                raise self._explain(error) from None
+            raise
+
+    def _call(self, collective: Callable[..., T], value: Any, **options: Any) -> T:
+        try:
+            return collective(value, **options)
+        except (BarrierBroken, GroupMismatch) as error:
+            self._group_error = error
+            raise
+
+    def _report(self, error: BaseException) -> None:
+        is_ordinary = isinstance(error, Exception) and not isinstance(error, BarrierBroken)
+        timeout = None if is_ordinary else _PARTING_TIMEOUT
+        text = f"{type(error).__name__}: {error}"[:_LONGEST_REPORT].rstrip(": .")
+        with contextlib.suppress(TFClusterError):  # its own error is the one to tell
+            with contextlib.suppress(GroupMismatch):
+                self.group.all_reduce({"failure": 0}, timeout=timeout)
+            self.group.all_gather(pack([self.label, text]), timeout=timeout)
+
+    def _explain(self, mismatch: GroupMismatch) -> TFClusterError:
+        reports = dict(zip(self.group.members, self.gather([self.label, ""]), strict=True))
+        if failed := [task for task, (_, text) in reports.items() if text]:
+            return BarrierBroken(
+                f"{self.label} broke, since {failed[0]} raised {reports[failed[0]][1]}. "
+                "Its log has the traceback.",
+                missing=failed,
+            )
+        places = ", ".join(f"{task} is in {label}" for task, (label, _) in reports.items())
+        return GroupMismatch(
+            f"The workers are out of step: {places}. Each must make the same calls, on data of "
+            f"the same length. {mismatch}"
+        )
