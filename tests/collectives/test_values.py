@@ -66,7 +66,7 @@ def test_half_precision_is_summed_in_float32(cluster, dtype):
     def reduce(task):
         group = task.group()
         for size in (4, 600_000):
-            # In half precision each 1 would be rounded away, and the sum of the large ones overflow.
+            # In half precision the 1s would be rounded away, and the large values overflow.
             large = 2 / float(ml_dtypes.finfo(dtype).eps)
             total = group.all_reduce(np.full(size, 1 if group.rank else large, dtype))
             assert total.dtype == dtype
