@@ -65,7 +65,7 @@ def test_dtypes(cluster):
 def test_half_precision_is_summed_in_float32(cluster, dtype):
     def reduce(task):
         group = task.group()
-        for size in (4, 600_000):
+        for size in (4, 1_100_000):
             # In half precision the 1s would be rounded away, and the large values overflow.
             large = 2 / float(ml_dtypes.finfo(dtype).eps)
             total = group.all_reduce(np.full(size, 1 if group.rank else large, dtype))

@@ -11,7 +11,9 @@ import numpy as np
 
 from tfcluster.sync.values.arrays import Array
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 4 << 20  # smaller ones take more meetings than their better caching is worth
+_ALL_CHUNKS_BYTES = 32 << 20
+_BLOCK_BYTES = 1 << 20
 _MOST_CHUNK_BYTES = 16 << 20
 _ALL_SLOTS_BYTES = 1 << 19
 _PAGE = 4096
@@ -20,7 +22,9 @@ _PAGE = 4096
 def _sizes(members: int, hosts: int) -> tuple[int, int]:
     """Of a slot and of a chunk. A ring cuts each chunk once for each host, so those need more."""
     slot = max(_ALL_SLOTS_BYTES // members // _PAGE, 1) * _PAGE
-    return slot, _CHUNK_BYTES if hosts == 1 else min(hosts * _CHUNK_BYTES, _MOST_CHUNK_BYTES)
+    if hosts > 1:
+        return slot, min(hosts * _BLOCK_BYTES, _MOST_CHUNK_BYTES)
+    return slot, min(_CHUNK_BYTES, max(_ALL_CHUNKS_BYTES // members // _PAGE * _PAGE, _BLOCK_BYTES))
 
 
 def workspace_bytes(members: int, hosts: int) -> int:
