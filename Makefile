@@ -12,10 +12,13 @@ INSTALL = -m pip install --quiet --editable '.[dev]'
 # Without cached bytecode, every process of every test compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test strain lint soak bench package gpu versions oldest newest clean
+.PHONY: demo quick test strain lint soak bench package gpu versions oldest newest clean
 
 demo: $(VENV)/.ready
 	$(BIN)/tfcluster run configs/digits.yaml
+
+quick: $(VENV)/.ready
+	TEST_NO_TENSORFLOW=1 $(BIN)/pytest -m 'not slow' $(ARGS)
 
 test: $(VENV)/.ready
 	$(BIN)/$(PYTEST)

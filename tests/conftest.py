@@ -21,7 +21,19 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
+def has_slow_fixture(item):
+    """A fixture is shared between tests only because it is slow to make, as a cluster is."""
+    return any(
+        name in ("program", "site", "start")
+        or (fixture.scope != "function" and not fixture.func.__module__.startswith("_pytest"))
+        for name, (*_, fixture) in item._fixtureinfo.name2fixturedefs.items()
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
+    for item in filter(has_slow_fixture, items):
+        item.add_marker("slow")
     if not THOROUGH:
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]

@@ -128,6 +128,7 @@ def test_compute(quick):
         assert contenders(result, xla=xla) == ["one-device", "two-devices", "two-tasks"]
 
 
+@pytest.mark.slow
 def test_startup_counts_the_fork_server(monkeypatch, tmp_path):
     def import_an_empty_one(timed=startup._import_seconds):
         with monkeypatch.context() as patch:

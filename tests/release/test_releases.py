@@ -84,6 +84,7 @@ def test_status_has_every_key(pinned, tf_cluster):
     assert list(data_changes(pinned("status"), samples.status(tf_cluster), varying)) == []
 
 
+@pytest.mark.slow
 def test_doctor_has_every_check_and_key(pinned):
     old, new = (
         {**report, "findings": {each["check"]: each for each in report["findings"]}}

@@ -4,7 +4,8 @@ Keras imports scikit-learn, SciPy and matplotlib if they are there, and here the
 examples and the plots. They are hidden during that import only, which gives the Keras of a plain
 `pip install tfcluster`. The garbage collector also rests, since the import makes little garbage.
 
-A test that is about the import itself sets TEST_FULL_IMPORT=1.
+A test that is about the import itself sets TEST_FULL_IMPORT=1. `make quick` sets
+TEST_NO_TENSORFLOW=1, so that a test which would slow it down fails there.
 """
 
 import gc
@@ -17,6 +18,8 @@ _OPTIONAL = ("matplotlib", "pandas", "scipy", "sklearn")
 
 class _LeanLoader(SourceFileLoader):
     def exec_module(self, module):
+        if os.environ.get("TEST_NO_TENSORFLOW"):
+            raise RuntimeError(f"`make quick` imports no {self.name}. Mark this test as slow.")
         hidden = [name for name in _OPTIONAL if name not in sys.modules]
         collecting = gc.isenabled()
         sys.modules.update(dict.fromkeys(hidden))
