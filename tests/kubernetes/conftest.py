@@ -4,7 +4,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from tfcluster.cli.render import render as render_command
+from tfcluster.cli import program
 
 # Before 8.2, click keeps stderr apart only on request.
 APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}
@@ -17,8 +17,9 @@ def render_text(tmp_path):
     def render(spec, *options, to="kubernetes"):
         path = tmp_path / "demo.yaml"
         path.write_text(spec if isinstance(spec, str) else json.dumps(spec))
-        words = [str(path), "--to", to, *(options or ("--image", "team/train:1"))]
-        return CliRunner(**APART).invoke(render_command, words, catch_exceptions=False)
+        # Through the group, since a command keeps the help flags of its first use in a process.
+        words = ["render", str(path), "--to", to, *(options or ("--image", "team/train:1"))]
+        return CliRunner(**APART).invoke(program, words, catch_exceptions=False)
 
     return render
 
