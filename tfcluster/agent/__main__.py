@@ -2,7 +2,9 @@
 
 import sys
 
-from tfcluster.agent.watchdog import run_agent
+from tfcluster.system.imports import lasting_imports
 
 if __name__ == "__main__":
+    with lasting_imports():
+        from tfcluster.agent.watchdog import run_agent
     run_agent(sys.argv[1], int(sys.argv[2]))

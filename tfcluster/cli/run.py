@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from tfcluster.cli import completion, options
+from tfcluster.system.imports import lasting_imports
 
 
 @click.command(cls=options.EndsInCommand)
@@ -48,8 +49,9 @@ def run(
     Without a spec:
         tfcluster run --ps 1 --workers 2 --chief --on chief -- python train.py
     """
-    from tfcluster.launcher.foreground import run_in_foreground
-    from tfcluster.spec import load_spec, spec_from_flags
+    with lasting_imports():
+        from tfcluster.launcher.foreground import run_in_foreground
+        from tfcluster.spec import load_spec, spec_from_flags
 
     command = options.trailing(context)
     has_job_flags = chief or evaluator or preload or (ps, workers, on) != (None, None, None)

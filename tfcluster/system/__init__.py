@@ -5,6 +5,7 @@
     addresses  loopback  proxy          TCP addresses, and who can reach them
     programs  writing  leftovers        checks of a user's paths; temporary files of ended tasks
     linux  cgroups  limits              Linux's own calls, and this process's limits
+    imports                             a cheaper start of a process
 
 It knows nothing of specs or messages.
 """

@@ -6,8 +6,6 @@ their locks and none of the threads.
 
 import atexit
 import contextlib
-import gc
-import importlib
 import os
 import select
 import shutil
@@ -19,6 +17,7 @@ import threadpoolctl
 
 from tfcluster.protocol.messages import Exited, Fork, Ready, Started
 from tfcluster.protocol.wire.blocking_channel import BlockingChannel
+from tfcluster.system.imports import import_deep, lasting_imports
 from tfcluster.system.linux import die_with
 from tfcluster.system.processes import peak_memory
 from tfcluster.system.signals import outlive_warnings, reset_warning_handlers
@@ -34,18 +33,18 @@ def main() -> None:
     if not getattr(sys.flags, "safe_path", False):
         del sys.path[0]  # the folder that tfcluster was found in
     before = dict(os.environ)
-    gc.disable()  # an import makes little garbage, and looking for it is a tenth of the time
-    for module in ("tensorflow", *os.environ.get("TFCLUSTER_IMPORTS", "").split()):
-        importlib.import_module(module)
+    with lasting_imports():
+        import_deep("tensorflow")
+        for module in os.environ.get("TFCLUSTER_IMPORTS", "").split():
+            with contextlib.suppress(Exception):  # a task that needs it will get the error itself
+                import_deep(module)
+        thread_pools = threadpoolctl.ThreadpoolController()
     set_by_import = {name: value for name, value in os.environ.items() if before.get(name) != value}
     if folder := set_by_import.pop("MPLCONFIGDIR", None):
         # Keras imports matplotlib, which for a user without a home makes a folder and removes it
         # at exit. Every child but the first would fail at that, and a killed one would leave it.
         atexit.unregister(shutil.rmtree)
         shutil.rmtree(folder, ignore_errors=True)
-    thread_pools = threadpoolctl.ThreadpoolController()
-    gc.freeze()  # or each child's collector would write to, and so copy, every page of objects
-    gc.enable()
 
     request = _serve(agent)
     os.environ.clear()

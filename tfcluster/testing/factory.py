@@ -43,8 +43,8 @@ class ClusterFactory:
 
     def __init__(self, echo: bool) -> None:
         self._echo = echo
-        # A shipped function's asserts need pytest, which each task would otherwise import.
-        self._agents = AgentPool(warm=True, imports=("pytest",))
+        # Each task would otherwise import these: a shipped function's asserts need pytest.
+        self._agents = AgentPool(warm=True, imports=("pytest", "tfcluster.sync.client"))
         self._clusters: list[_TestCluster] = []
         self._log_starts: dict[tuple[Cluster, str], int] = {}
 
