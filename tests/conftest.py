@@ -10,15 +10,27 @@ import pytest
 from effort import THOROUGH
 from programs import SITE, TFCLUSTER, Program
 
+from tfcluster.system.imports import lasting_imports
+
 
 def pytest_configure():
     if SITE not in (path := os.environ.get("PYTHONPATH", "")):  # xdist's workers inherit it
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, path]))
         runpy.run_path(f"{SITE}/sitecustomize.py")
+    # Or each launcher would read the entry points of every installed package, and find none.
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+    # Or OpenBLAS's idle threads would spin for a tenth of a second after each import of numpy.
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
     # Programs inherit that a signal is ignored, as under nohup, but they do not inherit a handler.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        return (yield)
 
 
 def has_slow_fixture(item):

@@ -33,6 +33,9 @@ class _LeanLoader(SourceFileLoader):
                 gc.freeze()
                 gc.enable()
 
+    # As `import_deep` of tfcluster/system/imports.py does, which says why.
+    exec_module.__code__ = exec_module.__code__.replace(co_stacksize=1 << 16)
+
 
 class LeanImports:
     @staticmethod

@@ -16,7 +16,7 @@ def start():
         cluster.close()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def _warm_clusters():
     clusters = {}
     yield clusters
