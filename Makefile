@@ -18,7 +18,7 @@ demo: $(VENV)/.ready
 	$(BIN)/tfcluster run configs/digits.yaml
 
 quick: $(VENV)/.ready
-	TEST_NO_TENSORFLOW=1 $(BIN)/pytest -m 'not slow' $(ARGS)
+	TEST_NO_TENSORFLOW=1 $(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
 
 test: $(VENV)/.ready
 	$(BIN)/$(PYTEST)
