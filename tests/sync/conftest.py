@@ -16,7 +16,7 @@ def start():
         cluster.close()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _warm_clusters():
     clusters = {}
     yield clusters
