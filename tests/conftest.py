@@ -10,18 +10,42 @@ import pytest
 from effort import THOROUGH
 from programs import SITE, TFCLUSTER, Program
 
+from tfcluster.system.imports import lasting_imports
+
 
 def pytest_configure():
     if SITE not in (path := os.environ.get("PYTHONPATH", "")):  # xdist's workers inherit it
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, path]))
         runpy.run_path(f"{SITE}/sitecustomize.py")
+    # Or each launcher would read the entry points of every installed package, and find none.
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+    # Or OpenBLAS's idle threads would spin for a tenth of a second after each import of numpy.
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
     # Programs inherit that a signal is ignored, as under nohup, but they do not inherit a handler.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        return (yield)
+
+
+def has_slow_fixture(item):
+    """A fixture is shared between tests only because it is slow to make, as a cluster is."""
+    return any(
+        name in ("program", "site", "start")
+        or (fixture.scope != "function" and not fixture.func.__module__.startswith("_pytest"))
+        for name, (*_, fixture) in item._fixtureinfo.name2fixturedefs.items()
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
+    for item in filter(has_slow_fixture, items):
+        item.add_marker("slow")
     if not THOROUGH:
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
