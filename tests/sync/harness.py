@@ -29,6 +29,9 @@ from tfcluster.sync.transport.shared_memory.service import serve_segments
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(["pytest", "psutil", "cloudpickle", "tfcluster.sync.client"])
 
+INLINE_BYTES = 256 << 10
+"""In place of the real limit, so that arrays of some hundred KB travel as large ones do."""
+
 
 @cache
 def _start_fork_server():
@@ -297,12 +300,14 @@ def inject_aborts(when, every=2):
 
 def shrink_blocks(task):
     """Gives variables of a few hundred bytes the paths of large ones."""
+    from tfcluster.sync.transport import block_io
+    from tfcluster.sync.transport.shared_memory import leases
     from tfcluster.sync.values import layout
-    from tfcluster.sync.variables.storage import sharded_store
 
     task.patch.setattr(layout, "SHARDED_BYTES", 64)
     task.patch.setattr(layout, "BLOCK_BYTES", 256)
-    task.patch.setattr(sharded_store, "BULK_BYTES", 300)
+    task.patch.setattr(leases, "UNSHARED_BYTES", 300)
+    task.patch.setattr(block_io, "INLINE_BYTES", 300)
 
 
 def set_timeout(task, seconds):
@@ -393,6 +398,9 @@ def _serve(spec, name, environment, shared_memory):
 
 
 def _work(settings, workers, calls, updates):
+    from tfcluster.sync.transport import block_io, relay
+
+    block_io.INLINE_BYTES = relay.INLINE_BYTES = INLINE_BYTES
     _end_with_the_test_run()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     servers, name, attempt, timeout = settings

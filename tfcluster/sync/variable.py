@@ -68,6 +68,16 @@ class Variable:
         with spans.span("push", self.name, "assign_add"):
             self._perform(self._store.update, "assign_add", self._dense(value), True)
 
+    def add_and_read(self, value: Any, *, donate: bool = False) -> Array:
+        """`assign_add` and then a consistent `read`, mostly in the round trips of the first alone.
+
+        With `donate` the addition is a `donate_add`, and the result may be in the same memory.
+        """
+        self._need_numbers("add_and_read")
+        with spans.span("push", self.name, "add_and_read"):
+            matrix = self._perform(self._store.add_and_read, self._dense(value), donate)
+            return matrix.reshape(self.shape)
+
     def assign_sub(self, value: Any) -> None:
         self._need_numbers("assign_sub")
         with spans.span("push", self.name, "assign_sub"):

@@ -71,9 +71,7 @@ class Replica:
     def pull(self) -> None:
         """Sets the variables to the shared weights. Changes that were not pushed are dropped."""
         self._base = None  # first, so that its shared memory can take the new value
-        weights = self._weights.read()
-        self._packing.load(weights)
-        self._base = weights
+        self._load(self._weights.read())
 
     def sync(self) -> None:
         """Pushes what has changed here since the last pull, then pulls.
@@ -82,6 +80,11 @@ class Replica:
         """
         self._require_membership("sync")
         with spans.span("sync", self.name):
+            if self.mode == "async" and self.staleness is None:  # so nothing is awaited in between
+                change = self._change(1, 1 / len(self._members))
+                self._load(self._weights.add_and_read(change, donate=True))
+                self._clocks.tick()
+                return
             if self.mode == "sync":
                 self._average(self._begin("sync"))
             else:
@@ -185,8 +188,15 @@ class Replica:
             self._average(intents)
 
     def _push(self, weights: float, statistics: float) -> None:
+        self._weights.donate_add(self._change(weights, statistics))
+
+    def _change(self, weights: float, statistics: float) -> Array:
         base, self._base = self._held_base(), None
-        self._weights.donate_add(self._packing.change_since(base, weights, statistics))
+        return self._packing.change_since(base, weights, statistics)
+
+    def _load(self, weights: Array) -> None:
+        self._packing.load(weights)
+        self._base = weights
 
     def _held_base(self) -> Array:
         if self._base is None:

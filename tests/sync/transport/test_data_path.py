@@ -37,17 +37,17 @@ def segments_of(pid):
 
 
 def forbid_slow_feeds():
-    from tfcluster.sync.transport.block_io import GrpcTransport
+    from tfcluster.sync.rpc.link import ServerLink
 
-    put = GrpcTransport.put
+    run = ServerLink.run
 
-    def only_small(self, thread, link, arrays):
-        assert all(value.nbytes < 300_000 for _, value in arrays), (
-            "a large block was fed to a remote session"
-        )
-        put(self, thread, link, arrays)
+    def only_small(self, thread, program, *feeds):
+        fetched = run(self, thread, program, *feeds)
+        nbytes = sum(np.asarray(each).nbytes for each in (*feeds, *fetched))
+        assert nbytes < 300_000, "a large block went through a remote session"
+        return fetched
 
-    GrpcTransport.put, GrpcTransport.get = only_small, None
+    ServerLink.run = only_small
 
 
 def open_ones(task):
@@ -120,7 +120,7 @@ def test_over_grpc_too_memory_is_reused_only_once_its_array_is_gone(reuse):
         addresses = {task.v.read().ctypes.data for _ in range(3)}
         return values(view), len(addresses), view.ctypes.data in addresses
 
-    assert reuse(worker=1).run(scenario) == [({1}, 1, False)]
+    assert reuse(ps=2, worker=1).run(scenario) == [({1}, 1, False)]
 
 
 def test_changing_an_array_afterwards_changes_no_variable(reuse):
@@ -221,8 +221,10 @@ def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path
 def test_huge_updates_wait_for_permits_and_frozen_writers_lose_theirs(start, tmp_path):
     def write(task, stall):
         from tfcluster.sync.transport.shared_memory.leases import Lease
+        from tfcluster.sync.values import layout
         from tfcluster.sync.variables.storage import staging
 
+        layout.BLOCK_BYTES = 500_000
         staging.HUGE_BYTES, staging.TIMEOUT = 1, 1 if stall is None else 600
         fill = Lease.fill
 
@@ -313,7 +315,7 @@ def test_the_spec_chooses_the_transport_and_no_port_is_left_open(tf_cluster_fact
     from tfcluster.system.loopback import is_exposed
 
     with tf_cluster_factory(worker=1, transport=transport) as cluster:
-        cluster.run(open_ones)
+        cluster.run(lambda task: task.variable("v", shape=4 * SIZE, dtype="float32").assign(1))
         worker = psutil.Process(cluster["worker:0"].pid)
         ports = [c.laddr.port for c in worker.net_connections() if c.status == "LISTEN"]
         assert bool(segments_of(worker.pid)) == (transport == "auto")

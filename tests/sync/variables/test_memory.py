@@ -38,8 +38,10 @@ def test_a_variable_beyond_the_hosts_memory_is_refused_before_any_is_filled(star
 
 def test_an_update_that_has_no_room_for_its_copy_is_refused(reuse):
     def scenario(task):
+        from tfcluster.sync.values import layout
         from tfcluster.sync.variables import capacity
 
+        task.patch.setattr(layout, "BLOCK_BYTES", MB)
         task.patch.setattr(capacity, "CHECKED_BYTES", MB)
         task.patch.setattr(capacity, "_most_memory", lambda _: 3 * MB)
         variable = task.variable("v", shape=2 * MB, dtype="uint8")

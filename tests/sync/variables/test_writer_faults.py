@@ -45,7 +45,7 @@ def read_resource(task, name):
     from tfcluster.sync.transport.block_io import read_blocks
 
     handle = strings([task.state._client.servers.home.handle(name)])
-    return run_plan(task, lambda: read_blocks(np.dtype("float32"), 1), handle)[0][0, 0]
+    return run_plan(task, lambda: read_blocks((np.dtype("float32"),)), handle)[0][0, 0]
 
 
 def first_block(task):
@@ -103,6 +103,9 @@ def test_a_frozen_writer_blocks_nobody_and_its_update_counts_later(reuse, tmp_pa
 @pytest.mark.parametrize("fault", ["kill", "interrupt"])
 def test_the_stage_of_a_writer_that_stopped_is_freed(reuse, tmp_path, fault):
     def open_huge(task):
+        from tfcluster.sync.values import layout
+
+        task.patch.setattr(layout, "BLOCK_BYTES", 500_000)  # one block would need no stage
         task.large = task.variable("huge", shape=[scaled(200_000, 5_000_000)], dtype="float32")
         return task.large.gather([0]).tolist()
 

@@ -45,10 +45,12 @@ def resources(serialized: Tensor, count: int) -> list[Tensor]:
 
 
 def overwrite(view: Tensor, block: Tensor) -> Tensor:
-    """Copies a block into a view. This op writes in place even to memory that it does not own."""
-    row = tf.constant([1, -1], tf.int64)
-    target, source = (raw.Reshape(tensor=each, shape=row) for each in (view, block))
-    return raw.InplaceUpdate(x=target, i=tf.constant([0]), v=source).op
+    """Copies a block into the resource variable of a writable view, which is one row.
+
+    Of the ops that write in place, only this one calls memmove. The others take twice as long.
+    """
+    row = raw.Reshape(tensor=block, shape=tf.constant([1, -1], tf.int64))
+    return raw.ResourceScatterUpdate(resource=view, indices=tf.constant([0], tf.int64), updates=row)
 
 
 def when(condition: Tensor, body: Callable[[], Iterable[Tensor]]) -> Tensor:

@@ -195,8 +195,7 @@ class ServerLink:
         self._steps, self._out_of_sync = {}, False
 
     def _is_transient(self, error: Any) -> bool:
-        # About one step in 100,000 is refused as "received twice" on a healthy cluster.
-        if "was received twice" in _text(error) or graph.BUSY in _text(error):
+        if is_refusal(error):
             return True
         if isinstance(error, tf.errors.UnavailableError):
             return not self.connected and len(self.tasks) == 1
@@ -227,6 +226,12 @@ class ServerLink:
                 self.run(thread, (_probe,), string(key))
             except ResourceMissing:
                 self.run(thread, (_evict,), strings([key]))
+
+
+def is_refusal(error: Any) -> bool:
+    """Whether a healthy server turned the step down, and will take it if it is sent again."""
+    # About one step in 100,000 is refused as "received twice".
+    return "was received twice" in _text(error) or graph.BUSY in _text(error)
 
 
 def _text(error: Any) -> str:

@@ -4,7 +4,8 @@ A call is some work on a call thread that runs steps on one link. `watching` has
 """
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -134,7 +135,13 @@ class Servers:
     def run_once(
         self, link: ServerLink, section: str, thread: CallThread, program: Program, *feeds: Array
     ) -> list[Any]:
-        """Within a call, runs a step whose first feed is the step id for `graph.once`.
+        """Within a call, runs a step whose first feed is the step id for `graph.once`."""
+        with self.step_id(link, section, thread) as step_id:
+            return link.run(thread, program, step_id, *feeds)
+
+    @contextmanager
+    def step_id(self, link: ServerLink, section: str, thread: CallThread) -> Iterator[Array]:
+        """Within a call, the id for `graph.once` of the one step that the block runs.
 
         If no answer comes, the step may still be on its way. The undo then uses up its sequence
         number, so that it has no effect when it arrives.
@@ -145,7 +152,7 @@ class Servers:
             link.run(thread, (_void_step, section), step_id)
 
         with undoing(partial(self.call, link, void)):
-            return link.run(thread, program, step_id, *feeds)
+            yield step_id
 
     def call_each(
         self, calls: Sequence[tuple[ServerLink, Callable[[CallThread], T]]], deadline: Deadline

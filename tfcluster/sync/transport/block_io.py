@@ -12,14 +12,14 @@ import tensorflow as tf
 from tfcluster.sync.operations.call_threads import CallThread
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import feed, raw
-from tfcluster.sync.rpc.link import ServerLink, ints, string, strings
+from tfcluster.sync.rpc.link import Program, ServerLink, ints, string, strings
 from tfcluster.sync.rpc.session import FeedsAndFetches
-from tfcluster.sync.values.arrays import Array
+from tfcluster.sync.values.arrays import Array, Dtypes
 
-BULK_BYTES = 512 << 10
-"""Up to this size a value travels with its step. A larger one is worth a transport."""
+INLINE_BYTES = 3 << 19
+"""Up to this size, feeding a remote session is faster than the further round trips of a relay."""
 
-_BLOCKS_A_STEP = 4
+BLOCKS_A_STEP = 4
 _GROUP_SIZES = 64, 8, 1  # each takes a graph of its own, which a server keeps for ever
 
 
@@ -28,38 +28,57 @@ NamedArrays = Sequence[tuple[str, Array]]
 
 
 class Transport(Protocol):
-    """Its methods run on call threads, several at a time."""
+    def run(
+        self, thread: CallThread, link: ServerLink, program: Program, *feeds: Array, nbytes: int
+    ) -> list[Any]:
+        """Like `link.run`, for a step that is fed or fetches so many bytes. Several run at a time.
 
-    def put(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
-        """Creates or replaces the resource variables."""
-
-    def get(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
-        """Copies the resource variables into the arrays."""
+        The feeds may be read until the step ends, and may reach the server after it has begun.
+        """
 
 
-class GrpcTransport:
-    """Feeds and fetches through the server's own session: one step each, but slow for its size."""
+def put(transport: Transport, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
+    """Creates or replaces the resource variables."""
+    for batch in batches(arrays):
+        handles, values = _handles_and_arrays(link, batch)
+        program = put_blocks, dtypes_of(values)
+        transport.run(thread, link, program, handles, *values, nbytes=total_bytes(values))
 
-    def put(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
-        for pair in arrays:
-            put_small(thread, link, [pair])
 
-    def get(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
-        for pair in arrays:
-            get_small(thread, link, [pair])
+def get(transport: Transport, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
+    """Copies the resource variables into the arrays."""
+    for batch in batches(arrays):
+        handles, outs = _handles_and_arrays(link, batch)
+        program = read_blocks, dtypes_of(outs)
+        copy_each(outs, transport.run(thread, link, program, handles, nbytes=total_bytes(outs)))
 
 
 def put_small(thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
-    """Like `Transport.put`, with many blocks in one step."""
+    """Like `put`, with many blocks in one step."""
     for handles, values in _groups(link, arrays):
-        link.run(thread, (_put, values[0].dtype, len(values)), handles, *values)
+        link.run(thread, (put_blocks, dtypes_of(values)), handles, *values)
 
 
 def get_small(thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
     for handles, outs in _groups(link, arrays):
-        values = link.run(thread, (read_blocks, outs[0].dtype, len(outs)), handles)
-        for out, value in zip(outs, values, strict=True):
-            out[...] = value
+        copy_each(outs, link.run(thread, (read_blocks, dtypes_of(outs)), handles))
+
+
+def dtypes_of(arrays: Sequence[Array]) -> Dtypes:
+    return tuple(array.dtype for array in arrays)
+
+
+def total_bytes(arrays: Sequence[Array]) -> int:
+    return sum(array.nbytes for array in arrays)
+
+
+def copy_each(outs: Sequence[Array], values: Sequence[Array]) -> None:
+    for out, value in zip(outs, values, strict=True):
+        out[...] = value
+
+
+def _handles_and_arrays(link: ServerLink, arrays: NamedArrays) -> tuple[Array, list[Array]]:
+    return strings([link.handle(name) for name, _ in arrays]), [array for _, array in arrays]
 
 
 def _groups(link: ServerLink, arrays: NamedArrays) -> Iterator[tuple[Array, list[Array]]]:
@@ -67,8 +86,7 @@ def _groups(link: ServerLink, arrays: NamedArrays) -> Iterator[tuple[Array, list
     for dtype in {array.dtype for _, array in arrays}:
         alike = [pair for pair in arrays if pair[1].dtype == dtype]
         for part in _slices(len(alike)):
-            handles = strings([link.handle(name) for name, _ in alike[part]])
-            yield handles, [array for _, array in alike[part]]
+            yield _handles_and_arrays(link, alike[part])
 
 
 def _slices(count: int) -> Iterator[slice]:
@@ -80,9 +98,7 @@ def _slices(count: int) -> Iterator[slice]:
 
 def batches(arrays: NamedArrays) -> list[NamedArrays]:
     """The blocks of one step travel side by side, with no gap for the next step to be set up."""
-    return [
-        arrays[start : start + _BLOCKS_A_STEP] for start in range(0, len(arrays), _BLOCKS_A_STEP)
-    ]
+    return [arrays[start : start + BLOCKS_A_STEP] for start in range(0, len(arrays), BLOCKS_A_STEP)]
 
 
 def put_zeros(
@@ -103,15 +119,15 @@ def destroy(thread: CallThread, link: ServerLink, names: Sequence[str]) -> None:
         start += size
 
 
-def read_blocks(dtype: np.dtype[Any], count: int) -> FeedsAndFetches:
+def read_blocks(dtypes: Dtypes) -> FeedsAndFetches:
     handles = feed(tf.string)
-    blocks = graph.resources(handles, count)
-    return [handles], [raw.ReadVariableOp(resource=block, dtype=dtype) for block in blocks]
+    pairs = zip(graph.resources(handles, len(dtypes)), dtypes, strict=True)
+    return [handles], [raw.ReadVariableOp(resource=block, dtype=dtype) for block, dtype in pairs]
 
 
-def _put(dtype: np.dtype[Any], count: int) -> FeedsAndFetches:
-    handles, values = feed(tf.string), [feed(dtype) for _ in range(count)]
-    pairs = zip(graph.resources(handles, count), values, strict=True)
+def put_blocks(dtypes: Dtypes) -> FeedsAndFetches:
+    handles, values = feed(tf.string), [feed(dtype) for dtype in dtypes]
+    pairs = zip(graph.resources(handles, len(dtypes)), values, strict=True)
     return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
 
 

@@ -1,4 +1,4 @@
-"""Moves blocks over gRPC by way of a server in this process.
+"""Runs steps with large feeds or fetches by way of a server in this process.
 
 A tensor that is fed to, or fetched from, a remote session is encoded as a protocol buffer and
 copied several times. Between two servers it travels as it is, about five times as fast, and a
@@ -18,13 +18,12 @@ import tensorflow as tf
 
 from tfcluster.errors import Abandoned
 from tfcluster.sync.operations.call_threads import CallThread
-from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import feed, raw
-from tfcluster.sync.rpc.link import ServerLink, strings
+from tfcluster.sync.rpc.link import Program, ServerLink, is_refusal
 from tfcluster.sync.rpc.reclaiming import keep_reclaiming
 from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step, device_of, relay_task
-from tfcluster.sync.transport.block_io import BULK_BYTES, GrpcTransport, NamedArrays, batches
-from tfcluster.sync.values.arrays import Dtypes
+from tfcluster.sync.transport.block_io import INLINE_BYTES
+from tfcluster.sync.values.arrays import Array
 from tfcluster.system.addresses import host_of, is_loopback, join_address, port_of, source_towards
 from tfcluster.system.loopback import confine
 
@@ -36,35 +35,26 @@ _starting = threading.Lock()
 
 
 class RelayTransport:
-    """Whatever fails here is done again by `GrpcTransport`, whose error says who is at fault."""
+    """A step that fails here is sent again through its link, whose error says who is at fault."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._slow = GrpcTransport()
         self._routes: dict[ServerLink, _Route] = {}
         self._has_warned = False
 
-    def put(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
-        for batch in batches(arrays):
-            self._move(thread, link, batch, sending=True)
-
-    def get(self, thread: CallThread, link: ServerLink, arrays: NamedArrays) -> None:
-        for batch in batches(arrays):
-            self._move(thread, link, batch, sending=False)
-
-    def _move(
-        self, thread: CallThread, link: ServerLink, batch: NamedArrays, sending: bool
-    ) -> None:
-        if thread.item.abandoned:
-            raise Abandoned
+    def run(
+        self, thread: CallThread, link: ServerLink, program: Program, *feeds: Array, nbytes: int
+    ) -> list[Any]:
         failure = None
         try:
-            is_large = sum(array.nbytes for _, array in batch) >= BULK_BYTES // 2
-            if is_large and self._relay(thread, link, batch, sending):
-                return
+            if nbytes > INLINE_BYTES and (step := self._route(link).step(thread, program)):
+                if thread.item.abandoned:
+                    raise Abandoned
+                return step(*feeds)
         except tf.errors.OpError as error:
-            failure = _first_line(error)
-        (self._slow.put if sending else self._slow.get)(thread, link, batch)
+            thread.repeats += 1
+            failure = None if is_refusal(error) else _first_line(error)
+        fetched = link.run(thread, program, *feeds)
         # Only now is it clear that the ps is not at fault.
         if failure is not None and not self._has_warned:
             self._has_warned = True
@@ -74,23 +64,10 @@ class RelayTransport:
                 "that %s can connect to this task's ports.",
                 *(link.name, failure, link.name),
             )
+        return fetched
 
-    def _relay(
-        self, thread: CallThread, link: ServerLink, batch: NamedArrays, sending: bool
-    ) -> bool:
-        """Returns False if there is no route to this ps, which has been logged."""
-        route = self._routes.get(link) or self._routes.setdefault(link, _Route(link, self._timeout))
-        arrays = [array for _, array in batch]
-        step = route.step(thread, _put if sending else _get, tuple(a.dtype for a in arrays))
-        if step is None:
-            return False
-        handles = strings([link.handle(name) for name, _ in batch])
-        if sending:
-            step(handles, *arrays)
-        else:
-            for out, value in zip(arrays, step(handles), strict=True):
-                out[...] = value
-        return True
+    def _route(self, link: ServerLink) -> "_Route":
+        return self._routes.get(link) or self._routes.setdefault(link, _Route(link, self._timeout))
 
 
 class _Route:
@@ -99,20 +76,26 @@ class _Route:
     def __init__(self, link: ServerLink, timeout: float) -> None:
         self._link, self._timeout = link, timeout
         self._session: Session | None = None
-        self._steps: dict[tuple[Any, Dtypes], Step] = {}
+        self._steps: dict[Program, Step] = {}
         self._own = ""
         self._tried = False
         self._lock = threading.Lock()
 
-    def step(self, thread: CallThread, build: Any, dtypes: Dtypes) -> Step | None:
+    def step(self, thread: CallThread, program: Program) -> Step | None:
+        """None if there is no route to this ps, which has been logged."""
         with self._lock:
             if not self._tried:
                 self._session = self._open(thread)
                 self._tried = True
-            if self._session and (build, dtypes) not in self._steps:
-                plan = self._session.compile(lambda: build(self._own, self._link.name, dtypes))
-                self._steps[build, dtypes] = plan
-            return self._steps.get((build, dtypes))
+            if self._session and program not in self._steps:
+                self._steps[program] = self._session.compile(lambda: self._build(program))
+            return self._steps.get(program)
+
+    def _build(self, program: Program) -> FeedsAndFetches:
+        """The step runs on the ps. A session feeds and fetches on its own server, which is here."""
+        with tf.device(device_of(self._link.name)):
+            built: FeedsAndFetches = program[0](*program[1:])
+        return built
 
     def _open(self, thread: CallThread) -> Session | None:
         link = self._link
@@ -169,22 +152,3 @@ def _echo(own: str, ps: str) -> FeedsAndFetches:
         echoed = raw.Neg(x=value)
     with tf.device(device_of(own)):
         return [value], [raw.Identity(input=echoed)]
-
-
-def _put(own: str, ps: str, dtypes: Dtypes) -> FeedsAndFetches:
-    with tf.device(device_of(own)):
-        values = [feed(dtype) for dtype in dtypes]
-        sent = [raw.Identity(input=value) for value in values]
-    with tf.device(device_of(ps)):
-        handles = feed(tf.string)
-        pairs = zip(graph.resources(handles, len(dtypes)), sent, strict=True)
-        return [handles, *values], [raw.AssignVariableOp(resource=r, value=v) for r, v in pairs]
-
-
-def _get(own: str, ps: str, dtypes: Dtypes) -> FeedsAndFetches:
-    with tf.device(device_of(ps)):
-        handles = feed(tf.string)
-        pairs = zip(graph.resources(handles, len(dtypes)), dtypes, strict=True)
-        values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each, dtype in pairs]
-    with tf.device(device_of(own)):
-        return [handles], [raw.Identity(input=value) for value in values]

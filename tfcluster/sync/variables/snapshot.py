@@ -56,7 +56,7 @@ class Snapshot:
                 arrays = large if is_sharded(layout.nbytes) else small
                 arrays += [(self._copy_of(b), out[b.where]) for b in layout.blocks_on(server)]
             block_io.get_small(thread, self._servers.links[server], small)
-            self._transport.get(thread, self._servers.links[server], large)
+            block_io.get(self._transport, thread, self._servers.links[server], large)
 
         self._servers.perform_separately(_TOPIC, partial(self._servers.call_on_all, fetch))
         return [value.reshape(layout.shape) for value, layout in zip(values, layouts, strict=True)]

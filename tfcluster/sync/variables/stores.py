@@ -16,7 +16,7 @@ from tfcluster.sync.operations.operation import undoing
 from tfcluster.sync.primitives.register import Document, all_documents, fill_empty
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport import block_io
-from tfcluster.sync.transport.block_io import BULK_BYTES, Transport
+from tfcluster.sync.transport.block_io import Transport
 from tfcluster.sync.transport.shared_memory.leases import SharedMemory
 from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Layout
@@ -35,8 +35,8 @@ class Stores:
         self._sharded: dict[str, ShardedStore] = {}  # kept by name, for the stages that they reuse
 
     def get(self, name: str, layout: Layout) -> Store:
-        if len(layout.blocks) == 1 and layout.nbytes <= BULK_BYTES:
-            return SingleStore(self.servers, layout)
+        if len(layout.blocks) == 1:
+            return SingleStore(self.servers, layout, self._transport, self._segments)
         store = self._sharded.get(name)
         if store is None or store.layout.id != layout.id:
             store = self._sharded[name] = ShardedStore(

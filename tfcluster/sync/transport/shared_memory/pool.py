@@ -1,4 +1,4 @@
-"""The segments that the first ps leases out."""
+"""The segments that the first ps of a host leases out."""
 
 import os
 import resource

@@ -40,6 +40,8 @@ class _Attachment:
     segment: str
     memory: mmap.mmap
     handles: set[bytes] = field(default_factory=set)
+    working: set[tuple[bytes, ...]] = field(default_factory=set)
+    """The pairs of views that passed their test."""
 
 
 class _Service:
@@ -124,11 +126,12 @@ class _Service:
             lifetime = os.dup(lifetime)
             self._attachments[lifetime] = attachment
             self._poller.register(lifetime, select.POLLIN)
-        handle = bytes.fromhex(request["handle"])
-        if handle not in attachment.handles:
+        handles = [bytes.fromhex(each) for each in request["handles"]]
+        if tuple(handles) not in attachment.working:
+            attachment.handles.update(handles)  # first, so that they are removed after a failure
             place = request["offset"], request["shape"], request["dtype"]
-            self._views.add(attachment.memory, *place, at=handle)
-            attachment.handles.add(handle)
+            self._views.add(attachment.memory, *place, handles)
+            attachment.working.add(tuple(handles))
 
     def _detach(self, lifetime: int) -> None:
         attachment = self._attachments.pop(lifetime)

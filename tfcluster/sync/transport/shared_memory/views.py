@@ -1,15 +1,20 @@
-"""Wraps parts of segments as resource variables on this process's own server, without a copy."""
+"""Wraps parts of segments as resource variables on this process's own server, without a copy.
+
+Each part gets two. A variable that has had a row update is copied whenever it is read, so the one
+that steps write cannot be the one that they read.
+"""
 
 import mmap
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfcluster.sync.rpc import graph
-from tfcluster.sync.rpc.graph import feed, raw
-from tfcluster.sync.rpc.link import string, strings
+from tfcluster.sync.rpc.graph import Tensor, feed, raw
+from tfcluster.sync.rpc.link import strings
 from tfcluster.sync.rpc.session import FeedsAndFetches, Session, Step
 from tfcluster.sync.transport.block_io import destroy_blocks
 from tfcluster.sync.values.arrays import Array
@@ -20,20 +25,34 @@ _TIMEOUT = 60.0
 class Views:
     def __init__(self, task: str, address: str) -> None:
         self._session = Session(address, [task], _TIMEOUT)
-        self._steps: dict[np.dtype[Any], Step] = {}
+        self._steps: dict[np.dtype[Any], tuple[Step, Step]] = {}
         self._destroy = self._session.compile(lambda: destroy_blocks(1))
         self._nothing = self._session.compile(lambda: ([], [tf.no_op()]))
         self._array: Array | None = None
         self._retired: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
-    def add(self, memory: mmap.mmap, offset: int, shape: list[int], dtype: str, at: bytes) -> None:
-        """Raises OSError if this TensorFlow does not share the memory in both directions."""
+    def add(
+        self, memory: mmap.mmap, offset: int, shape: list[int], dtype: str, handles: list[bytes]
+    ) -> None:
+        """Makes the readable and the writable view, and spoils what that part holds.
+
+        Raises OSError if they are copies. No document promises that they are not, and a copy would
+        be a wrong value, so each is tried out.
+        """
         array: Array = np.ndarray(shape, np.dtype(dtype), memory, offset)
         if array.dtype not in self._steps:
-            step = self._session.compile(lambda: self._wrap(array.dtype))
-            self._try_out(step, array.dtype, at)
-            self._steps[array.dtype] = step
-        self._assign(self._steps[array.dtype], array, at)
+            self._steps[array.dtype] = (
+                self._session.compile(lambda: self._wrap(array.dtype)),
+                self._session.compile(lambda: _write_and_read_corner(array.dtype)),
+            )
+        wrap, try_out = self._steps[array.dtype]
+        array[0, 0], self._array = 0, array
+        try:
+            wrap(strings(handles))
+        finally:
+            self._array = None
+        if not (try_out(strings(handles))[0].all() and array[0, 0]):
+            raise OSError(f"this TensorFlow copies arrays of {dtype}")
 
     def remove(self, memory: mmap.mmap, handles: set[bytes]) -> None:
         for handle in handles:
@@ -49,31 +68,27 @@ class Views:
             self._nothing()
         return bool(self._retired)
 
-    def _assign(self, step: Step, array: Array, handle: bytes) -> None:
-        self._array = array
-        try:
-            step(string(handle))
-        finally:
-            self._array = None
-
     def _wrap(self, dtype: np.dtype[Any]) -> FeedsAndFetches:
-        handle = feed(tf.string)
-        value = tf.numpy_function(lambda: self._array, [], tf.as_dtype(dtype))
-        return [handle], [raw.AssignVariableOp(resource=graph.resource(handle), value=value)]
+        def wrapped(reshape: Callable[[Any], Array]) -> Tensor:
+            return tf.numpy_function(lambda: reshape(self._array), [], tf.as_dtype(dtype))
 
-    def _try_out(self, wrap: Step, dtype: np.dtype[Any], handle: bytes) -> None:
-        """No document promises that either op avoids a copy, and a copy would be a wrong value."""
+        handles = feed(tf.string)
+        readable, writable = graph.resources(handles, 2)
+        # A row update first copies a tensor that does not own its memory, but a slice of one counts
+        # as an owner. Only a dataset slices at any size without a copy.
+        rows = tf.ensure_shape(wrapped(lambda array: array.reshape(1, 1, -1)), [1, 1, None])
+        row = tf.data.Dataset.from_tensor_slices(rows).get_single_element()
+        return [handles], [
+            raw.AssignVariableOp(resource=readable, value=wrapped(lambda array: array)),
+            raw.AssignVariableOp(resource=writable, value=row),
+        ]
 
-        def fill() -> FeedsAndFetches:
-            at = feed(tf.string)
-            view = raw.ReadVariableOp(resource=graph.resource(at), dtype=dtype)
-            return [at], [graph.overwrite(view, tf.constant(np.ones((3, 5), dtype)))]
 
-        sample: Array = np.ndarray((3, 5), dtype, mmap.mmap(-1, mmap.PAGESIZE))
-        self._assign(wrap, sample, handle)
-        try:
-            self._session.compile(fill)(string(handle))
-        finally:
-            self._destroy(strings([handle]))
-        if not sample.all():
-            raise OSError(f"this TensorFlow copies arrays of {dtype}")
+def _write_and_read_corner(dtype: np.dtype[Any]) -> FeedsAndFetches:
+    """Sets the first element to one through the writable view, and fetches it from the other."""
+    handles, corner = feed(tf.string), tf.constant([[0, 0]])
+    readable, writable = graph.resources(handles, 2)
+    one = tf.constant(np.ones(1, dtype))
+    with graph.after(raw.ResourceScatterNdUpdate(ref=writable, indices=corner, updates=one)):
+        view = raw.ReadVariableOp(resource=readable, dtype=dtype)
+    return [handles], [raw.Slice(input=view, begin=[0, 0], size=[1, 1])]

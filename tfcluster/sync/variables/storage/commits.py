@@ -3,9 +3,10 @@
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import NamedTuple
 
 from tfcluster.errors import ClusterTimeout, OutOfMemory
 from tfcluster.sync.errors import ResourceMissing
@@ -17,17 +18,31 @@ from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.link import Program, ServerLink, ints, strings
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport import block_io
+from tfcluster.sync.transport.shared_memory.leases import ViewHandles
 from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Block
 from tfcluster.sync.variables.storage import sharded_steps
-from tfcluster.sync.variables.storage.sharded_steps import COMMIT_RECORDS, DONE, MARKS, PENDING
-from tfcluster.sync.variables.storage.shards import Shards, slots_of
+from tfcluster.sync.variables.storage.sharded_steps import (
+    COMMIT_RECORDS,
+    DONE,
+    MARKS,
+    PENDING,
+    Delivery,
+)
+from tfcluster.sync.variables.storage.shards import Pieces, Shards, slots_of
 from tfcluster.sync.variables.storage.store import DENSE_UPDATES
 
 ROW_SLOTS = 3
 """The stage of a row update holds shapes, rows and values."""
 
 _SWEEP_PERIOD = 1.0
+
+
+class Reading(NamedTuple):
+    """For each server, what a step is to do with its blocks, and the handles for that."""
+
+    deliveries: tuple[Delivery, ...]
+    handles: list[Array]
 
 
 class Commits:
@@ -53,28 +68,48 @@ class Commits:
     def write(
         self,
         kind: str,
-        upload: Callable[[str], None],
+        pieces: Pieces,
+        views: Mapping[int, ViewHandles],
         deadline: Deadline,
-        views: list[list[bytes]] | None = None,
-    ) -> None:
-        """Commits an update. `upload` fills its stage, or else `views` of a segment do."""
+        reading: Reading | None = None,
+    ) -> list[Array] | None:
+        """Commits an update, which each server gets as `pieces` or finds in its `views`.
+
+        With `reading` the commit also reads. It returns what that fetched, or None if the result
+        does not count, as when another task completed the update.
+        """
+        shards = self._shards
+        ahead = {at: each for at, each in pieces.items() if len(each) > block_io.BLOCKS_A_STEP}
         with self.stage(deadline) as stage:
             update = json.dumps([stage, kind, secrets.token_hex(8)]).encode()
             marks = ints(*_marks(stage)), strings([PENDING + update] * 2)
 
             def mark(thread: CallThread, link: ServerLink, part: list[Block]) -> None:
-                if views is None:
+                server = part[0].server
+                if server in ahead:
                     link.run(thread, (sharded_steps.mark_due,), *marks)
-                else:
-                    slots = map(link.handle, slots_of(stage, self._shards.count))
-                    handles = strings([*views[part[0].server], *slots])
-                    program = sharded_steps.stage_views, *self._shards.signature[1:]
+                elif server in views:
+                    slots = map(link.handle, slots_of(stage, shards.count))
+                    handles = strings([*views[server].readable, *slots])
+                    program = sharded_steps.stage_views, *shards.signature[1:]
                     link.run(thread, program, *marks, handles)
+                else:
+                    arrays = pieces[server]
+                    handles = strings([*map(link.handle, slots_of(stage, len(arrays)))])
+                    fill = sharded_steps.stage_arrays, block_io.dtypes_of(arrays)
+                    nbytes = block_io.total_bytes(arrays)
+                    shards.transport.run(
+                        thread, link, fill, *marks, handles, *arrays, nbytes=nbytes
+                    )
 
-            upload(stage)
-            self._shards.on_each(mark, deadline)
-            while other := self._commit(update, deadline):
+            shards.move(block_io.put, ahead, deadline, stage)
+            shards.on_each(mark, deadline)
+            while True:
+                other, fetched = self._commit(update, deadline, reading)
+                if not other:
+                    break
                 self._finish(other, deadline)
+        return fetched
 
     def complete(self, record: bytes, deadline: Deadline) -> bool:
         """Completes the update that this commit record shows as pending. True if there is none."""
@@ -83,16 +118,21 @@ class Commits:
                 self._finish(update, deadline)
         return not update
 
-    def _commit(self, update: bytes, deadline: Deadline) -> bytes | None:
-        """Returns another update if that one must be finished first."""
+    def _commit(
+        self, update: bytes, deadline: Deadline, reading: Reading | None = None
+    ) -> tuple[bytes | None, list[Array] | None]:
+        """Returns another update if that one must be finished first, and a read that counts."""
         stage, kind, _ = json.loads(update)
         slots = self._shards.count if kind in DENSE_UPDATES else ROW_SLOTS
+        deliveries, to_read = reading or ((), [])
         feeds = strings([PENDING + update, DONE + update]), *self._shards.handles(stage, slots)
-        program = sharded_steps.commit, *self._shards.signature, kind
+        program = sharded_steps.commit, *self._shards.signature, kind, deliveries
         keys = ints(self.key, *_marks(stage))
-        (record,) = self._servers.run(self._servers.spanning, program, deadline, keys, *feeds)
+        record, closed, *fetched = self._servers.run(
+            self._servers.spanning, program, deadline, keys, *feeds, *to_read
+        )
         found = _unfinished(_present(record))
-        return None if found == update else found
+        return None if found == update else found, fetched if closed else None
 
     def _finish(self, update: bytes | None, deadline: Deadline) -> None:
         """Completes a pending update, whose writer may have died."""
@@ -106,28 +146,12 @@ class Commits:
             self._commit(update, deadline)
 
     def read_version(
-        self,
-        program: Program,
-        feeds: list[Array],
-        consistent: bool,
-        deadline: Deadline,
-        on_repeat: Callable[[], None] | None = None,
+        self, program: Program, feeds: list[Array], consistent: bool, deadline: Deadline
     ) -> list[Array]:
-        """Runs a reading step, if `consistent` until no update has overlapped it.
-
-        `on_repeat` is called if the step had to be sent again, since its first try may still run.
-        """
+        """Runs a reading step, if `consistent` until no update has overlapped it."""
         spanning, key = self._servers.spanning, ints(self.key)
-
-        def look(thread: CallThread) -> list[Array]:
-            repeats = thread.repeats
-            found = spanning.run(thread, program, key, *feeds)
-            if on_repeat and thread.repeats != repeats:
-                on_repeat()
-            return found
-
         while True:
-            before, later, *results = self._servers.call(spanning, look, deadline)
+            before, later, *results = self._servers.run(spanning, program, deadline, key, *feeds)
             unfinished = _unfinished(_present(later[0]))
             if not consistent or (before[0] == later[0] and not unfinished):
                 return results

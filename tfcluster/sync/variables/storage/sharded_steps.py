@@ -12,9 +12,14 @@ A step that dies halfway, or finds no memory for some block, leaves the record p
 finds it so sends the same step again, and the update is completed. A reader's result counts if the
 record was done and the same throughout. The steps also queue at a mutex, but only so that they
 seldom have to try again.
+
+A commit may also read, between 2 and 3. That result counts if this very step then closed the
+record, since no other update begins while it is open. Another task leaves the read out.
 """
 
 from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +28,8 @@ import tensorflow as tf
 from tfcluster.sync.rpc import graph
 from tfcluster.sync.rpc.graph import Tensor, after, feed, raw
 from tfcluster.sync.rpc.session import FeedsAndFetches, device_of
+from tfcluster.sync.transport import block_io
+from tfcluster.sync.values.arrays import Dtypes
 from tfcluster.sync.variables.storage.store import ASSIGN_COPY, DENSE_UPDATES, ROW_UPDATES
 
 PENDING, DONE = b"pending", b"done"
@@ -34,6 +41,15 @@ ORDER_MUTEX = "order"
 _COPIES_AT_ONCE = 4
 
 
+class Delivery(Enum):
+    """What a reading step does with one server's blocks."""
+
+    FETCH = "fetches them"
+    VIEWS = "copies them into a segment"
+    STAGE = "puts them on a stage, which copies nothing until a block is next written"
+    NONE = "leaves them to a later step"
+
+
 def on(tasks: Sequence[str], index: int) -> Any:
     return tf.device(device_of(tasks[index]) if len(tasks) > 1 else "")
 
@@ -42,6 +58,14 @@ def mark_due() -> FeedsAndFetches:
     """Marks a stage as holding an update, and that update as one that may begin."""
     keys, marks = feed(tf.int64), feed(tf.string)
     return [keys, marks], [graph.HashTable(MARKS).put(keys, marks)]
+
+
+def stage_arrays(dtypes: Dtypes) -> FeedsAndFetches:
+    """Like `mark_due`, after filling the stage with what it is fed."""
+    feeds, filled = block_io.put_blocks(dtypes)
+    keys, marks = feed(tf.int64), feed(tf.string)
+    with after(*filled):
+        return [keys, marks, *feeds], [graph.HashTable(MARKS).put(keys, marks)]
 
 
 def stage_views(count: int, dtype: np.dtype[Any]) -> FeedsAndFetches:
@@ -70,11 +94,21 @@ def create_record() -> FeedsAndFetches:
     return [key], [graph.HashTable(COMMIT_RECORDS).put(key, tf.constant([DONE]))]
 
 
-def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) -> FeedsAndFetches:
-    """Fetches the record as it found it. If that is pending for another update, it did nothing."""
+def commit(
+    tasks: tuple[str, ...],
+    count: int,
+    dtype: np.dtype[Any],
+    kind: str,
+    deliveries: tuple[Delivery, ...] = (),
+) -> FeedsAndFetches:
+    """Fetches the record as it found it. If that is pending for another update, it did nothing.
+
+    Then it fetches whether it closed the record, and what it delivered, if it was asked to read.
+    """
     with on(tasks, 0):
         keys, words = feed(tf.int64), feed(tf.string)
         handles = [feed(tf.string) for _ in tasks]
+        to_read = [feed(tf.string) for _ in deliveries]
         key, may_begin, due = graph.unpack(keys, 3)
         pending, done = graph.unpack(words, 2)
         records, marks = graph.HashTable(COMMIT_RECORDS), graph.HashTable(MARKS)
@@ -90,7 +124,7 @@ def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) 
                 seen["go"],
             ]
 
-        with after(keys, words, *handles):
+        with after(keys, words, *handles, *to_read):
             lock = graph.mutex(ORDER_MUTEX)
         with after(graph.exclusive(graph.BRIEF, [lock, pending], begin)):
             go = raw.Identity(input=seen["go"])
@@ -100,16 +134,28 @@ def commit(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], kind: str) 
         with on(tasks, index):
             applied.append(_apply(count, dtype, kind, [go, due, pending, part]))
 
+    fetched = []
+    for index, (delivery, part) in enumerate(zip(deliveries, to_read, strict=True)):
+        with on(tasks, index), after(applied[index]):
+            went, part = raw.IdentityN(input=[go, part])
+            deliver = partial(_deliver, delivery, count, dtype, part)
+            # Until the update has begun, its only copy is in the views.
+            outputs = deliver() if delivery is Delivery.FETCH else [graph.when(went, deliver)]
+            fetched += outputs if delivery is Delivery.FETCH else []
+            with after(*outputs):
+                applied[index] = tf.no_op()
+
     with on(tasks, 0):
 
         def finish() -> list[Tensor]:
-            mine = go & tf.equal(records.get(key), pending)
-            return [graph.when(mine, lambda: [records.put(key, done)])]
+            seen["mine"] = go & tf.equal(records.get(key), pending)
+            return [graph.when(seen["mine"], lambda: [records.put(key, done)])]
 
         with after(graph.exclusive(graph.BRIEF, applied, finish)):
             released = raw.ConsumeMutexLock(mutex_lock=lock)
         with after(released):
-            return [keys, words, *handles], [raw.Identity(input=seen["record"])]
+            outcome = raw.IdentityN(input=[seen["record"], seen["mine"]])
+    return [keys, words, *handles, *to_read], [*outcome, *fetched]
 
 
 def _apply(count: int, dtype: np.dtype[Any], kind: str, inputs: list[Tensor]) -> Tensor:
@@ -181,7 +227,10 @@ def _reading(
     dtypes: Sequence[Any],
     read: Callable[..., list[Tensor]],
 ) -> FeedsAndFetches:
-    """Fetches the record before and after, then what `read` makes of each server's feeds."""
+    """Fetches the record before and after, then what `read` makes of each server's feeds.
+
+    `read` is given the server's number first.
+    """
     with on(tasks, 0):
         key = feed(tf.int64)
         parts = [[feed(dtype) for dtype in dtypes] for _ in tasks]
@@ -196,7 +245,7 @@ def _reading(
         with on(tasks, index):
             with after(before):
                 local = raw.IdentityN(input=part)
-            outputs = read(*local)
+            outputs = read(index, *local)
             results += outputs
             with after(*outputs):
                 finished.append(tf.no_op())
@@ -209,29 +258,29 @@ def _reading(
 
 
 def read(
-    tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool
+    tasks: tuple[str, ...],
+    count: int,
+    dtype: np.dtype[Any],
+    consistent: bool,
+    deliveries: tuple[Delivery, ...],
 ) -> FeedsAndFetches:
-    def blocks(part: Tensor) -> list[Tensor]:
-        handles = graph.resources(part, count)
-        return [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles]
+    def deliver(index: int, part: Tensor) -> list[Tensor]:
+        return _deliver(deliveries[index], count, dtype, part)
 
-    return _reading(tasks, consistent, [tf.string], blocks)
-
-
-def snapshot(tasks: tuple[str, ...], count: int, dtype: np.dtype[Any]) -> FeedsAndFetches:
-    """Puts the blocks on a stage. That copies nothing until a block is next written."""
-    return _reading(tasks, True, [tf.string], lambda part: alias(part, count, dtype))
+    return _reading(tasks, consistent, [tf.string], deliver)
 
 
-def read_into_views(
-    tasks: tuple[str, ...], count: int, dtype: np.dtype[Any], consistent: bool
-) -> FeedsAndFetches:
-    def copy(part: Tensor) -> list[Tensor]:
-        handles = graph.resources(part, 2 * count)
-        values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles]
-        return list(map(graph.overwrite, values[count:], values[:count]))
-
-    return _reading(tasks, consistent, [tf.string], copy)
+def _deliver(delivery: Delivery, count: int, dtype: np.dtype[Any], part: Tensor) -> list[Tensor]:
+    """`part` has the handles of the blocks, and then those of the views or the stage, if any."""
+    if delivery is Delivery.NONE:
+        return []
+    if delivery is Delivery.STAGE:
+        return alias(part, count, dtype)
+    handles = graph.resources(part, count if delivery is Delivery.FETCH else 2 * count)
+    values = [raw.ReadVariableOp(resource=each, dtype=dtype) for each in handles[:count]]
+    if delivery is Delivery.FETCH:
+        return values
+    return list(map(graph.overwrite, handles[count:], values))
 
 
 def gather(
@@ -239,7 +288,7 @@ def gather(
 ) -> FeedsAndFetches:
     """Fetches one flat vector for each server."""
 
-    def rows_of(part: Tensor, rows: Tensor, sizes: Tensor) -> list[Tensor]:
+    def rows_of(_: int, part: Tensor, rows: Tensor, sizes: Tensor) -> list[Tensor]:
         pairs = zip(graph.resources(part, count), _split(rows, sizes, count), strict=True)
         found = [raw.ResourceGather(resource=b, indices=i, dtype=dtype) for b, i in pairs]
         return [tf.concat([tf.reshape(each, [-1]) for each in found], 0)]

@@ -1,6 +1,7 @@
-"""A variable that is large, or that lies on several servers. `sharded_steps` has the protocol."""
+"""A variable of several blocks, on one server or more. `sharded_steps` has the protocol."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -10,14 +11,15 @@ from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.rpc.link import ServerLink, ints, strings
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport import block_io, recycling
-from tfcluster.sync.transport.block_io import BULK_BYTES, Transport
-from tfcluster.sync.transport.shared_memory.leases import Geometry, SharedMemory, lease_behind
+from tfcluster.sync.transport.block_io import Transport
+from tfcluster.sync.transport.shared_memory.leases import Geometry, Lease, SharedMemory
 from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Block, Layout
 from tfcluster.sync.variables import capacity
 from tfcluster.sync.variables.storage import sharded_steps
-from tfcluster.sync.variables.storage.commits import ROW_SLOTS, Commits
-from tfcluster.sync.variables.storage.shards import Shards, slots_of
+from tfcluster.sync.variables.storage.commits import Commits, Reading
+from tfcluster.sync.variables.storage.sharded_steps import Delivery
+from tfcluster.sync.variables.storage.shards import Pieces, Shards, slots_of
 from tfcluster.sync.variables.storage.staging import StagingSemaphore
 from tfcluster.sync.variables.storage.store import ASSIGN_COPY
 
@@ -30,8 +32,7 @@ class ShardedStore:
         self._semaphore = StagingSemaphore(servers, layout)
         self.layout = layout
         self._servers = servers
-        self._transport = transport
-        self._shards = Shards(servers, layout)
+        self._shards = Shards(servers, layout, transport)
         self.commits = Commits(servers, self._shards)
         self._has_room = False
 
@@ -43,7 +44,8 @@ class ShardedStore:
         if value is None:
             self._shards.on_each(zeros, deadline)
         else:
-            self._shards.move(self._transport.put, value, deadline, None)
+            pieces = self._shards.cut(value, self.layout.servers)
+            self._shards.move(block_io.put, pieces, deadline, None)
         self.commits.create(deadline)
 
     def destroy(self, deadline: Deadline) -> None:
@@ -55,41 +57,13 @@ class ShardedStore:
         self._shards.on_each(destroy, deadline)
 
     def read(self, consistent: bool, deadline: Deadline) -> Array:
-        if self.layout.nbytes > BULK_BYTES:
-            shared = self._read_through_segment(consistent, deadline)
-            return self._read_over_grpc(consistent, deadline) if shared is None else shared
-        out = np.empty(self.layout.matrix, self.layout.dtype)
-        program = (sharded_steps.read, *self._shards.signature, consistent)
-        feeds = [strings(handles) for handles in self._shards.blocks]
-        values = self.commits.read_version(program, feeds, consistent, deadline)
-        for block, value in zip(self.layout.blocks, values, strict=True):
-            out[block.where] = value
-        return out
-
-    def _read_through_segment(self, consistent: bool, deadline: Deadline) -> Array | None:
-        if not (lease := self._segments.lease(self._geometry, deadline.left)):
-            return None
-        with lease:
-            feeds = [strings(a + b) for a, b in zip(self._shards.blocks, lease.views, strict=True)]
-            program = (sharded_steps.read_into_views, *self._shards.signature, consistent)
-            self.commits.read_version(program, feeds, consistent, deadline, on_repeat=lease.close)
-            return lease.take_array(self._servers.threads)
-
-    def _read_over_grpc(self, consistent: bool, deadline: Deadline) -> Array:
-        out = recycling.empty(self.layout.matrix, self.layout.dtype)
-
-        def drop(stage: str, thread: CallThread, link: ServerLink, part: list[Block]) -> None:
-            block_io.destroy(thread, link, slots_of(stage, self._shards.count))
-
-        if not consistent:
-            self._shards.move(self._transport.get, out, deadline, None)
-            return out
-        with self.commits.stage(deadline) as stage:
-            handles = self._shards.handles(stage, self._shards.count)
-            program = (sharded_steps.snapshot, *self._shards.signature)
-            self.commits.read_version(program, handles, True, deadline)
-            self._shards.move(self._transport.get, out, deadline, stage)
-            self._shards.on_each(partial(drop, stage), deadline)
+        if lease := self._segments.lease(self._geometry, deadline.left):
+            with lease:
+                self._read_into(self._room_in(lease), lease, consistent, deadline)
+                if (shared := lease.take_array(self._servers.threads)) is not None:
+                    return shared
+        out = self._new_matrix()
+        self._read_into(self._shards.cut(out, self.layout.servers), None, consistent, deadline)
         return out
 
     def gather(self, rows: Array, consistent: bool, deadline: Deadline) -> Array:
@@ -109,39 +83,104 @@ class ShardedStore:
         return out
 
     def update(self, kind: str, value: Array, donated: bool, deadline: Deadline) -> None:
-        bulky = self.layout.nbytes > BULK_BYTES
-        if not self._has_room:
-            capacity.require_room(self._servers, self.layout, deadline)
-            self._has_room = True
-        with self._semaphore.take(deadline):
-            lease = filled = lease_behind(value, self._geometry) if donated else None
-            if bulky and not lease:
-                lease = self._segments.lease(self._geometry, deadline.left)
-            if lease:
-                with lease:
-                    if not filled:
-                        lease.fill(self._servers.threads, value)
-                    kind = ASSIGN_COPY if kind == "assign" else kind
-                    self.commits.write(kind, lambda _: None, deadline, lease.views)
-            else:
-                upload = partial(self._shards.move, self._transport.put, value, deadline)
-                self.commits.write(kind, upload, deadline)
+        self._update(kind, value, donated, deadline, reads=False)
+
+    def add_and_read(self, value: Array, donated: bool, deadline: Deadline) -> Array:
+        found = self._update("assign_add", value, donated, deadline, reads=True)
+        return self.read(True, deadline) if found is None else found
 
     def update_rows(self, kind: str, rows: Array, values: Array, deadline: Deadline) -> None:
-        def put(stage: str, thread: CallThread, link: ServerLink, part: list[Block]) -> None:
+        def slots(part: list[Block]) -> list[Array]:
             picked = _pick(rows, part)
             pieces = [values[at, block.where[1]] for block, at in zip(part, picked, strict=True)]
-            slots = [
+            return [
                 np.array([piece.shape for piece in pieces], np.int64),
                 _local_rows(rows, part, picked),
                 np.concatenate([piece.ravel() for piece in pieces]),
             ]
-            names = slots_of(stage, ROW_SLOTS)
-            self._transport.put(thread, link, list(zip(names, slots, strict=True)))
 
-        self.commits.write(
-            kind, lambda stage: self._shards.on_each(partial(put, stage), deadline), deadline
-        )
+        self.commits.write(kind, dict(enumerate(map(slots, self._shards.parts))), {}, deadline)
+
+    def _update(
+        self, kind: str, value: Array, donated: bool, deadline: Deadline, reads: bool
+    ) -> Array | None:
+        """If it `reads`, it returns the outcome where the commit itself could deliver that."""
+        if not self._has_room:
+            capacity.require_room(self._servers, self.layout, deadline)
+            self._has_room = True
+        with self._semaphore.take(deadline):
+            lease = self._segments.lease(self._geometry, deadline.left, value if donated else None)
+            with lease or nullcontext():
+                if lease:
+                    lease.fill(self._servers.threads, value)
+                    kind = ASSIGN_COPY if kind == "assign" else kind
+                pieces = self._shards.cut(value, self._unshared(lease))
+                reading = (
+                    self._reading(lease, Delivery.FETCH) if reads and _fits_a_step(pieces) else None
+                )
+                views = lease.views if lease else {}
+                fetched = self.commits.write(kind, pieces, views, deadline, reading)
+                if reading is None or fetched is None:
+                    return None
+                if lease:
+                    _fill(self._room_in(lease), fetched)
+                    return lease.take_array(self._servers.threads)
+                out = self._new_matrix()
+                _fill(self._shards.cut(out, self.layout.servers), fetched)
+                return out
+
+    def _read_into(
+        self, room: Pieces, lease: Lease | None, consistent: bool, deadline: Deadline
+    ) -> None:
+        """The servers that share the segment write into it, and the others' blocks go to `room`."""
+
+        def step(reading: Reading) -> list[Array]:
+            program = sharded_steps.read, *self._shards.signature, consistent, reading.deliveries
+            return self.commits.read_version(program, reading.handles, consistent, deadline)
+
+        def drop(stage: str, link: ServerLink, thread: CallThread) -> None:
+            block_io.destroy(thread, link, slots_of(stage, self._shards.count))
+
+        if _fits_a_step(room):
+            _fill(room, step(self._reading(lease, Delivery.FETCH)))
+        elif consistent:
+            with self.commits.stage(deadline) as stage:
+                step(self._reading(lease, Delivery.STAGE, stage))
+                self._shards.move(block_io.get, room, deadline, stage)
+                links = [self._servers.links[server] for server in room]
+                self._servers.call_each([(at, partial(drop, stage, at)) for at in links], deadline)
+        else:
+            if lease:
+                step(self._reading(lease, Delivery.NONE))
+            self._shards.move(block_io.get, room, deadline, None)
+
+    def _reading(self, lease: Lease | None, otherwise: Delivery, stage: str = "") -> Reading:
+        """`otherwise` is for the servers that do not share the segment."""
+        views, deliveries = lease.views if lease else {}, []
+        handles = self._shards.handles(stage, self._shards.count if stage else 0)
+        for server, blocks in enumerate(self._shards.blocks):
+            deliveries.append(Delivery.VIEWS if server in views else otherwise)
+            if server in views:
+                handles[server] = strings(blocks + views[server].writable)
+        return Reading(tuple(deliveries), handles)
+
+    def _unshared(self, lease: Lease | None) -> list[int]:
+        return [each for each in self.layout.servers if not lease or each not in lease.views]
+
+    def _room_in(self, lease: Lease) -> Pieces:
+        return {server: lease.blocks_on(server) for server in self._unshared(lease)}
+
+    def _new_matrix(self) -> Array:
+        large = self.layout.nbytes > block_io.INLINE_BYTES
+        return (recycling.empty if large else np.empty)(self.layout.matrix, self.layout.dtype)
+
+
+def _fits_a_step(pieces: Pieces) -> bool:
+    return sum(map(block_io.total_bytes, pieces.values())) <= block_io.INLINE_BYTES
+
+
+def _fill(room: Pieces, fetched: list[Array]) -> None:
+    block_io.copy_each([out for outs in room.values() for out in outs], fetched)
 
 
 def _pick(rows: Array, part: Sequence[Block]) -> list[Array]:

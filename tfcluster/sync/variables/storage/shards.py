@@ -1,6 +1,6 @@
 """Where the blocks of a sharded variable lie, and calls on all their servers at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from tfcluster.sync.operations.call_threads import CallThread
@@ -8,16 +8,19 @@ from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.rpc.link import ServerLink, strings
 from tfcluster.sync.rpc.servers import Servers
 from tfcluster.sync.transport import block_io
-from tfcluster.sync.transport.block_io import NamedArrays
+from tfcluster.sync.transport.block_io import NamedArrays, Transport
 from tfcluster.sync.values.arrays import Array
 from tfcluster.sync.values.layout import Block, Layout
+
+Pieces = dict[int, list[Array]]
+"""For some servers, an array for each block or each slot of a stage."""
 
 _STREAMS = 2
 
 
 class Shards:
-    def __init__(self, servers: Servers, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, servers: Servers, layout: Layout, transport: Transport) -> None:
+        self.layout, self.transport = layout, transport
         self._servers, self._links = servers, servers.links
         self.parts = [layout.blocks_on(server) for server in layout.servers]
         """The blocks on each server."""
@@ -39,28 +42,30 @@ class Shards:
         pairs = zip(self._links, self.parts, strict=True)
         self._servers.call_each([(link, bound(link, part)) for link, part in pairs], deadline)
 
+    def cut(self, matrix: Array, servers: Iterable[int]) -> Pieces:
+        return {server: [matrix[block.where] for block in self.parts[server]] for server in servers}
+
     def move(
         self,
-        move: Callable[[CallThread, ServerLink, NamedArrays], None],
-        matrix: Array,
+        move: Callable[[Transport, CallThread, ServerLink, NamedArrays], None],
+        pieces: Pieces,
         deadline: Deadline,
         stage: str | None,
     ) -> None:
-        """Moves data between `matrix` and a stage, or the blocks themselves.
+        """Puts or gets the pieces of a stage, or of the blocks themselves.
 
         All servers go at once, and each in a few streams, so that copying overlaps sending.
         """
 
         def stream(link: ServerLink, todo: Iterator[NamedArrays], thread: CallThread) -> None:
             for batch in todo:
-                move(thread, link, batch)
+                move(self.transport, thread, link, batch)
 
         calls: list[tuple[ServerLink, Callable[[CallThread], None]]] = []
-        for link, part in zip(self._links, self.parts, strict=True):
-            names = slots_of(stage, len(part)) if stage else [block.name for block in part]
-            todo = block_io.batches(
-                [(n, matrix[b.where]) for n, b in zip(names, part, strict=True)]
-            )
+        for server, arrays in pieces.items():
+            link, part = self._links[server], self.parts[server]
+            names = slots_of(stage, len(arrays)) if stage else [block.name for block in part]
+            todo = block_io.batches(list(zip(names, arrays, strict=True)))
             calls += [(link, partial(stream, link, iter(todo)))] * min(_STREAMS, len(todo))
         self._servers.call_each(calls, deadline)
 

@@ -46,5 +46,8 @@ class Store(Protocol):
     def update(self, kind: str, value: Array, donated: bool, deadline: Deadline) -> None:
         """`kind` is one of DENSE_UPDATES. A `donated` value is never touched again."""
 
+    def add_and_read(self, value: Array, donated: bool, deadline: Deadline) -> Array:
+        """Returns a version that has this addition in it."""
+
     def update_rows(self, kind: str, rows: Array, values: Array, deadline: Deadline) -> None:
         """`kind` is one of ROW_UPDATES."""
