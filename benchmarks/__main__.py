@@ -11,7 +11,7 @@ GROUPS = {
     "scalars": shared_state.scalars,
     "checkpoints": checkpoints.many_scalars,
     "shared-memory": data_path.shared_memory,
-    "grpc": data_path.grpc,
+    "sizes": data_path.sizes,
     "ps-memory": data_path.ps_memory,
     "malloc": data_path.malloc,
     "training": training.training,

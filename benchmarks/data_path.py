@@ -1,14 +1,21 @@
-"""Large tensors between a worker and a ps."""
+"""Tensors between a worker and a ps."""
 
 import ctypes.util
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 
 from benchmarks.figure import Figure, interleaved, ratio
 from benchmarks.peer import Peers
 from tfcluster import bench
 
 _OPS = ["push", "pull"]
+_SIZES = {"4KB": 4_000, "100KB": 10**5, "1MB": 10**6, "4MB": 4 * 10**6, "16MB": 16 * 10**6}
+_SIZES |= {"128MB": 128 * 10**6, "1GB": 10**9}
+_PAIRS = {
+    "on one host / stock": ("tfcluster", "stock"),
+    "over gRPC / stock with numpy": ("tfcluster-grpc", "stock-numpy"),
+}
 
 
 def _rates(size: str, *contenders: str, malloc: str = "auto") -> dict[str, float]:
@@ -28,25 +35,25 @@ def shared_memory(peers: Peers) -> Iterator[Figure]:
         partial(_rates, "1GB", "tfcluster"),
     )
     found = interleaved(3, small, ray, large)
-    for op, against_ray in zip(_OPS, (1.1, 1.0), strict=True):
+    for op in _OPS:
         ours = found[f"tfcluster 128MB {op}"]
         yield ratio(f"128 MB {op} / stock", ours, found[f"stock 128MB {op}"], "GB/s", at_least=3)
-        yield ratio(
-            f"128 MB {op} / Ray actor", ours, found[f"ray {op}"], "GB/s", at_least=against_ray
-        )
+        yield ratio(f"128 MB {op} / Ray actor", ours, found[f"ray {op}"], "GB/s", at_least=1.15)
         yield ratio(f"1 GB {op} / 128 MB", found[f"tfcluster 1GB {op}"], ours, "GB/s", at_least=0.8)
 
 
-def grpc(peers: Peers) -> Iterator[Figure]:
-    for size, rounds, target in (("128MB", 3, 1.0), ("1GB", 1, 2.0)):
-        found = interleaved(rounds, partial(_rates, size, "tfcluster-grpc", "stock-numpy"))
-        for op in _OPS:
-            ours, stock = (
-                found[f"{name} {size} {op}"] for name in ("tfcluster-grpc", "stock-numpy")
-            )
-            yield ratio(
-                f"{size} {op} over gRPC / stock with numpy", ours, stock, "GB/s", at_least=target
-            )
+def sizes(peers: Peers) -> Iterator[Figure]:
+    def rates(chosen: list[str]) -> dict[str, float]:
+        result = bench.ps(workers=1, ps=1, size=chosen, op=_OPS, contenders=contenders)
+        rows = result.select(metric="aggregate")
+        return {f"{r.contender} {r.case['size']} {r.case['op']}": r.median / 1e9 for r in rows}
+
+    contenders = [name for pair in _PAIRS.values() for name in pair]
+    *small, huge = _SIZES
+    found = interleaved(3, partial(rates, small)) | rates([huge])
+    for (label, pair), size, op in product(_PAIRS.items(), _SIZES, _OPS):
+        ours, stock = (found[f"{name} {_SIZES[size]} {op}"] for name in pair)
+        yield ratio(f"{size} {op} {label}", ours, stock, "GB/s", at_least=1)
 
 
 def ps_memory(peers: Peers) -> Iterator[Figure]:

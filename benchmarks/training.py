@@ -25,7 +25,7 @@ def training(peers: Peers) -> Iterator[Figure]:
             yield ratio(name, ms, found["mirrored"] * 1e3, "ms", **{"at_most": 1} if large else {})
         rates = _WORKERS / found["async"], 1 / found["scheduled"]
         name = f"{label} async steps / ParameterServerStrategy"
-        yield ratio(name, *rates, "a second", **{"at_least": 2} if large else {})
+        yield ratio(name, *rates, "a second", at_least=2 if large else 1.2)
         untuned = _WORKERS / found["async"], 1 / found["untuned"]
         yield ratio(f"{label} async steps / the same with malloc: system", *untuned, "a second")
     launch.close()

@@ -125,7 +125,8 @@ class Server(Process):
         self.address = f"127.0.0.1:{self.holder.getsockname()[1]}"
 
     def start(self, **environment):
-        self._spawn(_serve, self.cluster.spec, self.name, environment, self.cluster.shared_memory)
+        shares = self.cluster.shared_memory in (True, self.name)
+        self._spawn(_serve, self.cluster.spec, self.name, environment, shares)
 
     @property
     def reusable(self):
@@ -196,7 +197,10 @@ class Call:
 
 
 class Cluster:
-    """With `peer_updates`, clients are told of deaths and restarts, as under the launcher."""
+    """With `peer_updates`, clients are told of deaths and restarts, as under the launcher.
+
+    `shared_memory` may name the only server that offers it, as if the others were on another host.
+    """
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The guarantees of each public operation, after an interrupt at each of its lines and steps."""
 
 import os
+import secrets
 import threading
 from functools import partial
 
@@ -15,6 +16,7 @@ import tfcluster
 from tfcluster.errors import BarrierBroken, BarrierTimeout, PeerLost, VariableDeleted
 from tfcluster.sync import Barrier, SharedState
 from tfcluster.sync.operations.activity import current_waits
+from tfcluster.sync.values import layout
 
 WHERE = ["line", "slow step", "lost step"]
 PAIR = ["worker:0", "other:0"]
@@ -63,6 +65,7 @@ def only_value(variable):
 
 
 ROWS = {"small": 30, "sharded": 40_000, "shared memory": 140_000, "grpc": 140_000}
+ONE_BLOCK = {"one block, shared memory": 140_000, "one block, grpc": 140_000}
 UPDATES = {
     "assign": lambda v, ones: v.assign(ones),
     "assign_add": lambda v, ones: v.assign_add(ones),
@@ -70,11 +73,17 @@ UPDATES = {
     "donate_add": lambda v, ones: v.donate_add(ones.copy()),
     "scatter_add": lambda v, ones: v.scatter_add(np.arange(len(ones)), ones),
     "scatter_update": lambda v, ones: v.scatter_update(np.arange(len(ones)), ones),
+    "add_and_read": lambda v, ones: v.add_and_read(ones),
     "fetch_add": lambda v, ones: v.fetch_add(ones),
     "compare_and_set": lambda v, ones: v.compare_and_set(0, ones),
 }
-CASES = [(method, "scalar") for method in list(UPDATES)[6:]]
-CASES += [(method, kind) for method in list(UPDATES)[:6] for kind in ROWS]
+CASES = [(method, "scalar") for method in list(UPDATES)[7:]]
+CASES += [(method, kind) for method in list(UPDATES)[:7] for kind in ROWS]
+CASES += [(method, kind) for method in ("assign", "add_and_read") for kind in ONE_BLOCK]
+
+
+def place_on_one_server(servers, kinds, deadline):
+    return [layout.plan(secrets.token_hex(8), *kind, [0]) for kind in kinds]
 
 
 def case(method, kind, where):
@@ -82,6 +91,7 @@ def case(method, kind, where):
     shares_steps = method in ("assign_sub", "donate_add", "scatter_update")
     is_large, by_line = kind not in ("scalar", "small"), where == "line"
     repeats = (is_large and (by_line or shares_steps)) or (by_line and shares_steps)
+    repeats |= method == "add_and_read" and (by_line or kind in ("small", "grpc"))
     return pytest.param(method, kind, where, marks=[pytest.mark.thorough] * repeats)
 
 
@@ -90,8 +100,12 @@ def case(method, kind, where):
 )
 def test_an_update_is_applied_whole_before_the_next_or_never(run, method, kind, where):
     def scenario(task):
-        state, shape = task.over_grpc if kind == "grpc" else task.state, ROWS.get(kind, ())
-        variable = state.variable(kind, shape=shape, dtype="int32")
+        state = task.over_grpc if kind.endswith("grpc") else task.state
+        shape = (ROWS | ONE_BLOCK).get(kind, ())
+        with task.patch.context() as patch:
+            if kind in ONE_BLOCK:
+                patch.setattr("tfcluster.sync.variables.placement.place", place_on_one_server)
+            variable = state.variable(kind, shape=shape, dtype="int32")
         ones, seen = np.ones(shape, "int32"), set()
 
         def prepare():

@@ -1,6 +1,7 @@
 """Large variables through shared memory, and over gRPC by way of a task's own server."""
 
 import gc
+import itertools
 import logging
 import os
 
@@ -25,6 +26,8 @@ DTYPES = [
 ]
 SHAPES = [(600_001,), (1, 600_001), (3, 200_001), (70, 9001), (200_001, 3), (1000, 25, 25)]
 SIZE = 200_000  # of float32: large enough for a transport, even when it lies on two servers
+SHARING = {"shared memory": True, "grpc": False, "mixed": "ps:1"}
+"""The servers that share memory with the clients."""
 
 
 def values(array):
@@ -56,9 +59,10 @@ def open_ones(task):
 
 
 @pytest.mark.parametrize("ps", scaled([2], [1, 2]))
-@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
-def test_every_dtype_and_shape_matches_numpy(start, ps, shared_memory):
-    dtypes = scaled(DTYPES[shared_memory::2], DTYPES)
+@pytest.mark.parametrize("way", SHARING)
+def test_every_dtype_and_shape_matches_numpy(start, ps, way):
+    first_dtype = list(SHARING).index(way)
+    dtypes = scaled(DTYPES[first_dtype::3], DTYPES)
     stride = scaled(3, 2)
 
     def compare(task):
@@ -89,9 +93,77 @@ def test_every_dtype_and_shape_matches_numpy(start, ps, shared_memory):
                 assert np.array_equal(before, first), (dtype, shape)
                 assert np.array_equal(after, second), (dtype, shape)
 
-    cluster = start(ps=ps, worker=1, shared_memory=shared_memory)
+    cluster = start(ps=ps, worker=1, shared_memory=SHARING[way])
     cluster["worker:0"].submit(compare).result(200)
-    assert all(bool(segments_of(server.pid)) == shared_memory for server in cluster.ps)
+    for server in cluster.ps:
+        assert bool(segments_of(server.pid)) == (SHARING[way] in (True, server.name))
+
+
+@pytest.mark.parametrize(
+    ("ps", "way", "size", "steps"),
+    [
+        (1, "shared memory", SIZE, [1, 1, 1]),
+        (1, "grpc", SIZE, [1, 1, 1]),
+        (2, "shared memory", SIZE, [3, 1, 3]),
+        (2, "grpc", SIZE // 5, [3, 1, 3]),
+    ],
+)
+def test_a_value_that_fits_takes_no_further_step(reuse, ps, way, size, steps):
+    def count(task):
+        from tfcluster.sync.rpc.link import ServerLink
+        from tfcluster.sync.transport.relay import _Route
+        from tfcluster.sync.variables.storage.commits import Commits
+
+        variable, sent, counts = task.variable("v", shape=size, dtype="float32"), [], []
+        uses = lambda: variable.assign_add(1), variable.read, lambda: variable.add_and_read(1)
+        for use in uses:
+            use()
+        task.patch.setattr(Commits, "_sweep", lambda *_: None)
+        for kind, name in (ServerLink, "run"), (_Route, "step"):
+            send = getattr(kind, name)
+            task.patch.setattr(kind, name, lambda *args, send=send: sent.append(1) or send(*args))
+        for use in uses:
+            sent.clear()
+            result = use()
+            counts.append(len(sent))
+        return counts, values(result)
+
+    assert reuse(ps=ps, worker=1, shared_memory=SHARING[way]).run(count) == [(steps, {4})]
+
+
+@pytest.mark.parametrize(("ps", "way"), [(1, "shared memory"), (2, "shared memory"), (2, "mixed")])
+def test_a_donated_array_takes_the_outcome_of_its_addition(reuse, ps, way):
+    def scenario(task):
+        from tfcluster.sync.transport import block_io
+
+        task.patch.setattr(block_io, "INLINE_BYTES", 4 * SIZE)  # so that the commit delivers all
+        open_ones(task)
+        kept, given = task.v.read(), task.v.read()
+        address = given.ctypes.data
+        for _ in range(3):
+            given = task.v.add_and_read(given, donate=True)
+        other = task.v.add_and_read(kept)
+        return values(kept), values(given), values(other), given.ctypes.data == address
+
+    cluster = reuse(ps=ps, worker=1, shared_memory=SHARING[way])
+    assert cluster.run(scenario) == [({1}, {8}, {9}, True)]
+
+
+def test_a_commit_that_another_task_completed_reads_again(reuse):
+    def scenario(task):
+        from tfcluster.sync.variables.storage.commits import Commits
+
+        commit = Commits._commit
+
+        def overtaken(commits, update, deadline, reading=None):
+            commit(commits, update, deadline)
+            return commit(commits, update, deadline, reading)
+
+        open_ones(task)
+        task.patch.setattr(Commits, "_commit", overtaken)
+        return values(task.v.add_and_read(2))
+
+    assert reuse(ps=2, worker=1, shared_memory=True).run(scenario) == [{3}]
 
 
 def test_a_segment_is_reused_only_once_its_array_and_every_view_are_gone(start):
@@ -183,36 +255,53 @@ def test_the_pool_frees_idle_segments_and_keeps_within_its_descriptors(monkeypat
     assert psutil.Process().num_fds() == before
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
-def test_a_step_that_is_sent_twice_counts_once(reuse, when, shared_memory):
+@pytest.mark.parametrize(
+    ("ps", "way", "when"),
+    scaled(
+        [
+            (1, "shared memory", "after"),
+            (1, "grpc", "after"),
+            (2, "shared memory", "after"),
+            (2, "mixed", "before"),
+            (2, "mixed", "after"),
+        ],
+        list(itertools.product([1, 2], SHARING, ["before", "after"])),
+    ),
+)
+def test_a_step_that_is_sent_twice_counts_once(reuse, ps, way, when):
     def scenario(task):
         injected = inject_aborts(when, every=3)
         open_ones(task)
         for _ in range(5):
             task.v.assign_add(1)
-        return [values(task.v.read()) for _ in range(3)], bool(injected)
+        array, seen = task.v.read(), []
+        for _ in range(4):
+            array[:] = 1
+            seen.append(values(array := task.v.add_and_read(array, donate=True)))
+        return seen + [values(task.v.read()) for _ in range(3)], bool(injected)
 
-    assert reuse(ps=2, worker=1, shared_memory=shared_memory, new_clients=True).run(scenario) == [
-        ([{6}] * 3, True)
-    ]
+    cluster = reuse(ps=ps, worker=1, shared_memory=SHARING[way], new_clients=True)
+    assert cluster.run(scenario) == [([{7}, {8}, {9}, *[{10}] * 4], True)]
 
 
-@pytest.mark.parametrize("shared_memory", [True, False], ids=["shared memory", "grpc"])
-def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, shared_memory):
+@pytest.mark.parametrize(
+    ("ps", "way"), [(1, "shared memory"), (2, "mixed"), *scaled([], [(2, "shared memory")])]
+)
+def test_writers_killed_and_paused_at_random_leave_whole_updates(start, tmp_path, ps, way):
     def write(task):
+        task.state._open().stores._segments._enabled = task.index != 2  # one uses only gRPC
         variable = task.variable("v", shape=scaled(SIZE, 2_000_000), dtype="int32")
         with acknowledgements(task, tmp_path) as acknowledged:
             while True:
-                variable.assign_add(1)
+                seen = variable.add_and_read(1)
                 acknowledged.write(b".")
-                assert np.ptp(variable.read()) == 0
+                assert np.ptp(seen) == 0
 
     def read(task):
         (value,) = np.unique(task.variable("v").read())
         return value
 
-    cluster = start(ps=2, worker=4, shared_memory=shared_memory)
+    cluster = start(ps=ps, worker=4, shared_memory=SHARING[way])
     kill_and_pause_writers(
         cluster, write, read, tmp_path, kills=scaled(2, 6), seed=1, within=scaled(0.01, 0.03)
     )

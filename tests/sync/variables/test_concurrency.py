@@ -84,7 +84,7 @@ def test_a_read_is_never_a_mix_of_versions(reuse, ps, size, mutexes):
         def write():
             weights.assign_add(1)
             weights.scatter_add(np.arange(size), 1)
-            weights.assign(weights.read() + 1000 * task.index)
+            weights.assign(weights.add_and_read(1) + 1000 * task.index)
 
         # Each prepares its steps first, so that none spins while another does.
         write() if task.index else (weights.read(), weights.gather([0]))

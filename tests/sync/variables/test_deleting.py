@@ -20,6 +20,7 @@ def cluster(reuse):
 
 def uses_of(variable):
     uses = [variable.read, lambda: variable.assign(1), lambda: variable.assign_add(1)]
+    uses.append(lambda: variable.add_and_read(1))
     if variable.shape:
         return [*uses, lambda: variable.gather([0]), lambda: variable.scatter_update([0], 1)]
     return [*uses, variable.fetch_add, lambda: variable.compare_and_set(0, 1)]

@@ -34,7 +34,8 @@ def compare_with_numpy(task, shapes, dtypes, seed, operations):
         loose = task.variable(name, consistent=False)
         kinds = ["assign", *(["gather", "scatter_update"] if shape else ["compare_and_set"])]
         if dtype.kind != "b":
-            kinds += ["assign_add", "assign_sub", "scatter_add" if shape else "fetch_add"]
+            kinds += ["assign_add", "assign_sub", "add_and_read"]
+            kinds += ["scatter_add" if shape else "fetch_add"]
         for kind in [*kinds, *dice.choice(kinds, operations)]:
             value = draw(shape)
             if shape:
@@ -57,6 +58,9 @@ def compare_with_numpy(task, shapes, dtypes, seed, operations):
             elif kind == "assign":
                 variable.assign(value)
                 model[...] = value
+            elif kind == "add_and_read":
+                np.add(model, value, out=model)
+                np.testing.assert_array_equal(variable.add_and_read(value), model, strict=True)
             else:
                 returned = getattr(variable, kind)(value)
                 assert returned == (model if kind == "fetch_add" else None)
