@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise, zip_longest
 from typing import Any
 
@@ -110,14 +111,31 @@ class Packing:
 
     def load(self, flat: Array) -> None:
         """Sets the variables. `flat` is changed to what they then hold, after rounding."""
-        values = unpack(flat, self._variables)
-        for variable, span, value in zip(self._variables, self._spans, values, strict=True):
-            dtype = tf.as_dtype(variable.dtype)
+        if self.size < _IN_CACHE:
+            self._assign_in_one_call(tf.convert_to_tensor(flat))
+        else:
+            self._assign(unpack(flat, self._variables))
+        for variable, span in zip(self._variables, self._spans, strict=True):
+            if tf.as_dtype(variable.dtype) != self.dtype:
+                flat[span] = flat_view(variable, self.dtype)
+
+    @cached_property
+    def _assign_in_one_call(self) -> Any:
+        """For a small model, whose eager ops would take longer than the round trip to the ps."""
+
+        def assign(flat: Any) -> None:
+            parts = tf.split(flat, [span.stop - span.start for span in self._spans])
+            pairs = zip(parts, self._variables, strict=True)
+            self._assign(tf.cast(tf.reshape(part, v.shape), v.dtype) for part, v in pairs)
+
+        spec = tf.TensorSpec([self.size], self.dtype)
+        return tf.function(assign, autograph=False).get_concrete_function(spec)
+
+    def _assign(self, values: Iterable[Any]) -> None:
+        for variable, value in zip(self._variables, values, strict=True):
             if _name(variable).rpartition("/")[2].removesuffix(":0") == "moving_variance":
                 value = tf.maximum(value, 0)  # a stale change can overshoot, and give NaN
             variable.assign(value)
-            if dtype != self.dtype:
-                flat[span] = flat_view(variable, self.dtype)
 
 
 def _name(variable: Any) -> str:
