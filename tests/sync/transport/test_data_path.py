@@ -404,7 +404,7 @@ def test_the_spec_chooses_the_transport_and_no_port_is_left_open(tf_cluster_fact
     from tfcluster.system.loopback import is_exposed
 
     with tf_cluster_factory(worker=1, transport=transport) as cluster:
-        cluster.run(lambda task: task.variable("v", shape=4 * SIZE, dtype="float32").assign(1))
+        cluster.run(lambda task: task.variable("v", shape=6 * SIZE, dtype="float32").assign(1))
         worker = psutil.Process(cluster["worker:0"].pid)
         ports = [c.laddr.port for c in worker.net_connections() if c.status == "LISTEN"]
         assert bool(segments_of(worker.pid)) == (transport == "auto")

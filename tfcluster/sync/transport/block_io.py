@@ -15,11 +15,15 @@ from tfcluster.sync.rpc.graph import feed, raw
 from tfcluster.sync.rpc.link import Program, ServerLink, ints, string, strings
 from tfcluster.sync.rpc.session import FeedsAndFetches
 from tfcluster.sync.values.arrays import Array, Dtypes
+from tfcluster.sync.values.layout import BLOCK_BYTES
 
-INLINE_BYTES = 3 << 19
+INLINE_BYTES = 4 << 20
 """Up to this size, feeding a remote session is faster than the further round trips of a relay."""
 
-BLOCKS_A_STEP = 4
+_STEP_BYTES = BLOCK_BYTES
+"""A server holds what is on its way twice, and each of its threads keeps such memory for reuse."""
+
+_BLOCKS_A_STEP = 4
 _GROUP_SIZES = 64, 8, 1  # each takes a graph of its own, which a server keeps for ever
 
 
@@ -97,8 +101,13 @@ def _slices(count: int) -> Iterator[slice]:
 
 
 def batches(arrays: NamedArrays) -> list[NamedArrays]:
-    """The blocks of one step travel side by side, with no gap for the next step to be set up."""
-    return [arrays[start : start + BLOCKS_A_STEP] for start in range(0, len(arrays), BLOCKS_A_STEP)]
+    count = blocks_a_step([array for _, array in arrays])
+    return [arrays[start : start + count] for start in range(0, len(arrays), count)]
+
+
+def blocks_a_step(arrays: Sequence[Array]) -> int:
+    largest = max([1, *(array.nbytes for array in arrays)])
+    return max(1, min(_BLOCKS_A_STEP, _STEP_BYTES // largest))
 
 
 def put_zeros(

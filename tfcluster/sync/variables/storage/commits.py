@@ -79,7 +79,9 @@ class Commits:
         does not count, as when another task completed the update.
         """
         shards = self._shards
-        ahead = {at: each for at, each in pieces.items() if len(each) > block_io.BLOCKS_A_STEP}
+        ahead = {
+            at: each for at, each in pieces.items() if len(each) > block_io.blocks_a_step(each)
+        }
         with self.stage(deadline) as stage:
             update = json.dumps([stage, kind, secrets.token_hex(8)]).encode()
             marks = ints(*_marks(stage)), strings([PENDING + update] * 2)

@@ -15,7 +15,7 @@ from tfcluster.sync.values.layout import Block, Layout
 Pieces = dict[int, list[Array]]
 """For some servers, an array for each block or each slot of a stage."""
 
-_STREAMS = 2
+_STREAMS = 3
 
 
 class Shards:
