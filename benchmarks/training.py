@@ -1,5 +1,6 @@
 """Training steps on 2 workers and 1 ps, beside TensorFlow's strategies. The same model for all."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 import tfcluster
 from benchmarks.figure import Figure, interleaved, ratio, seconds
 from benchmarks.peer import Peers
+from tfcluster.agent.environment.malloc import RECEIVING_THREADS
 from tfcluster.testing.factory import ClusterFactory
 
 _WORKERS = 2
@@ -40,7 +42,8 @@ def _time_contenders(launch: ClusterFactory, width: int, steps: int) -> dict[str
     with launch(worker={"replicas": _WORKERS, "server": False}) as cluster:
         found["mirrored"] = max(cluster.run(_mirrored, width, steps))
 
-    with launch(chief=1, ps=1, worker=_WORKERS) as cluster:
+    as_stock = {RECEIVING_THREADS: str(len(os.sched_getaffinity(0)))}
+    with launch(chief=1, ps=1, worker=_WORKERS, env=as_stock) as cluster:
         (found["scheduled"],) = cluster.run(_scheduled, width, steps, on="chief")
     with launch(chief=1, ps=1, worker=_WORKERS, malloc="system") as cluster:
         (found["untuned"],) = cluster.run(_scheduled, width, steps, on="chief")

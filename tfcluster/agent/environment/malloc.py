@@ -21,6 +21,8 @@ _KEEP_FREED = [
 # virtual machine glibc sizes the default by the whole processor's cache: hundreds of megabytes.
 _STREAM_COPIES = f"glibc.cpu.x86_non_temporal_threshold={8 << 20}"
 
+RECEIVING_THREADS = "TF_GRPC_WORKER_CACHE_THREADS"
+
 
 def malloc_variables(choice: str, inherited: dict[str, str]) -> dict[str, str]:
     """Raises SpecError if tcmalloc is asked for and not there."""
@@ -34,6 +36,12 @@ def malloc_variables(choice: str, inherited: dict[str, str]) -> dict[str, str]:
     if choice == "tcmalloc":
         variables["LD_PRELOAD"] = f"{_tcmalloc()} {inherited.get('LD_PRELOAD', '')}".strip()
     return variables
+
+
+def ps_variables(inherited: dict[str, str]) -> dict[str, str]:
+    """Only the thread that made a buffer reuses it, so each that receives would keep a full set."""
+    keeps_freed = _KEEP_FREED[0] in inherited.get("GLIBC_TUNABLES", "")
+    return {RECEIVING_THREADS: "1"} if keeps_freed else {}
 
 
 @functools.cache

@@ -5,6 +5,8 @@ import math
 import os
 from pathlib import Path
 
+from tfcluster.agent.environment.malloc import RECEIVING_THREADS, ps_variables
+from tfcluster.names import job_of
 from tfcluster.protocol.messages import TaskPlan
 from tfcluster.system import cgroups
 
@@ -21,6 +23,7 @@ _READ_EARLY = (
 _READ_EARLY_EXACTLY = {"HOME", "TMPDIR", "TZ", "ENABLE_RUNTIME_UPTIME_TELEMETRY"}
 # These take effect after the fork. The child applies OMP_NUM_THREADS itself.
 _READ_LATE = {"TF_CONFIG", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"}
+_READ_LATE.add(RECEIVING_THREADS)
 
 
 def usable_cores() -> int:
@@ -57,6 +60,8 @@ def task_environment(
         "TF_NUM_INTEROP_THREADS": str(max(2, threads)),
     }
     env = {"PYTHONUNBUFFERED": "1", **thread_counts}
+    if job_of(plan.task) == "ps":
+        env.update(ps_variables(inherited))
     env.update({name: value for name, value in inherited.items() if not _is_stale(name)})
     if plan.threads:
         env.update(thread_counts)

@@ -15,7 +15,7 @@ from tfcluster.sync.values.layout import Block, Layout
 Pieces = dict[int, list[Array]]
 """For some servers, an array for each block or each slot of a stage."""
 
-_STREAMS = 3
+_STREAMS = {block_io.put: 2, block_io.get: 3}  # a get has a copy to overlap, and costs a ps nothing
 
 
 class Shards:
@@ -66,7 +66,7 @@ class Shards:
             link, part = self._links[server], self.parts[server]
             names = slots_of(stage, len(arrays)) if stage else [block.name for block in part]
             todo = block_io.batches(list(zip(names, arrays, strict=True)))
-            calls += [(link, partial(stream, link, iter(todo)))] * min(_STREAMS, len(todo))
+            calls += [(link, partial(stream, link, iter(todo)))] * min(_STREAMS[move], len(todo))
         self._servers.call_each(calls, deadline)
 
     def handles(self, stage: str, slots: int) -> list[Array]:
