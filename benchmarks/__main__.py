@@ -1,6 +1,15 @@
 import argparse
 
-from benchmarks import checkpoints, data_path, hosts, launcher, shared_state, tracing, training
+from benchmarks import (
+    checkpoints,
+    data_path,
+    hosts,
+    launcher,
+    queues,
+    shared_state,
+    tracing,
+    training,
+)
 from benchmarks.peer import Peers
 from benchmarks.runner import run_groups
 
@@ -9,6 +18,7 @@ GROUPS = {
     "calls": launcher.calls,
     "barriers": shared_state.barriers,
     "scalars": shared_state.scalars,
+    "queues": queues.queues,
     "checkpoints": checkpoints.many_scalars,
     "shared-memory": data_path.shared_memory,
     "grpc": data_path.grpc,

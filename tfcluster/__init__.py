@@ -17,6 +17,7 @@ from tfcluster.errors import (
     NotPicklable,
     OutOfMemory,
     PeerLost,
+    QueueClosed,
     SpecError,
     StepFailed,
     TaskFailed,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from tfcluster.spec.model import Spec
     from tfcluster.sync.barrier import Barrier
     from tfcluster.sync.lock import Lock
+    from tfcluster.sync.queue import Queue
     from tfcluster.sync.variable import Variable
     from tfcluster.task.current import current_task
     from tfcluster.task.handle import Task
@@ -57,6 +59,8 @@ __all__ = [
     "NotPicklable",
     "OutOfMemory",
     "PeerLost",
+    "Queue",
+    "QueueClosed",
     "Replica",
     "Spec",
     "SpecError",
@@ -84,6 +88,7 @@ _HOMES = {
     "Spec": "spec.model",
     "Barrier": "sync.barrier",
     "Lock": "sync.lock",
+    "Queue": "sync.queue",
     "Variable": "sync.variable",
     "Replica": "training.replica",
     "ClusterFactory": "testing.factory",

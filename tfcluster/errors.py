@@ -40,6 +40,10 @@ class VariableDeleted(TFClusterError):
     """A handle was used after some task had deleted its variable."""
 
 
+class QueueClosed(TFClusterError):
+    """A queue is closed: it takes no more items, or has none left to get."""
+
+
 class PeerLost(TFClusterError):
     """The server that holds shared state died, froze or lost that state."""
 

@@ -2,14 +2,16 @@
 
 import copy
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tfcluster.client.calls.caller import Caller
 from tfcluster.client.calls.dispatcher import CallDispatcher
+from tfcluster.client.connecting import Connection, connect
 from tfcluster.client.coordinator import confine_own_server, make_resolver
 from tfcluster.client.run_thread import RunThread
 from tfcluster.client.task_handle import TaskHandle
@@ -22,6 +24,10 @@ from tfcluster.launcher.run import Run
 from tfcluster.names import job_of, list_jobs, list_tasks, select_tasks
 from tfcluster.protocol.messages import ListStrays
 from tfcluster.system.addresses import all_on_loopback
+
+if TYPE_CHECKING:
+    from tfcluster.sync.queue import Queue
+    from tfcluster.sync.variable import Variable
 
 T = TypeVar("T")
 Targets = str | Iterable[str]
@@ -46,6 +52,8 @@ class Cluster:
         self._caller = Caller(self._run_thread, self._dispatcher)
         self._tasks = {name: TaskHandle(name, self._run_thread) for name in run.spec.tasks}
         self._confining = False
+        self._connection: Connection | None = None
+        self._connecting = threading.RLock()
         run.observers.append(self._announce_failure)
         self._start()
 
@@ -118,6 +126,14 @@ class Cluster:
         """Like `run`, but returns a future per task at once. A task runs its calls in order."""
         return self._caller.submit(self._residents(on), (function, args, kwargs))
 
+    def variable(self, name: str, initial: Any = None, **options: Any) -> "Variable":
+        """Like a task's `variable`. It imports TensorFlow into this process."""
+        return self._connected().variable(name, initial, **options)
+
+    def queue(self, name: str, capacity: int = 1000) -> "Queue":
+        """Like a task's `queue`. It imports TensorFlow into this process."""
+        return self._connected().queue(name, capacity)
+
     def wait(self, timeout: float | None = None) -> None:
         """Waits until every task of the `wait_for` jobs has exited 0. The rest stay up.
 
@@ -155,8 +171,27 @@ class Cluster:
 
     def close(self) -> None:
         """Stops every task, and returns when nothing is left. It may be called again."""
-        self._run_thread.close()
+        try:
+            self._disconnect()  # first, since closing a session waits for its server
+        finally:
+            self._run_thread.close()
         self._dispatcher.join(_CALLBACK_TIMEOUT)
+
+    def _connected(self) -> Connection:
+        self._run_thread.refuse_in_fork()
+        with self._connecting:
+            if self._run_thread.ended:
+                raise self._run_thread.report_end()
+            self._connection = self._connection or connect(self.name)
+            return self._connection
+
+    def _disconnect(self) -> None:
+        if self._run_thread.in_fork:
+            return
+        with self._connecting:
+            connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
 
     def _start(self) -> None:
         try:

@@ -11,6 +11,7 @@ from tfcluster.errors import LaunchError, SpecError
 from tfcluster.names import VISITOR
 from tfcluster.protocol import directory
 from tfcluster.sync.lock import Lock
+from tfcluster.sync.queue import Queue
 from tfcluster.task.agent_link import AgentLink
 from tfcluster.task.handle import Task, disconnect
 from tfcluster.task.identity import Identity, read_tf_config
@@ -45,6 +46,9 @@ class Connection:
     def lock(self, name: str, timeout: float | None = None) -> Lock:
         return self._task.lock(name, timeout)
 
+    def queue(self, name: str, capacity: int = 1000) -> Queue:
+        return self._task.queue(name, capacity)
+
     def save(self, folder: str | os.PathLike[str], keep: int | None = None) -> str:
         return self._task.save(folder, keep)
 
@@ -57,7 +61,7 @@ class Connection:
 
 
 def connect(cluster: str | Mapping[str, Sequence[str]]) -> Connection:
-    """Reaches the variables of a running cluster, from any process.
+    """Reaches the variables and queues of a running cluster, from any process.
 
     Give a name from `tfcluster ls`, or addresses such as `{"ps": ["host:2222"]}`, which also work
     for a cluster that something else started. Raises LaunchError if no cluster has that name.

@@ -45,6 +45,16 @@ class RunThread:
     def ended(self) -> bool:
         return self._over.is_set() or self.run.supervisor.outcome is not None
 
+    @property
+    def in_fork(self) -> bool:
+        return os.getpid() != self._pid
+
+    def refuse_in_fork(self) -> None:
+        if self.in_fork:
+            raise LaunchError(
+                "A cluster works only in the process that launched it, not in a fork."
+            )
+
     def report_end(self) -> TFClusterError:
         """The error that says why the run ended. The caller must raise it to the user."""
         self.end_reported = True
@@ -61,10 +71,7 @@ class RunThread:
 
     def post(self, action: Callable[[], object]) -> None:
         """Has the run thread carry out `action`. Raises if the run is over."""
-        if os.getpid() != self._pid:
-            raise LaunchError(
-                "A cluster works only in the process that launched it, not in a fork."
-            )
+        self.refuse_in_fork()
         if not self.run.loop.post(action):
             self._over.wait(_ANSWER_TIMEOUT)
             raise self.report_end()
@@ -115,7 +122,7 @@ class RunThread:
         return answers[0] if answers else {}
 
     def close(self, at_once: bool = False) -> None:
-        if os.getpid() != self._pid:
+        if self.in_fork:
             return  # a fork that exits must not stop its parent's cluster
         try:
             self.run.loop.post(partial(self.run.dispatch, e.Close(at_once)))

@@ -1,4 +1,4 @@
-"""The entry to barriers, locks and variables. TensorFlow is imported when one is first used."""
+"""The entry to barriers, locks, variables and queues. TensorFlow is imported on first use."""
 
 import atexit
 import math
@@ -14,11 +14,13 @@ from tfcluster.sync.barrier import BarrierBackend
 from tfcluster.sync.lock import Lock
 from tfcluster.sync.operations.forking import note_grpc_use, refuse_in_fork
 from tfcluster.sync.operations.operation import VARIABLES, Topic
-from tfcluster.sync.values.arguments import checked_name, checked_timeout
+from tfcluster.sync.queue import Queue
+from tfcluster.sync.values.arguments import checked_capacity, checked_name, checked_timeout
 
 if TYPE_CHECKING:
     from tfcluster.sync.client import StateClient
     from tfcluster.sync.operations.deadline import Deadline
+    from tfcluster.sync.primitives.wake_up import WakeUpQueues
     from tfcluster.sync.rpc.servers import Servers
     from tfcluster.sync.values.arrays import Array
     from tfcluster.sync.values.layout import Layout
@@ -56,6 +58,7 @@ class SharedState:
         self._shared_memory = shared_memory
         self._connections: Servers | None = None
         self._client: StateClient | None = None
+        self._queue_wake_ups: WakeUpQueues | None = None
         self._closed = False
         self._lock = threading.RLock()
 
@@ -124,6 +127,19 @@ class SharedState:
         checked_name("lock", name)
         seconds = checked_timeout(timeout, self.timeout)
         return Lock(self._open().locks, name, seconds)
+
+    def queue(self, name: str, capacity: int = 1000) -> Queue:
+        """Opens a queue, and creates it if no task has. Raises ValueError for another capacity."""
+        checked_name("queue", name)
+        capacity = checked_capacity(capacity)
+        servers = self._verified().servers
+
+        from tfcluster.sync.primitives.wake_up import WakeUpQueues
+        from tfcluster.sync.queues.store import QueueStore
+
+        self._queue_wake_ups = self._queue_wake_ups or WakeUpQueues(servers)
+        store = QueueStore(servers, self._queue_wake_ups, name, capacity)
+        return Queue(name, capacity, store, self.timeout)
 
     def close(self) -> None:
         """Ends the sessions and the call threads, within about a second. The state stays."""

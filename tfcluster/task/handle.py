@@ -15,6 +15,7 @@ from tfcluster.protocol.messages import Notice
 from tfcluster.sync import Barrier, BarrierBackend, SharedState
 from tfcluster.sync.lock import Lock
 from tfcluster.sync.operations.forking import refuse_in_fork
+from tfcluster.sync.queue import Queue
 from tfcluster.sync.transport.shared_memory.service import serve_segments
 from tfcluster.task.agent_barrier import AgentBarrierBackend
 from tfcluster.task.agent_link import AgentLink
@@ -144,6 +145,13 @@ class Task:
     def lock(self, name: str, timeout: float | None = None) -> Lock:
         """Excludes other tasks and threads. ClusterTimeout names the holder."""
         return self._state().lock(name, timeout)
+
+    def queue(self, name: str, capacity: int = 1000) -> Queue:
+        """Opens a bounded FIFO on the first ps, and creates it if no task has.
+
+        Every task must give the same `capacity`, which counts items.
+        """
+        return self._state().queue(name, capacity)
 
     def variable(
         self,

@@ -13,7 +13,16 @@ from tfcluster.names import list_tasks
 from tfcluster.sync.operations.scopes import Scope, ScopedContext
 from tfcluster.tracing import spans
 
-WaitKind = Literal["barrier", "lock", "variable", "staleness", "finish", "server"]
+WaitKind = Literal[
+    "barrier",
+    "lock",
+    "variable",
+    "staleness",
+    "finish",
+    "server",
+    "item from queue",
+    "room in queue",
+]
 
 _ROLES: dict[WaitKind, str] = {
     "barrier": "missing",
@@ -22,13 +31,15 @@ _ROLES: dict[WaitKind, str] = {
     "staleness": "ahead of",
     "finish": "still training:",
     "server": "no answer from",
+    "item from queue": "filled by",
+    "room in queue": "emptied by",
 }
 
 
 class Wait(NamedTuple):
     kind: WaitKind
     name: str
-    """Of the barrier, lock, variable or model. Empty for a call on a server."""
+    """Of the barrier, lock, variable, queue or model. Empty for a call on a server."""
     seconds: float
     tasks: tuple[str, ...]
     """Whom it waits for. Empty while that is not known."""
@@ -39,6 +50,8 @@ class Wait(NamedTuple):
             parts.append(f"{_ROLES[self.kind]} {list_tasks(self.tasks)}")
         elif self.kind == "variable":
             parts.append("nobody has created it")
+        elif self.kind in ("item from queue", "room in queue"):
+            parts.append(f"{_ROLES[self.kind]} nobody so far")
         return ", ".join(parts)
 
 

@@ -114,6 +114,25 @@ class Operation(ScopedContext[T]):
 
     _enter, _leave = enter, leave  # a lock calls them itself, from its own `with` statement
 
+    def hand_over(self) -> T:
+        """Does the work, and returns its result. The undos run unless the caller gets that.
+
+        This is for a result that must not be lost, such as an item that was taken from a queue.
+        """
+        undos: list[Undo] = []
+        try:
+            with self as result:
+                undos += self._undos
+                self._undos.clear()
+                self._forget()
+            return result
+        except BaseException as error:
+            if undos and not self._undos:  # an interrupt in the last few lines
+                self._undos += undos
+                self._servers.unsettled[self] = None
+                self.give_up(error)
+            raise
+
     def give_up(self, error: BaseException) -> None:
         """Ends it from the caller's side, because of this error."""
         self.scope.end()

@@ -76,8 +76,13 @@ class WakeUpQueues:
             with suppress(TFClusterError):
                 self._servers.threads.start(work)
 
-    def wait(self, wake_up: WakeUpQueue, seconds: float, stop_early: Callable[[], bool]) -> None:
-        """Returns when woken, when `stop_early()` is true, or when `seconds` have passed."""
+    def wake_now(self, handles: Iterable[bytes], deadline: Deadline) -> None:
+        """Returns once they are woken, so that this process may exit."""
+        for handle in handles:
+            self._servers.run(self._home, (_wake,), deadline, string(handle))
+
+    def wait(self, wake_up: WakeUpQueue, seconds: float, stop_early: Callable[[], bool]) -> bool:
+        """Returns True when woken, and False when `stop_early()` is true or `seconds` are over."""
         end = time.monotonic() + seconds
         if wake_up.listener is None:
             handle = string(wake_up.handle)
@@ -88,9 +93,10 @@ class WakeUpQueues:
             self._home.check()
             self._servers.threads.check()
             if stop_early() or time.monotonic() >= end:
-                return
+                return False
         # If listening failed, the caller's next step fails too, and says why.
         wake_up.listener = None
+        return True
 
 
 def wake(handle: Tensor, token: Tensor) -> Tensor:
@@ -102,8 +108,9 @@ def listen(handle: Tensor) -> Tensor:
 
 
 def _create(key: int) -> FeedsAndFetches:
+    """All names are equally long, and so are all handles. A step can thus cut one from a text."""
     queue = raw.FIFOQueueV2(
-        component_types=[tf.bool], container=graph.CONTAINER, shared_name=f"bell/{key:x}"
+        component_types=[tf.bool], container=graph.CONTAINER, shared_name=f"bell/{key:016x}"
     )
     return [], [raw.SerializeTensor(tensor=queue)]
 

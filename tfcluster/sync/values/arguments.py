@@ -1,7 +1,7 @@
-"""Checks of the names and timeouts that barriers, locks and variables are given."""
+"""Checks of the names, timeouts and capacities that the kinds of shared state are given."""
 
 import threading
-from numbers import Real
+from numbers import Integral, Real
 
 MAX_NAME_LENGTH = 512
 
@@ -15,6 +15,14 @@ def checked_name(kind: str, name: str) -> str:
             f"but it is {name[: MAX_NAME_LENGTH + 1]!r}."
         )
     return name
+
+
+def checked_capacity(capacity: int) -> int:
+    if isinstance(capacity, bool) or not isinstance(capacity, (int, Integral)):
+        raise TypeError(f"A queue's capacity must be a whole number of items, not {capacity!r}.")
+    if not 0 < capacity < 1 << 63:
+        raise ValueError(f"A queue's capacity must be from 1 to 2**63 - 1, not {capacity!r}.")
+    return int(capacity)
 
 
 def checked_timeout(timeout: float | None, default: float) -> float:

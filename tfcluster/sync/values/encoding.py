@@ -1,4 +1,4 @@
-"""The wire form of the values that `gather` carries.
+"""The wire form of the values that `gather` and queues carry.
 
 Anyone who reaches a server's port can write to it, so a value travels as data and never as a
 pickle: JSON in which each container and each array is a list that starts with its kind.
@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 MAX_VALUE_BYTES = 1 << 20
-"""The limit on one task's encoded value. Bytes and arrays grow by a third when encoded."""
+"""The limit on one encoded value. Bytes and arrays grow by a third when encoded."""
 
 _PLAIN = (type(None), bool, int, float, str)
 _SUPPORTED = (
@@ -19,15 +19,18 @@ _SUPPORTED = (
 )
 
 
-def encode(value: object) -> bytes:
-    """None is the empty string, so a task that calls `wait` gives None to those that `gather`."""
+def encode(value: object, sender: str = "gather") -> bytes:
+    """`sender` is the subject of an error's text.
+
+    None is the empty string, so a task that calls `wait` gives None to those that `gather`.
+    """
     if value is None:
         return b""
     try:
-        data = json.dumps(_flatten(value), separators=(",", ":")).encode()
+        data = json.dumps(_flatten(value, sender), separators=(",", ":")).encode()
     except RecursionError:
-        raise ValueError("gather cannot send a value that contains itself.") from None
-    _check_size(len(data))
+        raise ValueError(f"{sender} cannot send a value that contains itself.") from None
+    _check_size(len(data), sender)
     return data
 
 
@@ -41,40 +44,45 @@ def decode(data: bytes) -> Any:
         raise ValueError(f"malformed value: {error}") from None
 
 
-def _check_size(size: int) -> None:
+def _check_size(size: int, sender: str) -> None:
     if size > MAX_VALUE_BYTES:
         raise ValueError(
-            f"gather carries up to {MAX_VALUE_BYTES:,} encoded bytes per task, but this value "
+            f"{sender} carries up to {MAX_VALUE_BYTES:,} encoded bytes in a value, but this one "
             f"takes {size:,} or more. Put large values in a shared variable."
         )
 
 
-def _flatten(value: Any) -> Any:
+def _flatten(value: Any, sender: str) -> Any:
     if type(value) in _PLAIN:
         return value
     # A value can be numpy's or TensorFlow's only if its library is loaded already.
     numpy, tensorflow = sys.modules.get("numpy"), sys.modules.get("tensorflow")
     if numpy and isinstance(value, (numpy.ndarray, numpy.generic)):
-        return _flatten_array("scalar" if isinstance(value, numpy.generic) else "array", value)
+        kind = "scalar" if isinstance(value, numpy.generic) else "array"
+        return _flatten_array(kind, value, sender)
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, (bytes, bytearray)):
-        _check_size(len(value))
+        _check_size(len(value), sender)
         return ["bytes", base64.b64encode(value).decode()]
     if isinstance(value, (list, tuple)):
-        return ["list" if isinstance(value, list) else "tuple", *map(_flatten, value)]
+        items = [_flatten(item, sender) for item in value]
+        return ["list" if isinstance(value, list) else "tuple", *items]
     if isinstance(value, dict):
-        return ["dict", *([_flatten(key), _flatten(item)] for key, item in value.items())]
+        pairs = [[_flatten(key, sender), _flatten(item, sender)] for key, item in value.items()]
+        return ["dict", *pairs]
     if tensorflow and tensorflow.is_tensor(value) and hasattr(value, "numpy"):
-        return _flatten(value.numpy())
-    raise TypeError(f"gather cannot send a {type(value).__name__}. It sends {_SUPPORTED}.")
+        return _flatten(value.numpy(), sender)
+    raise TypeError(f"{sender} cannot send a {type(value).__name__}. It sends {_SUPPORTED}.")
 
 
-def _flatten_array(kind: str, array: Any) -> list[Any]:
+def _flatten_array(kind: str, array: Any, sender: str) -> list[Any]:
     dtype = array.dtype
     if dtype.name != "bfloat16" and dtype.kind not in "biufcSUMm":
-        raise TypeError(f"gather cannot send an array of dtype {dtype}. Convert it with tolist().")
-    _check_size(array.nbytes)
+        raise TypeError(
+            f"{sender} cannot send an array of dtype {dtype}. Convert it with tolist()."
+        )
+    _check_size(array.nbytes, sender)
     if not dtype.itemsize:
         array = array.__array__()
         dtype = array.dtype
