@@ -1,6 +1,5 @@
 """A task's handle on a queue."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tfcluster.errors import QueueClosed
@@ -32,13 +31,16 @@ class Queue:
         """How many items it holds at this moment."""
         return self._store.size()
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> "Queue":
+        """Not a generator, which after a timeout would end as if the queue had been closed."""
+        return self
+
+    def __next__(self) -> Any:
         """Gets items until it is closed and empty. Each wait has the default timeout."""
-        while True:
-            try:
-                yield self.get()
-            except QueueClosed:
-                return
+        try:
+            return self.get()
+        except QueueClosed:
+            raise StopIteration from None
 
     def put(self, item: object, timeout: float | None = None) -> None:
         """Adds plain data or arrays, at most 1 MiB once encoded. It waits while the queue is full.
