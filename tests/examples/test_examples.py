@@ -134,6 +134,13 @@ def test_barrier_rounds(run_config):
         ]
 
 
+def test_actors_teach_a_learner_through_a_queue(run_config):
+    cluster = run_config("actor_learner")
+    first, *_, last = map(float, re.findall(r"wins (\S+)%", cluster["learner:0"].logs()))
+    assert (first < 1, last > 80) == (True, True), cluster["learner:0"].logs()
+    assert all("has had enough" in cluster[f"actor:{index}"].logs() for index in range(2))
+
+
 def test_torn_copy(run_script):
     screen = run_script("torn_copy.py")
     assert int(re.search(r"plain TensorFlow: (\d+) of 100", screen)[1]) > 0
