@@ -43,6 +43,8 @@ def draw(seed):
     chance = random.Random(seed)
     kind = chance.choices(["agent", "ledger", "server", "training"], [45, 37, 9, 9])[0]
     restarts = chance.choice(["nothing", "cluster", "task" if kind == "ledger" else "cluster"])
+    if kind == "ledger" and seed % 3 == 2:
+        kind = "queue"
     ps = 0 if kind == "agent" else chance.choice([0, 1, 2, 2])
     saves = kind == "ledger" and restarts == "cluster"
     tasks = [f"worker:{i}" for i in range(WORKERS)] + [f"ps:{i}" for i in range(ps)]

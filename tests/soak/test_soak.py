@@ -8,6 +8,7 @@ import re
 import uuid
 
 import pytest
+from soak.deliveries import delivery_faults
 from soak.injector import TIMEOUT, Injector
 from soak.plan import draw
 from soak.workload import WORKERS, ledger_faults, notes, saved_table
@@ -45,6 +46,7 @@ def test_round(seed, run_spec, tmp_path, request, record_property):
         harm = [fault for fault in injector.injected if fault.does_harm]
         check_nothing_is_left(run, name, scratch, sshd, harm)
         check_the_updates(run, plan, harm)
+        check_the_queues(run, plan)
         check_the_blame(run, plan, harm)
         interrupts = run.folder / "interrupts"
         record_property("interrupts", interrupts.stat().st_size if interrupts.exists() else 0)
@@ -81,6 +83,13 @@ def check_the_updates(run, plan, harm):
             acknowledged = notes(run.folder / f"acknowledged-{attempt}")
         if acknowledged or table is not None:
             assert list(ledger_faults(table, acknowledged)) == []
+
+
+def check_the_queues(run, plan):
+    logs = {path.name: path.read_text() for path in run.folder.glob("queue-*")}
+    assert [(name, fault) for name in logs for fault in delivery_faults(name, logs[name])] == []
+    if plan.kind == "queue" and run.process.returncode == 0:
+        assert sum(" drained" in log for log in logs.values()) >= WORKERS + 2
 
 
 def check_the_blame(run, plan, harm):

@@ -129,6 +129,64 @@ def ledger(task, rows):
             return
 
 
+def queue_traffic(task):
+    """Every worker puts and gets. `deliveries.py` describes the queues, and checks the logs."""
+    account = task.attempt if os.environ["RESTARTS"] == "cluster" else 0
+    names = ["shared", "contested", *(f"inbox{index}" for index in range(WORKERS))]
+    queues = {name: task.queue(name, capacity=3) for name in names}
+    me = f"{task.index}.{task.attempt}"
+
+    def log(name, event, item=""):
+        note(f"queue-{account}-{name}", f"{me} {event} {item}")
+
+    def attempt(name, action, interruptible=True):
+        timeout = random.choice([0, 0.01, 0.1])
+        try:
+            if not interruptible:
+                action(timeout)
+                return "done"
+            if not is_interrupted(partial(action, timeout)):
+                return "done"
+        except tfcluster.ClusterTimeout:
+            return "timed-out"
+        except tfcluster.PeerLost:  # a pause can outlast so short a timeout
+            pass
+        len(queues[name])  # which waits for the undo, and raises if the ps is really lost
+        return "interrupted"
+
+    def put(name, item):
+        log(name, "put-" + attempt(name, partial(queues[name].put, item)), item)
+
+    def get(name):
+        got = []
+        log(name, "asking")
+        ending = attempt(
+            name, lambda timeout: got.append(queues[name].get(timeout)), name != "shared"
+        )
+        log(name, "got" if got else f"get-{ending}", *got)
+
+    for step in itertools.count():
+        if os.path.exists(f"quiet-{account}-{task.index}"):
+            break
+        last = os.path.exists("finish")
+        put(random.choice(names), f"{me}/{step}")
+        get(random.choice([*names[:2], *[f"inbox{task.index}"] * 3]))
+        note(f"working-{task.index}")
+        if last:
+            note(f"quiet-{account}-{task.index}")
+
+    with open("draining", "w") as file:  # the last to finish empties the queues
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if all(os.path.exists(f"quiet-{account}-{index}") for index in range(WORKERS)):
+            for name, queue in queues.items():
+                queue.close()
+                log(name, "asking")
+                for item in queue:
+                    log(name, "got", item)
+                    log(name, "asking")
+                log(name, "drained")
+
+
 def barrier_rounds(task, via):
     hopeless = task.barrier("hopeless", [task.name, "straggler"], via)
     for step in itertools.count():
@@ -167,6 +225,8 @@ if __name__ == "__main__":
     kind, size = sys.argv[1], int(sys.argv[2])
     if kind == "straggler":
         straggler()
+    elif kind == "queue":
+        queue_traffic(tfcluster.current_task())
     elif kind in ("ledger", "training"):
         {"ledger": ledger, "training": training}[kind](tfcluster.current_task(), size)
     else:

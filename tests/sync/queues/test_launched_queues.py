@@ -111,5 +111,7 @@ def test_tf_config_is_enough_even_without_a_ps(tf_cluster_factory, script, tmp_p
 
 
 def test_the_names_import_no_tensorflow():
-    code = "from tfcluster import Queue, QueueClosed; import sys; print('tensorflow' in sys.modules)"
+    code = (
+        "from tfcluster import Queue, QueueClosed; import sys; print('tensorflow' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
