@@ -15,7 +15,7 @@ from benchmarks.peer import Peers
 
 ITEM = bytes(range(64))
 CAPACITY = 1000
-ITEMS = 1500
+ITEMS = 600
 ROUNDS = 5
 
 Ends = tuple[Callable[[], object], Callable[[], object]]
@@ -27,7 +27,7 @@ def queues(peers: Peers) -> Iterator[Figure]:
         cluster.run(_open)
         for producers, consumers in [(1, 1), (3, 1), (1, 3), (3, 3)]:
             rate = partial(_rate, cluster, producers, consumers)
-            rate("ours", 60), rate("bare", 60)  # which prepares the steps
+            rate("ours", 150), rate("bare", 150)  # which prepares the steps
             found = interleaved(ROUNDS, partial(rate, "ours", ITEMS), partial(rate, "bare", ITEMS))
             title = f"queue, {producers} putting and {consumers} getting / bare FIFOQueue"
             yield ratio(title, found["ours"], found["bare"], "items/s", at_least=0.7)

@@ -57,6 +57,7 @@ def test_a_timeout_is_blamed_on_the_producer(cluster):
     with pytest.raises(tfcluster.TaskFailed) as failure:
         cluster.run(lambda task: [task.queue("stalled").get(0) for _ in "ab"], on="worker:0")
     assert "it is empty, and worker:1 did not put an item" in str(failure.value)
+    assert failure.value.task == "worker:1"
 
 
 def test_a_restore_leaves_a_queue_as_it_is(cluster, tmp_path):

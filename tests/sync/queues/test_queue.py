@@ -132,6 +132,25 @@ def test_a_waiter_is_woken_and_does_not_have_to_look(three):
     assert isinstance(getter.result(), QueueClosed)
 
 
+def test_an_attempt_before_a_pause_neither_joins_the_waiters_nor_passes_them(three):
+    def get_after_pause(task):
+        from tfcluster.sync.queues.pace import Pace
+
+        listed = []
+        task.patch.setattr(Pace, "is_contended", True)
+        task.patch.setattr(Pace, "next_pause", lambda _: listed.append(waiting_tasks(task.q)) or 0)
+        return task.q.get(), listed
+
+    cluster, first, frozen, third = three()
+    getter = start_waiting(cluster, "worker:1", get)
+    frozen.pause()
+    first.run(put, "a")
+    assert third.run(get_after_pause) == ("a", [["worker:1"]])
+    frozen.resume()
+    first.run(put, "b")
+    assert getter.result() == "b"
+
+
 def test_a_closed_queue_refuses_puts_and_gives_out_what_it_holds(three):
     cluster, first, second, third = three(capacity=2)
     first.run(lambda task: [task.q.put(item) for item in "ab"])

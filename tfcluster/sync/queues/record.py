@@ -6,6 +6,7 @@ from tfcluster.sync.operations.call_threads import key_of
 from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.primitives.register import Document, Register
 from tfcluster.sync.primitives.wake_up import RECHECK
+from tfcluster.sync.queues.pace import Pace
 from tfcluster.sync.queues.steps import OTHER_SIDE, Side
 from tfcluster.sync.rpc.servers import Servers
 
@@ -16,6 +17,7 @@ class QueueRecord:
     def __init__(self, servers: Servers, name: str, capacity: int, deadline: Deadline) -> None:
         """Creates the queue, unless it exists. Raises ValueError if it has another capacity."""
         self.name, self.capacity, self.key = name, capacity, key_of("queue", name)
+        self.paces = {side: Pace() for side in OTHER_SIDE}
         self._task = servers.task
         self._register = Register(servers, "queues", self.key)
         new = {"capacity": capacity, "creator": self._task, "put": [], "get": []}

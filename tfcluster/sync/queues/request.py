@@ -1,7 +1,7 @@
 """One put or get, on a call thread. `steps` has what an attempt does on the server.
 
 1. It attempts. If that fails it has joined the waiters, so it sleeps until it is woken, and
-   attempts again.
+   attempts again. At a contended queue it first tries without joining: see `pace`.
 2. If no wake-up comes, it looks at the queue. A waiter that has died, or that leaves its turn
    unused, is dropped. That one joins again if it was only frozen.
 3. It times out only after an attempt whose receipt says to wait. So a put that timed out did not
@@ -22,11 +22,11 @@ from tfcluster.sync.operations.deadline import Deadline
 from tfcluster.sync.operations.operation import undo_at_exit, undoing
 from tfcluster.sync.primitives.wake_up import RECHECK, WakeUpQueue, WakeUpQueues
 from tfcluster.sync.queues import steps, timeouts, waiters
+from tfcluster.sync.queues.pace import PAUSE
 from tfcluster.sync.queues.record import QueueRecord
-from tfcluster.sync.queues.steps import CLOSED, MUST_WAIT, NUMBER_BYTES, OTHER_SIDE, Side
+from tfcluster.sync.queues.steps import CLOSED, MUST_WAIT, NO_WAITER, NUMBER_BYTES, OTHER_SIDE, Side
 from tfcluster.sync.rpc.link import Program, ints, strings
 from tfcluster.sync.rpc.servers import Servers
-from tfcluster.sync.values.arrays import Array
 
 _TURN_TIMEOUT = 0.25
 """How long a waiter may leave its turn unused before it is dropped. It is real time, so that a
@@ -53,21 +53,25 @@ class QueueRequest:
     def run(self, item: bytes, deadline: Deadline) -> bytes:
         """Puts the item, or gets one. A get leaves an undo, which puts its item back."""
         self._record.join(self._side, deadline)
+        pace = self._record.paces[self._side]
         with undoing(self._undo):
             wake_up = self._begin(deadline)
             self._me = waiters.new_waiter(wake_up, self._servers.owner)
             program = steps.attempt, self._side, len(wake_up.handle)
-            feeds = ints(self._record.key, self._record.capacity), strings([self._me, item])
 
-            def attempt() -> bytes:
+            def attempt(waiter: bytes = self._me) -> bytes:
                 self._servers.pause_with_caller()  # a caller in the debugger must take no item
                 wake_up.sequence_number += 1
-                return self._send(program, deadline, *feeds)
+                return self._send(program, deadline, waiter, item)
 
             self._is_waiter = True
-            receipt = attempt() or self._wait(wake_up, attempt, deadline)
+            receipt = MUST_WAIT
+            if pace.is_contended and deadline.left > PAUSE and not (receipt := attempt(NO_WAITER)):
+                time.sleep(pace.next_pause())
+            receipt = receipt or attempt() or self._wait(wake_up, attempt, deadline)
             if succeeded := receipt not in (MUST_WAIT, CLOSED):
                 self._end(receipt)
+                pace.note(int(receipt[:NUMBER_BYTES]))
                 if self._taken:
                     undo_at_exit(self._undo)
             else:
@@ -136,13 +140,12 @@ class QueueRequest:
 
     def _undo(self, deadline: Deadline) -> None:
         """Each part notes that it is done, and repeats its step id until then."""
-        key = ints(self._record.key)
         if self._is_waiter:
-            self._end(self._send((steps.leave, self._side), deadline, key, strings([self._me])))
+            self._end(self._send((steps.leave, self._side), deadline, self._me))
         if self._taken:
             if self._wake_up is None:
                 self._begin(deadline)
-            self._send((steps.put_back,), deadline, key, strings([self._taken]))
+            self._send((steps.put_back,), deadline, self._taken)
             self._end(MUST_WAIT)
         waiters.wake_due(self._servers, self._wake_ups, self._record, deadline)
 
@@ -151,10 +154,11 @@ class QueueRequest:
         self._wake_up.sequence_number += 1
         return self._wake_up
 
-    def _send(self, program: Program, deadline: Deadline, *feeds: Array) -> bytes:
-        assert self._wake_up
-        step_id = ints(self._wake_up.key, self._wake_up.sequence_number)
-        fetched = self._servers.run(self._servers.home, program, deadline, step_id, *feeds)
+    def _send(self, program: Program, deadline: Deadline, *words: bytes) -> bytes:
+        wake_up, record = self._wake_up, self._record
+        assert wake_up
+        numbers = ints(wake_up.key, wake_up.sequence_number, record.key, record.capacity)
+        fetched = self._servers.run(self._servers.home, program, deadline, numbers, strings(words))
         return bytes(fetched[0]) if fetched else b""
 
     def _end(self, receipt: bytes) -> None:

@@ -31,6 +31,9 @@ MUST_WAIT, CLOSED = b"", b"closed"
 """The receipts of attempts that failed. That of a success is the item's number, and for a get the
 item after it."""
 
+NO_WAITER = b""
+"""In a waiter's place, for an attempt that is not to join the list."""
+
 NUMBER_BYTES = 19  # the digits of an int64
 
 # Each part lies this far from the queue's key in its table, and an item as far as its slot.
@@ -61,67 +64,97 @@ def _receipts() -> graph.HashTable:
     return graph.HashTable("queue receipts")
 
 
+def _request() -> tuple[list[Tensor], Tensor, Tensor, Tensor, Tensor]:
+    """The feeds of a request's step, and its step id, sender, key and capacity.
+
+    All numbers share one feed and all strings another, since each feed costs as much as many ops.
+    """
+    numbers, words = feed(tf.int64), feed(tf.string)
+    sender, sequence_number, key, capacity = graph.unpack(numbers, 4)
+    return [numbers, words], raw.Pack(values=[sender, sequence_number]), sender, key, capacity
+
+
 class _Waiters:
-    """The lists of waiters. Each is a vector of strings that begin with a wake-up handle."""
+    """The lists of waiters: serialized vectors of strings that begin with a wake-up handle."""
 
     def __init__(self) -> None:
         self._lists = graph.HashTable("queue waiters")
-        self._nobody = tf.constant(tf.make_tensor_proto([], tf.string, [0]).SerializeToString())
+        self.nobody = tf.constant(tf.make_tensor_proto([], tf.string, [0]).SerializeToString())
+
+    def texts(self, key: Tensor) -> dict[Side, Tensor]:
+        found = self._lists.get(key + _int(list(_WAITERS.values())), self.nobody)
+        return dict(zip(_WAITERS, graph.unpack(found, 2), strict=True))
 
     def read(self, key: Tensor, side: Side) -> Tensor:
-        text = self._lists.get(key + _WAITERS[side], self._nobody)
-        return raw.ParseTensor(serialized=text, out_type=tf.string)
+        return _parse(self.texts(key)[side])
 
     def write(self, key: Tensor, side: Side, waiters: Tensor) -> Tensor:
-        return self._lists.put(key + _WAITERS[side], raw.SerializeTensor(tensor=waiters))
+        text = raw.SelectV2(
+            condition=tf.size(waiters) > 0, t=raw.SerializeTensor(tensor=waiters), e=self.nobody
+        )
+        return self._lists.put(key + _WAITERS[side], text)
 
     def drop(self, key: Tensor, side: Side, unwanted: Tensor) -> Tensor:
         return self.write(key, side, raw.ListDiff(x=self.read(key, side), y=unwanted).out)
 
 
+def _parse(waiters: Tensor) -> Tensor:
+    return raw.ParseTensor(serialized=waiters, out_type=tf.string)
+
+
 def attempt(side: Side, handle_bytes: int) -> FeedsAndFetches:
-    """Puts or gets one item, or else joins the waiters. Fetches the receipt."""
-    step_id, numbers, words = feed(tf.int64), feed(tf.int64), feed(tf.string)
-    sender, _ = graph.unpack(step_id, 2)
-    key, capacity = graph.unpack(numbers, 2)
-    me, item = graph.unpack(words, 2)
+    """Puts or gets one item, or else joins the waiters. Fetches the receipt.
+
+    Most attempts find nobody waiting, so the ops that work on a list of waiters are then skipped.
+    """
+    feeds, step_id, sender, key, capacity = _request()
+    me, item = graph.unpack(feeds[1], 2)
     counts, items, receipts, waiters = _counts(), _items(), _receipts(), _Waiters()
+    zero, one, count_keys = _int(0), _int(1), key + _int(list(_COUNTS))
     made: dict[str, Tensor] = {}
 
     def append(tail: Tensor) -> list[Tensor]:
         number = raw.AsString(input=tail, width=NUMBER_BYTES, fill="0")
         return [
             items.put(key + tail, raw.StringJoin(inputs=[number, item])),
-            counts.put(key + _TAIL, tail + 1),
+            counts.put(key + _TAIL, tail + one),
             receipts.put(sender, number),
         ]
 
     def take(head: Tensor) -> list[Tensor]:
         slot = key + head
         with after(receipts.put(sender, items.get(slot))):
-            return [items.remove(slot), counts.put(key + _HEAD, head + 1)]
+            return [items.remove(slot), counts.put(key + _HEAD, head + one)]
 
     def decide() -> list[Tensor]:
-        head, tail, closed = graph.unpack(counts.get(key + _int(list(_COUNTS))), 3)
+        head, tail, closed = graph.unpack(counts.get(count_keys), 3)
         size = tail - head
         room = capacity - size
-        available, other_side_has = (room * (1 - closed), size) if side == "put" else (size, room)
-        mine = raw.Pack(values=[me])
-        joined = raw.Unique(x=tf.concat([waiters.read(key, side), mine], 0), out_idx=tf.int64)
-        succeeds = joined.idx[-1] < available
+        available, made["next"] = (room * (one - closed), size) if side == "put" else (size, room)
+        texts = waiters.texts(key)
+
+        def update_list() -> Tensor:
+            """Returns this attempt's place. It ends up in the list only if it has to wait."""
+            mine = raw.Pack(values=[me])
+            joined = raw.Unique(x=tf.concat([_parse(texts[side]), mine], 0), out_idx=tf.int64)
+            place = joined.idx[-1]
+            leaving = raw.SelectV2(condition=place < available, t=mine, e=[NO_WAITER])
+            with after(waiters.write(key, side, raw.ListDiff(x=joined.y, y=leaving).out)):
+                return raw.Identity(input=place)
 
         def succeed() -> list[Tensor]:
-            others = waiters.read(key, OTHER_SIDE[side])
-            made["others"], made["next"] = others, other_side_has
-            rest = raw.ListDiff(x=joined.y, y=mine).out
-            moved = append(tail) if side == "put" else take(head)
-            return [*moved, waiters.write(key, side, rest), others]
+            made["others"] = raw.Identity(input=texts[OTHER_SIDE[side]])
+            return [*(append(tail) if side == "put" else take(head)), made["others"]]
 
         def fail() -> list[Tensor]:
             over = closed > 0 if side == "put" else (closed > 0) & tf.equal(size, 0)
-            receipt = raw.SelectV2(condition=over, t=CLOSED, e=MUST_WAIT)
-            return [waiters.write(key, side, joined.y), receipts.put(sender, receipt)]
+            return [receipts.put(sender, raw.SelectV2(condition=over, t=CLOSED, e=MUST_WAIT))]
 
+        unopposed = raw.Equal(x=texts[side], y=waiters.nobody) & (available > zero)
+        opposed, first = raw.Switch(data=zero, pred=unopposed)
+        with after(raw.Identity(input=opposed)):
+            place = update_list()
+        succeeds = raw.Merge(inputs=[place, first]).output < available
         return [graph.when(succeeds, succeed), graph.when(~succeeds, fail)]
 
     def section() -> Tensor:
@@ -129,32 +162,34 @@ def attempt(side: Side, handle_bytes: int) -> FeedsAndFetches:
             return receipts.get(sender)
 
     def wake_next() -> list[Tensor]:
-        waiter = tf.gather(made["others"], made["next"])
-        return [wake_up.wake(raw.Substr(input=waiter, pos=0, len=handle_bytes), tf.constant(True))]
+        others, place = _parse(made["others"]), made["next"]
 
-    receipt = graph.exclusive_value(BRIEF, [step_id, key, me], section)
+        def wake() -> list[Tensor]:
+            handle = raw.Substr(input=tf.gather(others, place), pos=0, len=handle_bytes)
+            return [wake_up.wake(handle, tf.constant(True))]
+
+        return [graph.when((place >= zero) & (place < tf.size(others, tf.int64)), wake)]
+
+    receipt = graph.exclusive_value(BRIEF, [step_id, me], section)
     # Outside the section, since a queue op can be cancelled. Unless the attempt succeeded just now,
     # these ops have no inputs, and are skipped.
     with after(receipt):
-        place = made["next"]
-        woken = graph.when((place >= 0) & (place < tf.size(made["others"], tf.int64)), wake_next)
-    return [step_id, numbers, words], [receipt, woken.op]
+        woken = graph.when(raw.NotEqual(x=made["others"], y=waiters.nobody), wake_next)
+    return feeds, [receipt, woken.op]
 
 
 def leave(side: Side) -> FeedsAndFetches:
     """Leaves the waiters. Fetches the receipt of the attempt with this step id, and if that has not
     run, makes it void."""
-    step_id, (fed_key, key), mine = feed(tf.int64), _queue_key(), feed(tf.string)
-    sender, _ = graph.unpack(step_id, 2)
+    feeds, step_id, sender, key, _ = _request()
     receipts = _receipts()
 
     def section() -> Tensor:
         voided = graph.once(BRIEF, step_id, lambda: [receipts.put(sender, MUST_WAIT)])
-        with after(voided, _Waiters().drop(key, side, mine)):
+        with after(voided, _Waiters().drop(key, side, feeds[1])):
             return receipts.get(sender)
 
-    inputs = [step_id, fed_key, mine]
-    return inputs, [graph.exclusive_value(BRIEF, inputs, section)]
+    return feeds, [graph.exclusive_value(BRIEF, feeds, section)]
 
 
 def drop(side: Side) -> FeedsAndFetches:
@@ -169,8 +204,8 @@ def put_back() -> FeedsAndFetches:
     Others may have been put back before it. They are sorted by their numbers, so that they come out
     again in the order in which they went in.
     """
-    step_id, (fed_key, key), item = feed(tf.int64), _queue_key(), feed(tf.string)
-    counts, items = _counts(), _items()
+    feeds, step_id, _, key, _ = _request()
+    counts, items, item = _counts(), _items(), feeds[1]
 
     def insert() -> list[Tensor]:
         keys = key + _int([_HEAD, _FRESH])
@@ -185,8 +220,7 @@ def put_back() -> FeedsAndFetches:
             counts.put(keys, tf.stack([head - 1, fresh])),
         ]
 
-    inputs = [step_id, fed_key, item]
-    return inputs, [graph.exclusive(BRIEF, inputs, lambda: [graph.once(BRIEF, step_id, insert)])]
+    return feeds, [graph.exclusive(BRIEF, feeds, lambda: [graph.once(BRIEF, step_id, insert)])]
 
 
 def close() -> FeedsAndFetches:

@@ -4,6 +4,7 @@ A waiter is a string: the handle of its wake-up queue, and a line that says whos
 """
 
 import json
+from functools import cache
 from typing import NamedTuple
 
 from tfcluster.peers import Owner
@@ -18,11 +19,16 @@ from tfcluster.sync.rpc.servers import Servers
 
 def new_waiter(wake_up: WakeUpQueue, owner: Owner) -> bytes:
     """The sequence number tells it from earlier waiters that had the same wake-up queue."""
-    return b"%b\n%b" % (wake_up.handle, json.dumps([wake_up.sequence_number, *owner]).encode())
+    return b"%b\n[%d,%b]" % (wake_up.handle, wake_up.sequence_number, _as_json(owner))
+
+
+@cache
+def _as_json(owner: Owner) -> bytes:
+    return json.dumps(owner).encode()
 
 
 def owner_of(waiter: bytes) -> Owner:
-    return Owner(*json.loads(waiter.rpartition(b"\n")[2])[1:])
+    return Owner(*json.loads(waiter.rpartition(b"\n")[2])[1])
 
 
 class QueueView(NamedTuple):

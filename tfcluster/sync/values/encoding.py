@@ -12,6 +12,7 @@ from typing import Any
 MAX_VALUE_BYTES = 1 << 20
 """The limit on one encoded value. Bytes and arrays grow by a third when encoded."""
 
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 _PLAIN = (type(None), bool, int, float, str)
 _SUPPORTED = (
     "None, bool, int, float, str, bytes, numpy arrays and scalars, eager tensors, "
@@ -27,7 +28,7 @@ def encode(value: object, sender: str = "gather") -> bytes:
     if value is None:
         return b""
     try:
-        data = json.dumps(_flatten(value, sender), separators=(",", ":")).encode()
+        data = _to_json(_flatten(value, sender)).encode()
     except RecursionError:
         raise ValueError(f"{sender} cannot send a value that contains itself.") from None
     _check_size(len(data), sender)
