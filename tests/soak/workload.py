@@ -142,7 +142,7 @@ def queue_traffic(task):
     def attempt(name, action, interruptible=True):
         timeout = random.choice([0, 0.01, 0.1])
         try:
-            if not interruptible:
+            if not interruptible or random.random() < 0.6:
                 action(timeout)
                 return "done"
             if not is_interrupted(partial(action, timeout)):
@@ -168,7 +168,7 @@ def queue_traffic(task):
     for step in itertools.count():
         if os.path.exists(f"quiet-{account}-{task.index}"):
             break
-        last = os.path.exists("finish")
+        last = os.path.exists("finish") and step >= 40  # so that a restarted task has traffic too
         put(random.choice(names), f"{me}/{step}")
         get(random.choice([*names[:2], *[f"inbox{task.index}"] * 3]))
         note(f"working-{task.index}")

@@ -89,6 +89,7 @@ class _Waiters:
         return _parse(self.texts(key)[side])
 
     def write(self, key: Tensor, side: Side, waiters: Tensor) -> Tensor:
+        """An empty list is always stored as `nobody`, so that one comparison can tell."""
         text = raw.SelectV2(
             condition=tf.size(waiters) > 0, t=raw.SerializeTensor(tensor=waiters), e=self.nobody
         )
@@ -134,7 +135,7 @@ def attempt(side: Side, handle_bytes: int) -> FeedsAndFetches:
         texts = waiters.texts(key)
 
         def update_list() -> Tensor:
-            """Returns this attempt's place. It ends up in the list only if it has to wait."""
+            """Returns this attempt's place in the list, and keeps it there if it has to wait."""
             mine = raw.Pack(values=[me])
             joined = raw.Unique(x=tf.concat([_parse(texts[side]), mine], 0), out_idx=tf.int64)
             place = joined.idx[-1]
@@ -150,6 +151,7 @@ def attempt(side: Side, handle_bytes: int) -> FeedsAndFetches:
             over = closed > 0 if side == "put" else (closed > 0) & tf.equal(size, 0)
             return [receipts.put(sender, raw.SelectV2(condition=over, t=CLOSED, e=MUST_WAIT))]
 
+        # With something available and nobody waiting, its place is 0 and the list stays empty.
         unopposed = raw.Equal(x=texts[side], y=waiters.nobody) & (available > zero)
         opposed, first = raw.Switch(data=zero, pred=unopposed)
         with after(raw.Identity(input=opposed)):

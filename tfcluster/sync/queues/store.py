@@ -57,9 +57,8 @@ class QueueStore:
     def _get(self, deadline: Deadline) -> Any:
         name = self._record.name
         with spans.span("get", name):
-            item = QueueRequest(self._servers, self._wake_ups, self._record, "get").run(
-                b"", deadline
-            )
+            request = QueueRequest(self._servers, self._wake_ups, self._record, "get")
+            item = request.run(b"", deadline)
             try:
                 return encoding.decode(item)
             except ValueError as error:
