@@ -16,7 +16,7 @@ from waiting import until
 
 from tfcluster.protocol import directory
 
-QUICK = [3, 4, 8, 19]  # over ssh, the launcher, the watchdog, and the ledger
+QUICK = [3, 4, 8, 19, 155]  # over ssh, the launcher, the watchdog, the ledger, and queues
 CUT_OFF = "network", "freeze"
 HOST = {"agent", "watchdog", "ssh", "network"}
 
