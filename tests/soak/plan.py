@@ -45,12 +45,15 @@ def draw(seed):
     restarts = chance.choice(["nothing", "cluster", "task" if kind == "ledger" else "cluster"])
     if kind == "ledger" and seed % 3 == 2:
         kind = "queue"
-    ps = 0 if kind == "agent" else chance.choice([0, 1, 2, 2])
+    needs_tensorflow = kind != "agent"
+    if kind == "agent" and seed % 5 in (1, 2):
+        kind = "collectives"
+    ps = chance.choice([0, 1, 2, 2]) if needs_tensorflow else 0
     saves = kind == "ledger" and restarts == "cluster"
     tasks = [f"worker:{i}" for i in range(WORKERS)] + [f"ps:{i}" for i in range(ps)]
-    over_ssh = kind == "agent" and seed % 2 == 1
+    over_ssh = not needs_tensorflow and seed % 2 == 1
     own = ["launcher", "agent", "watchdog"]
-    own += ["ssh", "network"] if over_ssh else ["fork server"] * (kind != "agent")
+    own += ["ssh", "network"] if over_ssh else ["fork server"] * needs_tensorflow
     if chance.random() < 0.06:
         restarts, saves = "nothing", False
         faults = [
@@ -69,7 +72,7 @@ def draw(seed):
     worker = {
         "replicas": WORKERS,
         "command": ["python", _WORKLOAD, kind, str(chance.choice([2, 16, 64]))],
-        "preload": kind != "agent",
+        "preload": needs_tensorflow,
         "restarts": 3 * (restarts == "task"),
     }
     short = faults[-1].action == "freeze"

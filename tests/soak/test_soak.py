@@ -16,7 +16,8 @@ from waiting import until
 
 from tfcluster.protocol import directory
 
-QUICK = [3, 4, 8, 19, 155]  # over ssh, the launcher, the watchdog, the ledger, and queues
+# Over ssh, the launcher, the watchdog, the ledger, collectives over ssh, and queues.
+QUICK = [3, 4, 8, 19, 21, 155]
 CUT_OFF = "network", "freeze"
 HOST = {"agent", "watchdog", "ssh", "network"}
 
@@ -47,6 +48,7 @@ def test_round(seed, run_spec, tmp_path, request, record_property):
         check_nothing_is_left(run, name, scratch, sshd, harm)
         check_the_updates(run, plan, harm)
         check_the_queues(run, plan)
+        check_the_collectives(run, plan)
         check_the_blame(run, plan, harm)
         interrupts = run.folder / "interrupts"
         record_property("interrupts", interrupts.stat().st_size if interrupts.exists() else 0)
@@ -90,6 +92,15 @@ def check_the_queues(run, plan):
     assert [(name, fault) for name in logs for fault in delivery_faults(name, logs[name])] == []
     if plan.kind == "queue" and run.process.returncode == 0:
         assert sum(" drained" in log for log in logs.values()) >= WORKERS + 2
+
+
+def check_the_collectives(run, plan):
+    if plan.kind == "collectives" and run.process.returncode == 0:
+        assert list(run.folder.glob("completed-*"))
+    for path in run.folder.glob("broken-*"):
+        completed = notes(path.with_name(path.name.replace("broken", "completed")))
+        both = set(notes(path)) & set(completed)
+        assert not both or plan.freezes, f"{path.name} has calls that completed for others"
 
 
 def check_the_blame(run, plan, harm):

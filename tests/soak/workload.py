@@ -201,6 +201,45 @@ def barrier_rounds(task, via):
         yield step
 
 
+def collectives(task, rows):
+    """Interrupts put the members' counts of calls apart, so each value says whose call it is."""
+    import numpy as np
+
+    group, calls = task.group(), itertools.count(1)
+    own_place = np.eye(WORKERS, dtype="int64")[task.rank]
+
+    def reduce(is_calm):
+        call = next(calls)
+        large = np.full(rows * 20_000, call, "float32")
+        try:
+            total = group.all_reduce({"calls": call * own_place, "calm": is_calm, "large": large})
+        except tfcluster.BarrierBroken as error:
+            note(f"broken-{task.attempt}-{task.rank}", call)
+            if "was interrupted" not in str(error):
+                raise
+            return False
+        require((total["large"] == total["calls"].sum()).all(), f"a wrong sum in call {call}")
+        for rank, theirs in enumerate(total["calls"]):
+            note(f"completed-{task.attempt}-{rank}", theirs)
+        return total["calm"] == WORKERS
+
+    for step in itertools.count():
+        for _ in range(random.randrange(3)):
+            is_interrupted(partial(reduce, False))
+        while not reduce(True):
+            pass
+        root = step % WORKERS
+        sent = np.arange(rows * 10_000) + step
+        got = group.broadcast(sent if task.rank == root else None, root)
+        require(np.array_equal(got, sent), f"a wrong broadcast in step {step}")
+        parts = group.all_gather([sent[: task.rank * 5000], os.path.exists("finish")])
+        for rank, (part, _) in enumerate(parts):
+            require(np.array_equal(part, sent[: rank * 5000]), f"a wrong part in step {step}")
+        note(f"working-{task.index}")
+        if any(finish for _, finish in parts):
+            return
+
+
 def training(task, rows):
     import tensorflow as tf
 
@@ -227,7 +266,7 @@ if __name__ == "__main__":
         straggler()
     elif kind == "queue":
         queue_traffic(tfcluster.current_task())
-    elif kind in ("ledger", "training"):
-        {"ledger": ledger, "training": training}[kind](tfcluster.current_task(), size)
+    elif work := {"ledger": ledger, "collectives": collectives, "training": training}.get(kind):
+        work(tfcluster.current_task(), size)
     else:
         list(barrier_rounds(tfcluster.current_task(), "server" if kind == "server" else "auto"))
