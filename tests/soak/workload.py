@@ -129,6 +129,64 @@ def ledger(task, rows):
             return
 
 
+def queue_traffic(task):
+    """Every worker puts and gets. `deliveries.py` describes the queues, and checks the logs."""
+    account = task.attempt if os.environ["RESTARTS"] == "cluster" else 0
+    names = ["shared", "contested", *(f"inbox{index}" for index in range(WORKERS))]
+    queues = {name: task.queue(name, capacity=3) for name in names}
+    me = f"{task.index}.{task.attempt}"
+
+    def log(name, event, item=""):
+        note(f"queue-{account}-{name}", f"{me} {event} {item}")
+
+    def attempt(name, action, interruptible=True):
+        timeout = random.choice([0, 0.01, 0.1])
+        try:
+            if not interruptible or random.random() < 0.6:
+                action(timeout)
+                return "done"
+            if not is_interrupted(partial(action, timeout)):
+                return "done"
+        except tfcluster.ClusterTimeout:
+            return "timed-out"
+        except tfcluster.PeerLost:  # a pause can outlast so short a timeout
+            pass
+        len(queues[name])  # which waits for the undo, and raises if the ps is really lost
+        return "interrupted"
+
+    def put(name, item):
+        log(name, "put-" + attempt(name, partial(queues[name].put, item)), item)
+
+    def get(name):
+        got = []
+        log(name, "asking")
+        ending = attempt(
+            name, lambda timeout: got.append(queues[name].get(timeout)), name != "shared"
+        )
+        log(name, "got" if got else f"get-{ending}", *got)
+
+    for step in itertools.count():
+        if os.path.exists(f"quiet-{account}-{task.index}"):
+            break
+        last = os.path.exists("finish") and step >= 40  # so that a restarted task has traffic too
+        put(random.choice(names), f"{me}/{step}")
+        get(random.choice([*names[:2], *[f"inbox{task.index}"] * 3]))
+        note(f"working-{task.index}")
+        if last:
+            note(f"quiet-{account}-{task.index}")
+
+    with open("draining", "w") as file:  # the last to finish empties the queues
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if all(os.path.exists(f"quiet-{account}-{index}") for index in range(WORKERS)):
+            for name, queue in queues.items():
+                queue.close()
+                log(name, "asking")
+                for item in queue:
+                    log(name, "got", item)
+                    log(name, "asking")
+                log(name, "drained")
+
+
 def barrier_rounds(task, via):
     hopeless = task.barrier("hopeless", [task.name, "straggler"], via)
     for step in itertools.count():
@@ -141,6 +199,45 @@ def barrier_rounds(task, via):
         if any(finish for *_, finish in said):
             return
         yield step
+
+
+def collectives(task, rows):
+    """Interrupts put the members' counts of calls apart, so each value says whose call it is."""
+    import numpy as np
+
+    group, calls = task.group(), itertools.count(1)
+    own_place = np.eye(WORKERS, dtype="int64")[task.rank]
+
+    def reduce(is_calm):
+        call = next(calls)
+        large = np.full(rows * 20_000, call, "float32")
+        try:
+            total = group.all_reduce({"calls": call * own_place, "calm": is_calm, "large": large})
+        except tfcluster.BarrierBroken as error:
+            note(f"broken-{task.attempt}-{task.rank}", call)
+            if "was interrupted" not in str(error):
+                raise
+            return False
+        require((total["large"] == total["calls"].sum()).all(), f"a wrong sum in call {call}")
+        for rank, theirs in enumerate(total["calls"]):
+            note(f"completed-{task.attempt}-{rank}", theirs)
+        return total["calm"] == WORKERS
+
+    for step in itertools.count():
+        for _ in range(random.randrange(3)):
+            is_interrupted(partial(reduce, False))
+        while not reduce(True):
+            pass
+        root = step % WORKERS
+        sent = np.arange(rows * 10_000) + step
+        got = group.broadcast(sent if task.rank == root else None, root)
+        require(np.array_equal(got, sent), f"a wrong broadcast in step {step}")
+        parts = group.all_gather([sent[: task.rank * 5000], os.path.exists("finish")])
+        for rank, (part, _) in enumerate(parts):
+            require(np.array_equal(part, sent[: rank * 5000]), f"a wrong part in step {step}")
+        note(f"working-{task.index}")
+        if any(finish for _, finish in parts):
+            return
 
 
 def training(task, rows):
@@ -167,7 +264,9 @@ if __name__ == "__main__":
     kind, size = sys.argv[1], int(sys.argv[2])
     if kind == "straggler":
         straggler()
-    elif kind in ("ledger", "training"):
-        {"ledger": ledger, "training": training}[kind](tfcluster.current_task(), size)
+    elif kind == "queue":
+        queue_traffic(tfcluster.current_task())
+    elif work := {"ledger": ledger, "collectives": collectives, "training": training}.get(kind):
+        work(tfcluster.current_task(), size)
     else:
         list(barrier_rounds(tfcluster.current_task(), "server" if kind == "server" else "auto"))
