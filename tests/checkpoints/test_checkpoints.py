@@ -177,6 +177,7 @@ def test_restored_weights_of_another_model_are_refused_by_name(cluster, tmp_path
     one(cluster, lambda task: (task.save(tmp_path), delete_all(task), task.restore(tmp_path)))
     with pytest.raises(tfcluster.TaskFailed, match=r'checkpoint: its variable "kernel:0" is'):
         cluster.run(share, [3, 2], on="worker:1")
+    cluster.run(share, [2, 3], on="worker:1")  # the refusal has left no trace
 
 
 def test_a_save_is_of_one_instant_while_variables_come_and_go(cluster, tmp_path):

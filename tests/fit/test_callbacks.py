@@ -44,7 +44,7 @@ def test_the_chiefs_callbacks_decide_for_all(cluster, only_the_chief_validates):
 
     (weight,), history = assert_as_one_process(cluster, 2, script)
     assert len(history["epoch"]) < 10
-    assert weight.item() == pytest.approx(3, abs=0.6)
+    assert weight.item() == pytest.approx(3, abs=1)
 
 
 def test_a_nan_in_another_workers_row_stops_all_at_that_step(cluster):

@@ -61,14 +61,14 @@ def test_workers_that_shuffle_differently_follow_the_first_and_are_told(cluster)
 
         x, y = digits.load(66)
         inputs = {
-            "text": keras.Input([], dtype="string"),
+            "text": keras.Input([1], dtype="string"),
             "pixels": keras.Input([64], sparse=True),
         }
         words = keras.layers.Hashing(8, output_mode="one_hot")(inputs["text"])
         joined = keras.layers.concatenate([words, keras.layers.Dense(4)(inputs["pixels"])])
         model = keras.Model(inputs, keras.layers.Dense(10, "softmax")(joined))
         model.compile("sgd", "sparse_categorical_crossentropy")
-        features = {"text": list(map(str, y)), "pixels": tf.sparse.from_dense(x)}
+        features = {"text": [[str(label)] for label in y], "pixels": tf.sparse.from_dense(x)}
         rows = tf.data.Dataset.from_tensor_slices((features, y)).shuffle(66)
         return model, run.fit(model, rows.batch(32), epochs=2, shuffle=False)
 

@@ -351,11 +351,11 @@ def test_the_first_workers_weights_optimizer_statistics_and_vocabularies_win(clu
         normalize = keras.layers.Normalization()
         vectorize.adapt(list(words[run.rank :: 2]))
         normalize.adapt(x[run.rank :: 2, 20:24])
-        inputs = [keras.Input([1], dtype="string"), keras.Input([4])]
+        inputs = [keras.Input([], dtype="string"), keras.Input([4])]
         joined = keras.layers.concatenate([vectorize(inputs[0]), normalize(inputs[1])])
         model = keras.Model(inputs, keras.layers.Dense(10, "softmax")(joined))
         model.compile("adam", "sparse_categorical_crossentropy")
-        data = [tf.constant(words[:, None]), x[:, 20:24]]
+        data = [tf.constant(words), x[:, 20:24]]
         if run.rank == 0:  # as if it had loaded a model that was trained
             model.train_on_batch(data, y)
         history = run.fit(model, data, y, shuffle=False)

@@ -129,7 +129,7 @@ def test_weights_that_are_set_at_the_end_are_averaged_and_a_later_fit_starts_fro
 
         def restore_best(logs):
             task.barrier("trained", "worker").wait()
-            sync._replica.pull()
+            sync._session._weights.pull()
             task.barrier("pulled", "worker").wait()
             fill(task.index + 1)
 
@@ -152,7 +152,7 @@ def test_every_counts_batches_and_layers_that_are_built_late_are_shared(cluster,
         import keras
 
         import tfcluster
-        from tfcluster.training.replica import Replica
+        from tfcluster.training.session import Session
 
         class Model(keras.Model):
             def __init__(self):
@@ -170,7 +170,7 @@ def test_every_counts_batches_and_layers_that_are_built_late_are_shared(cluster,
         model.compile(
             "sgd", keras.losses.SparseCategoricalCrossentropy(True), steps_per_execution=4
         )
-        with mock.patch.object(Replica, "sync", autospec=True, side_effect=Replica.sync) as spy:
+        with mock.patch.object(Session, "sync", autospec=True, side_effect=Session.sync) as spy:
             model.fit(X.reshape(-1, 4), Y.ravel(), 6, 1, 0, [sync])
         return spy.call_count, weights_of(model).tolist()
 

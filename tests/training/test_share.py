@@ -168,6 +168,29 @@ def test_masks_and_negative_statistics_are_left_as_they_are(cluster, pair):
     assert cluster.run(train) == [[0, -np.inf, -0.5]] * 2
 
 
+def test_the_ps_never_holds_a_part_of_a_round(cluster, pair):
+    def train(task):
+        import tensorflow as tf
+
+        weights, stop = tf.Variable([0.0, 0.0]), task.variable("stop", 0)
+        shared = task.share([weights], **pair)
+        while not any(task.gather("stop", bool(stop.read()), among="worker")):
+            weights.assign_add(2 * np.eye(2, dtype="float32")[task.index])
+            shared.sync()
+
+    def watch(task):
+        weights, seen = task.variable(pair["name"]), set()
+        while len(seen) < 40:
+            seen.add(tuple(weights.read()))
+        task.variable("stop", 0).assign(1)
+        return seen
+
+    calls = cluster.submit(train)
+    (seen,) = cluster.run(watch, on="evaluator", timeout=60)
+    assert [call.exception(30) for call in calls] == [None, None]
+    assert all(first == second for first, second in seen)
+
+
 def test_a_worker_that_raised_is_not_waited_for(cluster, pair):
     share_in_order(cluster, mode="async", **pair)
     (finishing,) = cluster.submit(lambda task: task.shared.leave(wait=True), on="worker:0")

@@ -1,5 +1,7 @@
 """What is needed of Keras and TensorFlow beyond their public API. Each has a fallback."""
 
+import inspect
+import traceback
 from typing import Any
 
 import keras
@@ -47,6 +49,14 @@ def restored_epoch(model: Any) -> int | None:
 
 def set_restored_epoch(model: Any, epoch: int | None) -> None:
     model._initial_epoch = epoch
+
+
+def calling_list() -> Any:
+    """The CallbackList that has called the running hook, or None. Keras tells no callback of it."""
+    owners = (
+        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return next((each for each in owners if isinstance(each, keras.callbacks.CallbackList)), None)
 
 
 def function_graph() -> Any:

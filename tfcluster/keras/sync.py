@@ -1,24 +1,28 @@
-"""Distributed `fit` for Keras 3, with one callback."""
+"""The callback for local and asynchronous SGD, which joins Keras's hooks to a `Session`."""
 
-from typing import TYPE_CHECKING, Any, Literal
+import logging
+import math
+import traceback
+import zlib
+from typing import Any, Literal
 
 import keras
 
+from tfcluster.keras import internals
+from tfcluster.keras.model import preprocessing
+from tfcluster.keras.model.description import describe_adapted, first_difference
 from tfcluster.task.current import current_task
+from tfcluster.task.handle import Among, training_site
+from tfcluster.training.session import Decisions, Session
 from tfcluster.training.settings import check_count, check_mode
-
-if TYPE_CHECKING:
-    from tfcluster.task.handle import Among
-    from tfcluster.training.replica import Replica
-
-_fitted: set[str] = set()
 
 
 class Sync(keras.callbacks.Callback):  # type: ignore[misc]
-    """Shares the model's weights among the workers, after each `every` batches.
+    """Shares the model's weights among the workers, after each `every` batches and each epoch.
 
-    Every worker leaves `fit` with the same weights. Put this callback last, so that no other one
-    changes them afterwards. The other arguments are those of `task.share`.
+    Every worker starts from the chief's model, follows its learning rate, stops when it does, and
+    leaves `fit` with the same weights. Put this callback last, so that it sees what the others have
+    decided. The other arguments are those of `task.share`.
     """
 
     def __init__(
@@ -28,31 +32,39 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
         *,
         staleness: int | None = None,
         name: str = "model",
-        among: "Among" = None,
+        among: Among = None,
     ) -> None:
         super().__init__()
         check_mode(mode, staleness)
         check_count("every", every, least=1)
         self._mode, self._every, self._staleness = mode, every, staleness
         self._name, self._among = name, among
-        self._replica: Replica | None = None
-        self._shared_count = 0
-        self._last_batch = -1
-        self._unshared = 0
+        self._session: Session | None = None
+        self._list: Any = None
+        self._shared_count, self._last_batch, self._unshared, self._call = 0, -1, 0, 0
+        self._is_in_steps, self._first_rate = False, math.nan
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._replica, self._unshared = None, 0
+        self._session, self._unshared, self._is_in_steps = None, 0, False
+        places = [(frame.filename, frame.lineno) for frame in traceback.extract_stack()]
+        self._call = zlib.crc32(repr([places, self.params.get("epochs")]).encode())
+        self._first_rate, self._list = self._rate(), internals.calling_list()
+        if self._list:
+            others = [each for each in self._list.callbacks if not isinstance(each, _StepsEnd)]
+            self._list.callbacks = [_StepsEnd(self), *others]
         if _is_built(self.model):
-            self._share()
+            self._start()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._last_batch = -1
+        self._last_batch, self._is_in_steps = -1, True
+        if self._session:
+            self._follow_the_chief(self._session)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # With steps_per_execution, one call stands for several batches.
         batches, self._last_batch = batch - self._last_batch, batch
-        if self._replica is None:  # this batch has built the model
-            self._share()
+        if self._session is None:  # this batch has built the model
+            self._follow_the_chief(self._start())
             return
         if batch + 1 == batches and len(late := self.model.weights) != self._shared_count:
             raise ValueError(
@@ -62,31 +74,103 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
         self._unshared += batches
         if self._unshared >= self._every:
             self._unshared = 0
-            self._replica.sync()
+            self._session.sync()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # Pushes the rest now. Any change after the last epoch is then known not to be training, but
-        # another callback's best weights or average.
-        if self._replica and self._unshared and self._mode == "async":
-            self._unshared = 0
-            self._replica.sync()
+        self._end_steps()
+        if self._session and self._session.decide(self._decisions()).stops:
+            self.model.stop_training = True
 
     def on_train_end(self, logs: Any = None) -> None:
-        (self._replica or self._share()).leave(wait=True, averaged=True)
-        _fitted.add(self._name)
+        (self._session or self._start()).end()
+        self._session = self._list = None
 
-    def _share(self) -> "Replica":
-        self._shared_count = len(self.model.weights)
-        self._replica = current_task().share(
-            self.model.weights,
-            self._name,
-            self._mode,
-            staleness=self._staleness,
-            among=self._among,
-            # A process's first fit may be resuming. A later one may have a fresh model.
-            overwrite=self._name in _fitted,
-        )
-        return self._replica
+    def _end_steps(self) -> None:
+        """All training is pushed here, so a change after the last epoch is known to be none."""
+        if self._session and self._is_in_steps:
+            has_changes, self._unshared, self._is_in_steps = self._unshared > 0, 0, False
+            self._session.end_steps(has_changes)
+
+    def _start(self) -> Session:
+        model, site = self.model, training_site(current_task(), self._name, self._among)
+        self._shared_count = len(model.weights)
+        session = Session(site, model.weights, self._mode, self._staleness, self._call)
+        epoch, adapted = internals.restored_epoch(model), describe_adapted(model)
+        # In async mode each worker has epochs of its own, and so a backup of its own.
+        restored = [epoch, _optimizer_variables(model)] if session.rounds and epoch else None
+        own = [adapted, preprocessing.vocabularies(model), restored]
+        described, vocabularies, restored = session.start(own, is_restored=bool(restored))
+        if difference := first_difference(adapted, described, site.task, session.chief):
+            raise ValueError(
+                f'The models "{self._name}" differ: {difference}. Adapt it to the same data on '
+                "every worker."
+            )
+        has_new_words = preprocessing.set_vocabularies(model, vocabularies)
+        if preprocessing.refresh_constants(model) or has_new_words:
+            preprocessing.forget_traces(model)
+            model.make_train_function()
+        if session.rounds:
+            self._share_the_backup(restored, session.is_chief)
+        if session.is_finished:
+            model.stop_training = True  # after one batch, so that the History is not empty
+            logging.getLogger("tfcluster").warning(
+                '%s had finished this fit of "%s" before it was restarted, and so skips it.',
+                site.task,
+                self._name,
+            )
+        self._session = session
+        return session
+
+    def _share_the_backup(self, restored: Any, is_chief: bool) -> None:
+        """Only the chief's BackupAndRestore stays, since two that write one folder destroy it."""
+        if is_chief:
+            return
+        internals.set_restored_epoch(self.model, restored[0] if restored else None)
+        if restored:
+            for variable, value in zip(_optimizer_variables(self.model), restored[1], strict=False):
+                variable.assign(value)
+        if self._list:
+            backup = keras.callbacks.BackupAndRestore
+            self._list.callbacks = [c for c in self._list.callbacks if not isinstance(c, backup)]
+
+    def _follow_the_chief(self, session: Session) -> None:
+        """Workers that were given rates of their own keep them until one of the two has changed."""
+        chief = session.decide(own := self._decisions())
+        can_follow = not math.isnan(own.learning_rate + chief.learning_rate)
+        if can_follow and (own.has_new_rate or chief.has_new_rate):
+            self.model.optimizer.learning_rate = chief.learning_rate
+
+    def _decisions(self) -> Decisions:
+        rate = self._rate()
+        return Decisions(self.model.stop_training, rate, rate != self._first_rate)
+
+    def _rate(self) -> float:
+        """NaN if it cannot be set, as under a schedule."""
+        rate = getattr(self.model.optimizer, "learning_rate", None)
+        return float(rate) if isinstance(rate, keras.Variable) else math.nan
+
+
+class _StepsEnd(keras.callbacks.Callback):  # type: ignore[misc]
+    """Goes first, so that a worker with fewer batches follows the others' last rounds.
+
+    A callback of the user's could otherwise wait for workers that are waiting for this one.
+    """
+
+    def __init__(self, sync: Sync) -> None:
+        super().__init__()
+        self._sync = sync
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._sync._end_steps()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._sync._end_steps()
+
+
+def _optimizer_variables(model: Any) -> list[Any]:
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    return list(model.optimizer.variables)
 
 
 def _is_built(layer: Any) -> bool:

@@ -30,11 +30,11 @@ def is_in_cluster() -> bool:
     return _task is not None or bool(os.environ.get("TF_CONFIG"))
 
 
-def set_current_task(link: AgentLink | None) -> Task:
+def set_current_task(link: AgentLink | None, is_resident: bool = False) -> Task:
     global _task
     identity = read_tf_config(os.environ.get("TF_CONFIG"))
     attempt = os.environ.get("TFCLUSTER_ATTEMPT", "")
-    _task = Task(identity, int(attempt) if attempt.isdecimal() else 0, link)
+    _task = Task(identity, int(attempt) if attempt.isdecimal() else 0, link, is_resident)
     return _task
 
 

@@ -24,6 +24,7 @@ from tfcluster.task.server import start_server
 from tfcluster.task.state_servers import find_state_servers
 from tfcluster.tracing import spans
 from tfcluster.training.settings import check_count
+from tfcluster.training.site import Site
 
 if TYPE_CHECKING:
     from tfcluster.collectives.group import Group
@@ -39,14 +40,16 @@ _DEFAULT_TIMEOUT = 600.0  # as in a spec that sets no `timeouts.sync`
 class Task:
     """What functions are handed, and what `tfcluster.current_task()` returns."""
 
-    def __init__(self, identity: Identity, attempt: int, link: AgentLink | None) -> None:
+    def __init__(
+        self, identity: Identity, attempt: int, link: AgentLink | None, is_resident: bool = False
+    ) -> None:
         self.job, self.index = identity.job, identity.index
         self.name = task_name(self.job, self.index)
         self.attempt = attempt
         """How often this task has been restarted."""
         self.state: dict[Any, Any] = {}
         """For whatever should last from one call to the next."""
-        self._identity, self._link = identity, link
+        self._identity, self._link, self._is_resident = identity, link, is_resident
         # A pod has no agent, so its entry point passes the spec's timeout on.
         without_agent = float(os.environ.get("TFCLUSTER_SYNC_TIMEOUT") or _DEFAULT_TIMEOUT)
         self._timeout = link.layout.sync_timeout if link else without_agent
@@ -205,11 +208,9 @@ class Task:
         The first worker to arrive supplies the weights, unless they exist. With `overwrite` all
         meet, and take the first one's. A task that is not `among` the group can only pull.
         """
-        from tfcluster.training.group import Site
         from tfcluster.training.replica import Replica
 
-        site = Site(self.name, self._state().peers, self._timeout, self.variable, self.barrier)
-        return Replica(site, variables, name, mode, staleness, self._members(among), overwrite)
+        return Replica(training_site(self, name, among), variables, mode, staleness, overwrite)
 
     def save(self, folder: str | os.PathLike[str], keep: int | None = None) -> str:
         """Adds a checkpoint of all shared variables at one instant, and returns its prefix.
@@ -305,6 +306,21 @@ class Task:
 def checkpoint_period(task: Task) -> float | None:
     """The seconds between two checkpoints, if the spec asks for any."""
     return task._link.layout.checkpoint_period if task._link else None
+
+
+def training_site(task: Task, name: str, among: Among) -> Site:
+    return Site(
+        task.name,
+        name,
+        task._members(among),
+        task._state().peers,
+        task._timeout,
+        task.variable,
+        lambda variable: variable in task._state().variables(),
+        task.barrier,
+        task.group,
+        reruns_script=task.attempt > 0 and not task._is_resident,
+    )
 
 
 def disconnect(task: Task) -> None:

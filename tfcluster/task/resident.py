@@ -53,7 +53,7 @@ class _Resident:
         self._link = AgentLink(
             os.environ["TFCLUSTER_AGENT"], os.environ["TFCLUSTER_TASK"], self._on_order
         )
-        self._task = set_current_task(self._link)
+        self._task = set_current_task(self._link, is_resident=True)
 
     def serve(self, server: bool) -> None:
         signal.signal(_INTERRUPT, self._interrupt)

@@ -67,10 +67,15 @@ class DataParallel:
         return self.group.rank == 0
 
     def agree(self, proposal: Proposal) -> list[Proposal]:
-        """Every worker's proposal. A sum of rows that are zero elsewhere is the fastest gather."""
-        table = np.zeros((self.group.size, len(proposal)), np.int64)
-        table[self.group.rank] = proposal
-        return list(map(Proposal._make, self._call(self.group.all_reduce, table).tolist()))
+        """Returns every worker's proposal."""
+        return list(map(Proposal._make, self.gather_numbers(proposal)))
+
+    def gather_numbers(self, row: Sequence[int]) -> list[list[int]]:
+        """A sum of rows that are zero elsewhere is the fastest gather."""
+        table = np.zeros((self.group.size, len(row)), np.int64)
+        table[self.group.rank] = row
+        rows: list[list[int]] = self._call(self.group.all_reduce, table).tolist()
+        return rows
 
     def sum(self, value: Any, may_compress: bool = False) -> Any:
         compression = self._compression if may_compress else None

@@ -199,18 +199,18 @@ def test_a_frozen_ps_is_at_fault(cluster):
     assert caught.value.task == "ps:0"
 
 
-@pytest.mark.parametrize("wait", ["await_everyone", "await_slowest"])
+@pytest.mark.parametrize("wait", ["await_start", "await_end", "await_slowest"])
 def test_a_worker_that_falls_behind_in_training_is_at_fault(cluster, wait):
     def train(task):
-        from tfcluster.training.group import Clocks, Site
+        from dataclasses import replace
 
-        site = Site(task.name, Peers(), 0.1, task.variable, task.barrier)
-        clocks = Clocks(site, wait, ["worker:0", "worker:2"], "model")
-        if wait == "await_everyone":
-            clocks.leave()
-            clocks.await_everyone()
+        from tfcluster.task.handle import training_site
+        from tfcluster.training.clocks import Clocks
+
+        site = training_site(task, wait, ["worker:0", "worker:2"])
+        clocks = Clocks(replace(site, peers=Peers(), timeout=0.1))
         clocks.tick()
-        clocks.await_slowest(0)
+        getattr(clocks, wait)(["worker:2"] if wait == "await_start" else 0)
 
     cluster.run(lambda task: None)
     with pytest.raises(tfcluster.TaskFailed, match=r"worker:2 \(idle\)") as caught:

@@ -16,10 +16,11 @@ HELD_FOR = 3.5  # beyond every grace that a server or an initializer gets
 
 
 def clocks_of(task):
-    from tfcluster.training.group import Clocks, Site
+    from tfcluster.training.clocks import Clocks
+    from tfcluster.training.site import Site
 
-    site = Site(task.name, task.state.peers, TIMEOUT, task.variable, task.barrier)
-    return Clocks(site, "clocks", ["worker:0", "worker:1"], "model")
+    members, unused = ["worker:0", "worker:1"], [None] * 3
+    return Clocks(Site(task.name, "m", members, task.state.peers, TIMEOUT, task.variable, *unused))
 
 
 def save(task):
@@ -39,7 +40,7 @@ WAITS = {
     "variable": lambda task: task.variable("absent"),
     "claim": lambda task: task.variable("claimed"),
     "staleness": lambda task: task.clocks.await_slowest(-1),
-    "finish": lambda task: task.clocks.await_everyone(),
+    "finish": lambda task: task.clocks.await_end(0),
     "folder": save,
 }
 

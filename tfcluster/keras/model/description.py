@@ -24,6 +24,12 @@ def describe_layers(model: Any) -> Description:
     return [(f'layer "{layer.name}"', _of_layer(layer)) for layer in internals.layers_of(model)]
 
 
+def describe_adapted(model: Any) -> Description:
+    """The layers that take settings from data."""
+    pairs = zip(internals.layers_of(model), describe_layers(model), strict=True)
+    return [described for layer, described in pairs if hasattr(layer, "adapt")]
+
+
 def describe_training(model: Any) -> Description:
     """What was given to `compile`."""
     optimizer = getattr(model, "optimizer", None)

@@ -55,8 +55,8 @@ _OOM_NEARBY = (
 
 _HINTS = {
     r"create_per_worker_dataset|Attempt to convert a value \(PerReplica": (
-        "Keras 3's fit() does not work under TensorFlow's multi-process strategies. Write a custom "
-        "training loop, or install tf-keras and put TF_USE_LEGACY_KERAS: 1 in the spec's env."
+        "Keras 3's fit() does not work under TensorFlow's multi-process strategies. Remove the "
+        "strategy and call tfcluster.keras.fit(model, ...), or write a custom training loop."
     ),
     r"Could not start gRPC server": (
         "The task's port was taken twice. A task can have only one server, and "

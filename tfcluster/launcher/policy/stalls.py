@@ -24,7 +24,7 @@ _TIMEOUTS = [
         rf'Lock ".*" timed out after [\d.]+ s: {_TASKS} holds it',
         rf'Queue ".*" timed out after [\d.]+ s: it is \w+, and {_TASKS} did not',
         rf'for variable ".*", but {_TASKS} did not finish initializing it',
-        rf"has waited \d+ s for {_TASKS} to (?:come within \d+ rounds|finish) in .*\. Check",
+        rf"has waited \d+ s for {_TASKS} to (?:come within \d+ rounds|start|finish) in .*\. Check",
         rf"{_TASKS}, which holds shared state, did not answer",
     )
 ]
