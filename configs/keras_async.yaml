@@ -4,5 +4,5 @@ jobs:
   ps: 1
   worker:
     replicas: 2
-    command: python keras_fit.py async
+    command: python keras_sync.py async
     preload: true

@@ -51,7 +51,7 @@ def test_a_nan_in_another_workers_row_stops_all_at_that_step(cluster):
     def script(run):
         import keras
 
-        (x, y), model = digits.load(), digits.classifier(loss="mse")
+        x, model = digits.load()[0], digits.classifier(loss="mse")
         x[63] = np.nan
         given = [] if run.rank else [keras.callbacks.TerminateOnNaN()]
         run.fit(model, x, x[:, :10], epochs=3, shuffle=False, callbacks=given)

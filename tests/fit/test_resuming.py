@@ -26,7 +26,7 @@ def again(task, script, among, *args):
     from tfcluster.keras.resuming import store
 
     store._calls.clear()
-    with mock.patch.object(store.SnapshotStore, "is_due", lambda _: True):
+    with mock.patch.object(store.SnapshotStore, "is_due", return_value=True):
         return outcome(task, script, among, *args)
 
 
@@ -48,9 +48,11 @@ def cut_at(model, step, action=lambda: 1 / 0):
 
     class Cut(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):
-            computed.append(batch)
             if int(model.optimizer.iterations) == step:
                 action()
+
+        def on_train_batch_end(self, batch, logs=None):
+            computed.append(batch)
 
     computed = []
     return Cut(), computed
@@ -84,6 +86,7 @@ def test_it_goes_on_in_mid_epoch_on_another_number_of_workers(cluster, tmp_path)
             keras.callbacks.EarlyStopping(patience=4, min_delta=9, restore_best_weights=True),
             keras.callbacks.CSVLogger(log),
         ]
+        tf.random.set_seed(0)
         rows = tf.data.Dataset.from_tensor_slices(digits.load()).shuffle(130, seed=1).batch(32)
         options = {"validation_data": digits.load(40, 200), "shuffle": False}
         history = run.fit(model, rows, epochs=9, callbacks=callbacks, **options)

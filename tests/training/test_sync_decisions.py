@@ -201,7 +201,7 @@ dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
 model = keras.Sequential([keras.Input([1]), dense])
 model.compile(keras.optimizers.SGD(1.0), lambda _, out: -keras.ops.mean(out))
 for phase in "ab":
-    def begin(*_):
+    def begin(batch, logs):
         if (phase, task.rank, task.attempt) == ("b", 1, 0):
             os._exit(1)
     callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=begin)]

@@ -1,4 +1,4 @@
-"""What the workers settle before Keras is called: that they mean the same work on the same model."""
+"""Checks, before Keras is called, that the workers mean the same work on the same model."""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ from tfcluster.keras.callbacks import CallbackCoordinator
 from tfcluster.keras.model import variables as state
 from tfcluster.keras.resuming.callback_state import CallbackStates
 from tfcluster.keras.resuming.replay import Replay
-from tfcluster.keras.resuming.snapshot import Progress, Snapshot, restore_model, take_snapshot
+from tfcluster.keras.resuming.snapshot import FitSnapshot, Position, restore_model, take_snapshot
 from tfcluster.keras.resuming.store import SnapshotStore
 from tfcluster.keras.runner import Runner
 from tfcluster.training.data_parallel import Proposal
@@ -34,36 +34,36 @@ class FitCoordinator(CallbackCoordinator):
         super().__init__(runners, given, verbose)
         self.termination = DeferredTermination(is_enabled=store is not None)
         self._runner.is_terminating = lambda: self.termination.is_due
-        self._store, self._progress = store, Progress()
+        self._store, self._position = store, Position()
         self._states = CallbackStates(self.callbacks)
         self._is_unchecked = False
-        self._last_snapshot: Snapshot | None = None
+        self._last_snapshot: FitSnapshot | None = None
         self._saved = self._load() if store else None
-        self._replay = self._saved and Replay(self._saved.progress, has_steps_per_epoch)
+        self._replay = self._saved and Replay(self._saved.position, has_steps_per_epoch)
         self._validating_alone = contextlib.ExitStack()
 
     def train_function(self, iterator: Iterator[Any]) -> Any:
         if self._replay:
             self.termination.deliver()  # there is nothing new to save
-            return self._replay.execute(self._runner, iterator, self._progress)
+            return self._replay.execute(self._runner, iterator, self._position)
         self._is_unchecked = True
-        return self._progress.execute(self._runner, iterator)
+        return self._position.execute(self._runner, iterator)
 
     def test_function(self, iterator: Iterator[Any]) -> Any:
         if self._replay:
-            return self._replay.execute(self._runners[1], iterator, self._progress)
-        return self._progress.execute(self._runners[1], iterator)
+            return self._replay.execute(self._runners[1], iterator, self._position)
+        return self._position.execute(self._runners[1], iterator)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._run("train", "on_train_begin", logs)
         self._states.mark_start()
         if self._saved:
-            progress = self._saved.progress
-            progress.check_reachable(self._workers.label, self.params["epochs"])
-            internals.set_restored_epoch(self.model, progress.first_epoch)
+            position = self._saved.position
+            position.check_reachable(self._workers.label, self.params["epochs"])
+            internals.set_restored_epoch(self.model, position.first_epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._progress.begin_epoch(epoch)
+        self._position.begin_epoch(epoch)
         if not self._replay:
             self._run("train", "on_epoch_begin", epoch, logs)
 
@@ -72,11 +72,11 @@ class FitCoordinator(CallbackCoordinator):
             self._call("on_train_batch_begin", batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._progress.end_batch(batch, logs)
+        self._position.end_batch(batch, logs)
         if not self._replay:
             self._end_batch("train", batch, logs)
             self._at_boundary(any(each.is_terminating for each in self._runner.proposals))
-        elif self._replay.has_reached(self._progress):
+        elif self._replay.has_reached(self._position):
             self._resume()
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -94,15 +94,15 @@ class FitCoordinator(CallbackCoordinator):
         if self._replay:
             logs.clear()
             logs.update(self._replay.logs_of(epoch))
-            self._progress.end_epoch(logs)
+            self._position.end_epoch(logs)
             self._rewrite_logs(epoch, logs)
-            if self._replay.has_reached(self._progress):
+            if self._replay.has_reached(self._position):
                 self._resume()
             return
         if not self._runner_of("test"):
             self._share_outcome("train", logs)  # which the source alone may have validated
         self._run("train", "on_epoch_end", epoch, logs)
-        self._progress.end_epoch(logs)
+        self._position.end_epoch(logs)
         if self._store:
             proposals = self._workers.agree(Proposal(is_terminating=self.termination.is_due))
             self._at_boundary(any(each.is_terminating for each in proposals))
@@ -141,22 +141,22 @@ class FitCoordinator(CallbackCoordinator):
             self._workers.agree(Proposal())  # or an exit could break the source's last exchange
             self.termination.deliver()
 
-    def _snapshot(self) -> Snapshot:
-        return take_snapshot(self._runner, self._progress, self._states.changes())
+    def _snapshot(self) -> FitSnapshot:
+        return take_snapshot(self._runner, self._position, self._states.changes())
 
-    def _load(self) -> Snapshot | None:
+    def _load(self) -> FitSnapshot | None:
         assert self._store
         with self._workers.group.busy():
             archive = self._store.load() if self._workers.is_source else None
         archive = self._workers.broadcast_arrays(archive)
-        return None if archive is None else Snapshot.from_archive(archive)
+        return None if archive is None else FitSnapshot.from_archive(archive)
 
     def _resume(self) -> None:
         assert self._saved
         saved, self._replay = self._saved, None
-        if not self._progress.has_ended_epoch:
-            self._run("train", "on_epoch_begin", self._progress.epoch, {})
-        self._progress.lengths = saved.progress.lengths
+        if not self._position.has_ended_epoch:
+            self._run("train", "on_epoch_begin", self._position.epoch, {})
+        self._position.lengths = saved.position.lengths
         restore_model(saved, self._runner)
         for name in self._states.restore(saved.callbacks):
             notices.say(self._workers, f"{name} is no plain data, so it could not be resumed.")

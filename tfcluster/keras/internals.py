@@ -26,8 +26,10 @@ def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
-def set_mask(tensor: Any, mask: Any) -> None:
-    tensor._keras_mask = mask
+def attached_to(tensor: Any) -> dict[str, Any]:
+    """By attribute: its mask, and the logits from which a cross-entropy computes in its place."""
+    found = {name: getattr(tensor, name, None) for name in ("_keras_mask", "_keras_logits")}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def function_of(loss_or_metric: Any) -> Any:

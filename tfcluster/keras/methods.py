@@ -169,8 +169,9 @@ def _joining(
     checked_name("model", name)
     if not isinstance(model, keras.Model) or keras.backend.backend() != "tensorflow":
         raise TypeError(
-            f"tfcluster.keras.{method} takes a model of Keras 3 on TensorFlow as its first argument, "
-            f"and got a {type(model).__module__}.{type(model).__name__} on {keras.backend.backend()}."
+            f"tfcluster.keras.{method} takes a model of Keras 3 on TensorFlow as its first "
+            f"argument, and got a {type(model).__module__}.{type(model).__name__} on "
+            f"{keras.backend.backend()}."
         )
     task = current_task() if is_in_cluster() else None
     group = task and task.group(among, f"keras {name}")

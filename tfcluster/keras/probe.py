@@ -43,7 +43,7 @@ def refuse_impossible(model: Any) -> None:
         if isinstance(layer, keras.layers.RNN) and layer.stateful:
             raise ValueError(
                 f'Layer "{layer.name}" is stateful, and keeps a row for each row of the batch, so '
-                "the batch cannot be split. Pass the state as an input, or use tfcluster.keras.Sync."
+                "the batch cannot be split. Pass the state as an input, or train with Sync."
             )
 
 
@@ -55,8 +55,8 @@ def check(
     if local:
         notices.say_once(
             workers,
-            f'BatchNormalization, as in layer "{local[0].name}", sees only each worker\'s share of a '
-            "batch, so the result is not that of one process. Give it synchronized=True for that.",
+            f'BatchNormalization, as in layer "{local[0].name}", sees only each worker\'s share of '
+            "a batch, so the result is not that of one process. For that, set synchronized=True.",
         )
     if any(getattr(each, "overwrite_with_gradient", False) for each in model.trainable_variables):
         notices.say_once(workers, "the scales of float8 layers will differ from one process's.")

@@ -69,7 +69,7 @@ class Runner:
         """Raises StopIteration on every worker if no step is left."""
         if self.kind == "predict":
             return self._predict(data)
-        logs = []
+        logs: list[Any] = []
         while len(logs) < self.model.steps_per_execution and (found := self._next(data)):
             logs.append(self._run(*found))
         if not logs:
@@ -101,7 +101,7 @@ class Runner:
             self._prepare(*found)
 
     def skip(self, iterator: Iterator[Any]) -> None:
-        """Reads what `execute` would. The first call makes every variable, for a checkpoint to fill."""
+        """Reads what `execute` would. The first call makes the variables for a checkpoint."""
         for count in range(self.model.steps_per_execution):
             if not (found := self._next(iterator)):
                 if count:
@@ -131,7 +131,8 @@ class Runner:
         return result
 
     def _predict(self, batches: Sequence[Any]) -> Any:
-        outputs, iterator = [], iter(batches)
+        outputs: list[Any] = []
+        iterator = iter(batches)
         while len(outputs) < len(batches) and (found := self._next(iterator)):
             batch, place = found
             own = tensors.slice_rows(self._run(batch, place), 0, place.rows)

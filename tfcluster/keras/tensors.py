@@ -98,4 +98,4 @@ def gather_rows(workers: DataParallel, own: Any) -> Any:
 
 
 def _has_rows(leaf: Any) -> bool:
-    return tf.is_tensor(leaf) and leaf.shape.rank != 0
+    return bool(tf.is_tensor(leaf) and leaf.shape.rank != 0)

@@ -55,6 +55,11 @@ class Clocks:
             self._last_sign = time.monotonic()
             self.tick()
 
+    def stop_training(self) -> None:
+        """Goes far ahead within its session, so that it holds nobody back and has not yet left."""
+        self._own = self.session * _SESSION + _SESSION // 2
+        self.tick()
+
     def enter(self, session: int) -> None:
         self._own = session * _SESSION
         self._clocks.scatter_update([self._row], self._own)
@@ -65,9 +70,7 @@ class Clocks:
 
     def await_start(self, tasks: list[str]) -> None:
         rows = list(map(self._site.members.index, tasks))
-        advice = (
-            "Check that every worker calls fit equally often, with the same `name` and `among`."
-        )
+        advice = "Check that all call fit equally often, with the same `name` and `among`."
         self._await(self.session * _SESSION + 1, rows, "start", "to start", advice)
 
     def await_end(self, session: int) -> None:

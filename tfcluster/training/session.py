@@ -1,4 +1,4 @@
-"""One worker's part in one `fit` with shared weights, in either mode. The first worker is the chief.
+"""One worker's part in one `fit` with shared weights. The first of the workers is the chief.
 
 1. **Start.** The chief supplies the weights, and notes what else the others need to begin. They
    wait for that. A worker that is restarted finds it done, and joins in.
@@ -119,6 +119,7 @@ class Session:
             final = weights.packing.pack() if weights.has_changed() else None
             self._algorithm.leave(gives=False)
             if self.is_chief:
+                clocks.stop_training()
                 clocks.await_end(self._number)
                 self._settle(final)
             elif final is not None:

@@ -10,7 +10,7 @@ from tfcluster.errors import CheckpointError
 from tfcluster.keras.model import preprocessing
 from tfcluster.keras.model import variables as state
 from tfcluster.keras.model.description import first_difference
-from tfcluster.keras.resuming.snapshot import Snapshot
+from tfcluster.keras.resuming.snapshot import FitSnapshot
 from tfcluster.keras.resuming.store import snapshots_among
 
 
@@ -29,7 +29,7 @@ def load_weights(model: Any, folder: str | os.PathLike[str], name: str = "model"
     with reading(prefix) as reader:
         stored = snapshots_among(reader.names, name)
         for _, variable in sorted(stored.items(), reverse=True):
-            saved = Snapshot.from_archive(reader.read(variable))
+            saved = FitSnapshot.from_archive(reader.read(variable))
             ours, theirs = (
                 state.describe_variables(weights),
                 saved.description[: saved.weight_count],

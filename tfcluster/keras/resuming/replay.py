@@ -8,15 +8,15 @@ data that carries on from one epoch into the next.
 from collections.abc import Iterator
 from typing import Any
 
-from tfcluster.keras.resuming.snapshot import Progress
+from tfcluster.keras.resuming.snapshot import Position
 from tfcluster.keras.runner import Runner
 
 
 class Replay:
-    def __init__(self, goal: Progress, has_steps_per_epoch: bool) -> None:
+    def __init__(self, goal: Position, has_steps_per_epoch: bool) -> None:
         self._goal, self._has_steps_per_epoch = goal, has_steps_per_epoch
 
-    def execute(self, runner: Runner, iterator: Iterator[Any], now: Progress) -> Any:
+    def execute(self, runner: Runner, iterator: Iterator[Any], now: Position) -> Any:
         goal, is_training = self._goal, runner.kind == "train"
         is_saved_epoch = now.epoch == goal.epoch and not goal.has_ended_epoch
         calls = now.calls.get(runner.kind, 0)
@@ -35,7 +35,7 @@ class Replay:
         index = epoch - (self._goal.first_epoch or 0)
         return self._goal.history[index] if index < len(self._goal.history) else {}
 
-    def has_reached(self, now: Progress) -> bool:
+    def has_reached(self, now: Position) -> bool:
         goal = self._goal
         if now.epoch < goal.epoch:
             return False

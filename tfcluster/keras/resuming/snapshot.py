@@ -20,7 +20,7 @@ FORMAT = 1
 
 
 @dataclass
-class Progress:
+class Position:
     """How far Keras's loop has come."""
 
     first_epoch: int | None = None
@@ -58,14 +58,14 @@ class Progress:
     def check_reachable(self, label: str, epochs: int) -> None:
         if epochs <= self.epoch:
             raise CheckpointError(
-                f"The checkpoint of {label} is from epoch {self.epoch + 1}, but epochs is {epochs}. "
-                "Raise that, or move the checkpoints away to start afresh."
+                f"The checkpoint of {label} is from epoch {self.epoch + 1}, but epochs is "
+                f"{epochs}. Raise that, or move the checkpoints away to start afresh."
             )
 
 
 @dataclass
-class Snapshot:
-    progress: Progress
+class FitSnapshot:
+    position: Position
     stops: bool
     batch_digest: int
     """Of the latest batch that the source has read."""
@@ -82,36 +82,36 @@ class Snapshot:
     """Where the end of `fit` has changed them."""
 
     @classmethod
-    def from_archive(cls, archive: Array) -> "Snapshot":
+    def from_archive(cls, archive: Array) -> "FitSnapshot":
         fields = unpack(archive)
         if (version := fields.pop("format")) != FORMAT:
             raise CheckpointError(
                 f"The checkpoint has a fit of format {version}, and this tfcluster reads {FORMAT}. "
                 "Upgrade tfcluster."
             )
-        return cls(**{**fields, "progress": Progress(**fields["progress"])})
+        return cls(**{**fields, "position": Position(**fields["position"])})
 
     def to_archive(self) -> Array:
-        return pack({"format": FORMAT, **vars(self), "progress": vars(self.progress)})
+        return pack({"format": FORMAT, **vars(self), "position": vars(self.position)})
 
     def weights(self) -> list[Any]:
         return self.final_weights or (self.values or [])[: self.weight_count]
 
-    def with_final_weights(self, model: Any) -> "Snapshot":
+    def with_final_weights(self, model: Any) -> "FitSnapshot":
         final = state.read(state.variables_of(model)[: self.weight_count])
         is_same = all(map(np.array_equal, final, self.weights()))
         return self if is_same else dataclasses.replace(self, final_weights=final)
 
-    def without_values(self) -> "Snapshot":
+    def without_values(self) -> "FitSnapshot":
         return dataclasses.replace(
             self, values=None, final_weights=None, vocabularies=[], callbacks={}
         )
 
 
-def take_snapshot(runner: Runner, progress: Progress, callbacks: dict[str, Any]) -> Snapshot:
+def take_snapshot(runner: Runner, position: Position, callbacks: dict[str, Any]) -> FitSnapshot:
     model, variables = runner.model, runner.variables()
-    return Snapshot(
-        dataclasses.replace(progress, logs=_plain(progress.logs)),
+    return FitSnapshot(
+        dataclasses.replace(position, logs=_plain(position.logs)),
         bool(model.stop_training),
         runner.batches.last_digest,
         _own_data_count(runner),
@@ -123,9 +123,9 @@ def take_snapshot(runner: Runner, progress: Progress, callbacks: dict[str, Any])
     )
 
 
-def restore_model(saved: Snapshot, runner: Runner) -> None:
+def restore_model(saved: FitSnapshot, runner: Runner) -> None:
     """Once the replay has come to where the snapshot was taken."""
-    workers, progress, variables = runner.workers, saved.progress, runner.variables()
+    workers, position, variables = runner.workers, saved.position, runner.variables()
     if saved.values is None:
         notices.say(
             workers,
@@ -141,12 +141,12 @@ def restore_model(saved: Snapshot, runner: Runner) -> None:
         )
     state.assign(variables, saved.values)
     runner.refresh_constants(preprocessing.set_vocabularies(runner.model, saved.vocabularies))
-    where = f"epoch {progress.epoch + 1}"
-    if progress.has_ended_epoch:
+    where = f"epoch {position.epoch + 1}"
+    if position.has_ended_epoch:
         notices.say(workers, f"resumed from the checkpoint, after {where}.")
         return
     notices.say(
-        workers, f"resumed from the checkpoint, in {where} after batch {progress.batch + 1}."
+        workers, f"resumed from the checkpoint, in {where} after batch {position.batch + 1}."
     )
     if (saved.batch_digest, saved.own_data_count) != (
         runner.batches.last_digest,

@@ -12,14 +12,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from tfcluster.keras.resuming.snapshot import Snapshot
+from tfcluster.keras.resuming.snapshot import FitSnapshot
 from tfcluster.sync.values.arrays import Array
 from tfcluster.task.handle import Task
 
 _KEPT_CALLS = 3  # of one model. A loop of many calls must not keep the weights of each.
 
 _calls = Counter[str]()
-_finished: "weakref.WeakKeyDictionary[Any, list[tuple[SnapshotStore, Snapshot]]]"
+_finished: "weakref.WeakKeyDictionary[Any, list[tuple[SnapshotStore, FitSnapshot]]]"
 _finished = weakref.WeakKeyDictionary()
 
 
@@ -43,7 +43,7 @@ class SnapshotStore:
         stored = self._stored()
         return self._task.variable(stored[max(stored)]).read() if stored else None
 
-    def save(self, snapshot: Snapshot) -> None:
+    def save(self, snapshot: FitSnapshot) -> None:
         stored = self._stored()
         name = f"keras/{self._name}/{self._call}/{max(stored, default=0) + 1}"
         self._task.variable(name, snapshot.to_archive())
@@ -51,7 +51,7 @@ class SnapshotStore:
             self._task.variable(old).delete()
         self._due = time.monotonic() + self._period
 
-    def finish(self, snapshot: Snapshot, model: Any) -> None:
+    def finish(self, snapshot: FitSnapshot, model: Any) -> None:
         self.save(snapshot)
         finished = _finished.setdefault(model, [])
         finished.append((self, snapshot.without_values()))

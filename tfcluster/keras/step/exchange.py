@@ -69,7 +69,8 @@ class Exchange:
             first = parts[0][0]
             is_common = may_be_common and len(np.unique(first)) == len(first)
             if is_common and all(np.array_equal(each, first) for each, _ in parts if len(each)):
-                result = [first, sum(each for _, each in parts if len(each) == len(first))]
+                alike = [each for _, each in parts if len(each) == len(first)]
+                result = [first, np.add.reduce(alike)]
             else:
                 result = list(map(np.concatenate, zip(*parts, strict=True)))
             if self.gradients is not None:

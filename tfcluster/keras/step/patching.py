@@ -25,9 +25,9 @@ class Patch(NamedTuple):
 
 def on_subclasses(base: type, name: str, replacement: Callable[..., Any]) -> list[Patch]:
     """For a method of this class, and for each one that overrides it."""
-    classes = [base]
+    classes: list[type] = [base]
     for each in classes:
-        classes += [child for child in type.__subclasses__(each) if child not in classes]
+        classes += [child for child in each.__subclasses__() if child not in classes]
     return [
         Patch(each, name, replacement) for each in classes if each is base or name in vars(each)
     ]

@@ -59,7 +59,7 @@ def patches(share: Share) -> list[Patch]:
 
 
 def _own_rows(share: Share, length: Any) -> tuple[Any, Any]:
-    """Where they start, and the length for the whole batch. A shape without rows is common to all."""
+    """Where they start, and the length for the whole batch. A shape without rows is shared."""
     each = length // share.rows
     has_rows = tf.equal(each * share.rows, length)
     return tf.where(has_rows, each * share.offset, 0), tf.where(

@@ -15,6 +15,8 @@ from tfcluster.training.data_parallel import Place
 
 
 class Share:
+    offset: Any
+    rows: Any
     is_loss_weighted = False
     """Whether the loss was multiplied by `weight` before the backward pass, and not after it."""
 
@@ -49,19 +51,19 @@ class Share:
         return _differentiable(lambda *values: (average(values), backward), tensors)
 
     def whole(self, value: Any) -> Any:
-        """What one process would have in place of this nested value, masks included."""
+        """What one process would have in place of this nested value, with its masks and logits."""
         leaves = tf.nest.flatten(value)
         numeric = [
             leaf for leaf in leaves if isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string
         ]
         scalars = [leaf for leaf in numeric if leaf.shape.rank == 0 and leaf.dtype.is_floating]
         batched = [leaf for leaf in numeric if leaf.shape.rank != 0]
-        batched += [mask for mask in map(internals.mask_of, batched) if mask is not None]
+        batched += [each for leaf in batched for each in internals.attached_to(leaf).values()]
         wholes = [*(self.mean(scalars) if scalars else ()), *self._concatenate(batched)]
         found = dict(zip(map(id, [*scalars, *batched]), wholes, strict=True))
         for leaf in batched:
-            if (mask := internals.mask_of(leaf)) is not None:
-                internals.set_mask(found[id(leaf)], found[id(mask)])
+            for name, attached in internals.attached_to(leaf).items():
+                setattr(found[id(leaf)], name, found.get(id(attached)))
         return tf.nest.pack_sequence_as(value, [found.get(id(leaf), leaf) for leaf in leaves])
 
     def _concatenate(self, tensors: Sequence[Any]) -> list[Any]:
