@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo quick test strain lint soak bench package gpu versions oldest newest clean
 
 demo: $(VENV)/.ready
-	$(BIN)/tfcluster run configs/digits.yaml
+	$(BIN)/tfcluster run configs/keras_fit.yaml
 
 quick: $(VENV)/.ready
 	TEST_NO_TENSORFLOW=1 $(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
@@ -85,6 +85,7 @@ $(VENV)/.ready: pyproject.toml
 .venv-bench/.ready: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python -m pip install --quiet -r benchmarks/requirements.txt
+	.venv-bench/bin/python -m pip install --quiet --upgrade --no-deps --target .venv-bench/tf-keras tf-keras
 	touch $@
 
 clean:

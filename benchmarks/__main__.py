@@ -5,6 +5,7 @@ from benchmarks import (
     collectives,
     data_path,
     hosts,
+    keras_fit,
     launcher,
     queues,
     shared_state,
@@ -27,6 +28,7 @@ GROUPS = {
     "ps-memory": data_path.ps_memory,
     "malloc": data_path.malloc,
     "training": training.training,
+    "fit": keras_fit.fit,
     "hosts": hosts.hosts,
     "tracing": tracing.tracing,
 }

@@ -14,6 +14,8 @@ _ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--
 class Peers:
     def __init__(self, python: str) -> None:
         self._python = python
+        self.tf_keras = Path(python).absolute().parent.parent / "tf-keras"
+        """The folder with that package, which runs on our own TensorFlow."""
 
     def run(self, script: str, *args: object) -> dict[str, float]:
         """Each script prints one JSON object, last."""

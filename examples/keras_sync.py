@@ -1,4 +1,4 @@
-"""Distributed Keras `fit` with one callback: tfcluster run configs/keras_sync.yaml
+"""Local SGD with one callback: tfcluster run configs/keras_sync.yaml
 
 configs/keras_async.yaml runs the same script with workers that never wait for each other.
 """

@@ -17,9 +17,9 @@ from tfcluster.launcher.output.lines import readable_lines
 from tfcluster.spec import load_spec
 
 # These show tasks that import TensorFlow by themselves. The first is `make demo`.
-FROM_THE_COMMAND_LINE = scaled(["digits"], ["digits", "multi_worker"])
+FROM_THE_COMMAND_LINE = scaled(["keras_fit"], ["keras_fit", "digits", "multi_worker"])
 FROM_A_WARM_FORK_SERVER = ["one_script", "between_graph", "keras_sync", "keras_async", "embedding"]
-FROM_A_WARM_FORK_SERVER += ["multi_worker"]
+FROM_A_WARM_FORK_SERVER += ["multi_worker", "digits"]
 
 # Importing scikit-learn costs each task more than most examples' training. This reads its data
 # file instead. The runs from the command line use scikit-learn itself.

@@ -48,7 +48,8 @@ def run_fragment(task, text):
 def test_python_snippets_run(text, tf_cluster_factory, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tfcluster, "launch", tf_cluster_factory)  # which spares each an import
-    if "current_task()" in text or not text.startswith(("import ", "from ")):
+    is_in_a_task = "current_task()" in text or "tfcluster.keras" in text
+    if is_in_a_task or not text.startswith(("import ", "from ")):
         with tf_cluster_factory(ps=1, worker=2) as cluster:
             cluster.run(run_fragment, text, timeout=200)
     elif "connect(" in text:  # in a task, which has TensorFlow imported already

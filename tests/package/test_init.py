@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 from cli.in_process import output_of
@@ -12,11 +13,17 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_starter_trains_as_it_is(tf_cluster_factory, tmp_path):
+def test_the_starter_trains_as_it_is_and_as_under_plain_python(
+    tf_cluster_factory, program, tmp_path
+):
     screen = output_of("init", "my project")
     assert screen.endswith("  tfcluster run 'my project/cluster.yaml'\n")
     with tf_cluster_factory(tmp_path / "my project/cluster.yaml") as cluster:
         cluster.wait(200)
+    alone = program(sys.executable, "my project/train.py").finish(seconds=200).screen
+    found = [re.findall(r"loss: (\S+)", text) for text in (cluster["worker:0"].logs(), alone)]
+    assert len(found[0]) == 5
+    assert list(map(float, found[0])) == pytest.approx(list(map(float, found[1])), abs=2e-3)
     assert float(re.search(r"held-out accuracy: (\S+)", cluster["worker:0"].logs())[1]) > 0.9
 
 

@@ -25,6 +25,11 @@ def callback() -> tfcluster.keras.Sync:
     return tfcluster.keras.Sync(mode="async", staleness=2)
 
 
+def train(model: object) -> None:
+    tfcluster.keras.fit(model, np.ones([4, 1]), epochs=2, compression="bfloat16")
+    tfcluster.keras.load_weights(model, Path("checkpoints"))
+
+
 def test_with_a_factory(tf_cluster_factory: tfcluster.ClusterFactory) -> None:
     assert_type(tf_cluster_factory(worker=1), Cluster)
 

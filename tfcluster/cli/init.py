@@ -12,32 +12,32 @@ from tfcluster.errors import LaunchError, SpecError
 _SPEC = """\
 # Run it with `tfcluster run cluster.yaml`. `tfcluster check cluster.yaml` shows every setting.
 jobs:
-  ps: 1                       # holds the shared weights
   worker:
     replicas: 2
     command: python train.py
     preload: true             # TensorFlow is imported once, not once per task
     # gpus: 1                 # a GPU of its own for each worker
 
-# To go on from the saved weights after a crash:
+# To go on from the last checkpoint after a crash, with a ps that holds it meanwhile:
+  # ps: 1
 # restarts: 2
 # checkpoint: {dir: checkpoints, every: 60s}
 """
 
 _SCRIPT = '''\
-"""Each worker runs this on its share of the data: tfcluster run cluster.yaml"""
+"""Run this with `tfcluster run cluster.yaml`, or in one process with `python train.py`."""
 
 import keras
 import numpy as np
 
 import tfcluster
 
-task = tfcluster.current_task()
+keras.utils.set_random_seed(0)
 
 # Put your own data here. These are random points, labelled by whether they lie in a circle.
 points = np.random.default_rng(0).uniform(-1, 1, (5000, 2)).astype("float32")
 labels = (np.linalg.norm(points, axis=1) < 0.8).astype("int32")
-held_out, mine = slice(1000), slice(1000 + task.rank, None, task.world_size)
+x, y, held_out = points[1000:], labels[1000:], (points[:1000], labels[:1000])
 
 model = keras.Sequential([keras.Input([2]), keras.layers.Dense(32, "relu"), keras.layers.Dense(2)])
 model.compile(
@@ -45,17 +45,12 @@ model.compile(
     keras.losses.SparseCategoricalCrossentropy(from_logits=True),
     metrics=["accuracy"],
 )
-model.fit(
-    points[mine],
-    labels[mine],
-    batch_size=64,
-    epochs=5,
-    verbose=2 if task.is_chief else 0,
-    callbacks=[tfcluster.keras.Sync()],  # averages the workers' weights after each batch
-)
 
-if task.is_chief:  # every worker has the same weights now
-    _, accuracy = model.evaluate(points[held_out], labels[held_out], verbose=0)
+# As model.fit, with the whole data. The workers split each batch between them.
+tfcluster.keras.fit(model, x, y, batch_size=128, epochs=5, verbose=2)
+
+_, accuracy = tfcluster.keras.evaluate(model, *held_out, verbose=0)
+if tfcluster.current_task(standalone=True).is_chief:  # every worker has the same model
     print(f"held-out accuracy: {accuracy:.3f}")
 '''
 

@@ -15,7 +15,8 @@ from tfcluster.sync.values.layout import Block, Layout
 Pieces = dict[int, list[Array]]
 """For some servers, an array for each block or each slot of a stage."""
 
-_STREAMS = {block_io.put: 2, block_io.get: 3}  # a get has a copy to overlap, and costs a ps nothing
+# A get has a copy to overlap, and costs a ps no memory.
+_STREAMS: dict[object, int] = {block_io.put: 2, block_io.get: 3}
 
 
 class Shards:
