@@ -14,7 +14,7 @@ from benchmarks.peer import Peers
 from tfcluster.testing.factory import ClusterFactory
 
 _WORKERS = 2
-_EPOCHS = 4  # of which the first traces, and is not timed
+_EPOCHS = 6  # of which the first traces, and is not timed
 
 
 class Case(NamedTuple):
@@ -23,9 +23,10 @@ class Case(NamedTuple):
     rows: int
     """Of each worker's batch."""
     steps: int
+    has_one_core: bool = False
 
 
-_SMALL, _LARGE, _HEAVY = Case(80, 32, 400), Case(2500, 32, 5), Case(512, 2048, 6)
+_SMALL, _LARGE, _HEAVY = Case(80, 32, 100), Case(2500, 32, 2), Case(512, 2048, 2, True)
 
 
 def fit(peers: Peers) -> Iterator[Figure]:
@@ -58,7 +59,7 @@ def fit(peers: Peers) -> Iterator[Figure]:
 
 
 def _step(task: tfcluster.Task, way: str, case: Case, tf_keras: str) -> float:
-    """The median of the epochs. Each worker has one core, and `case.rows` rows of each batch."""
+    """The median of the epochs. They share one iterator, since ending one can take a second."""
     import contextlib
     import sys
 
@@ -66,7 +67,7 @@ def _step(task: tfcluster.Task, way: str, case: Case, tf_keras: str) -> float:
     import tensorflow as tf
 
     cores = sorted(os.sched_getaffinity(0))
-    for thread in os.listdir("/proc/self/task"):
+    for thread in os.listdir("/proc/self/task") if case.has_one_core else ():
         os.sched_setaffinity(int(thread), [cores[task.index % len(cores)]])
     scope: Any = contextlib.nullcontext()
     if way == "mirrored":
@@ -82,9 +83,16 @@ def _step(task: tfcluster.Task, way: str, case: Case, tf_keras: str) -> float:
         model.compile(keras.optimizers.SGD(0.01), "mse")
     rows = case.rows * (_WORKERS if way in ("ours", "mirrored") else 1)
     x = np.random.default_rng(0).normal(size=[rows, case.width]).astype("float32")
-    data, ends = tf.data.Dataset.from_tensors((x, x)).repeat(case.steps), []
+    data, ends = tf.data.Dataset.from_tensors((x, x)).repeat(), []
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
     task.barrier("built").wait()
     run = partial(tfcluster.keras.fit, model) if way == "ours" else model.fit
-    run(data, epochs=_EPOCHS, verbose=0, callbacks=[clock], shuffle=False)
+    run(
+        data,
+        epochs=_EPOCHS,
+        steps_per_epoch=case.steps,
+        verbose=0,
+        callbacks=[clock],
+        shuffle=False,
+    )
     return statistics.median(after - before for before, after in pairwise(ends)) / case.steps

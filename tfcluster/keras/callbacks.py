@@ -48,10 +48,10 @@ class CallbackCoordinator(keras.callbacks.Callback):  # type: ignore[misc]
         self.callbacks = [each for each in listed if _writer_kind(each) not in taken]
         # A callback that a worker has in some hook may decide something there.
         deciders = [each for each in self.callbacks if type(each).__name__ != "ProgbarLogger"]
-        own = [hook for hook in _HOOKS if any(_has_hook(each, hook) for each in deciders)]
-        self._hooks = {hook for hooks in self._workers.gather(own) for hook in hooks}
-        if self._hooks & {"on_batch_begin", "on_batch_end"}:
-            self._hooks |= {"on_train_batch_begin", "on_train_batch_end"}
+        self._hooks = {
+            hook for hooks in self._workers.gather(_hooks_of(deciders)) for hook in hooks
+        }
+        self._own_hooks = {"set_model", "set_params", *_hooks_of(self.callbacks)}
         for runner in runners:
             hooks = {f"on_{runner.kind}_batch_begin", f"on_{runner.kind}_batch_end"}
             runner.watches_scalars = bool(hooks & self._hooks)
@@ -125,7 +125,7 @@ class CallbackCoordinator(keras.callbacks.Callback):  # type: ignore[misc]
         self._runner.copy_state()
 
     def _call(self, hook: str, *args: Any) -> None:
-        if self.callbacks:
+        if hook in self._own_hooks:
             with self._apart():
                 for callback in self.callbacks:
                     getattr(callback, hook)(*args)
@@ -150,6 +150,11 @@ class CallbackCoordinator(keras.callbacks.Callback):  # type: ignore[misc]
 def _writer_kind(callback: Any) -> str | None:
     stock = [each for each in type(callback).__mro__ if each.__module__.startswith("keras.")]
     return next((each.__name__ for each in stock if each.__name__ in _WRITERS), None)
+
+
+def _hooks_of(callbacks: Sequence[Any]) -> list[str]:
+    found = [hook for hook in _HOOKS if any(_has_hook(each, hook) for each in callbacks)]
+    return found + [hook.replace("on_batch", "on_train_batch") for hook in found]
 
 
 def _has_hook(callback: Any, hook: str) -> bool:

@@ -61,6 +61,14 @@ def calling_list() -> Any:
     return next((each for each in owners if isinstance(each, keras.callbacks.CallbackList)), None)
 
 
+def call_trace(trace: Any, arguments: tuple[Any, ...], leaves: list[Any]) -> Any:
+    """Calls a concrete function without checking its arguments, whose `leaves` are dense."""
+    if not hasattr(trace, "_call_flat"):
+        return trace(*arguments)
+    tensors = [each for each in leaves if isinstance(each, tf.Tensor)]
+    return trace._call_flat(tensors, trace.captured_inputs)
+
+
 def function_graph() -> Any:
     """The graph of the tf.function that is being traced, even inside a loop. None if eager."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()

@@ -50,7 +50,7 @@ class Clocks:
         self._clocks.scatter_update([self._row], self._own)
 
     def show_life(self) -> None:
-        """Ticks just often enough for those who wait, since a tick costs more than a small round."""
+        """Ticks just often enough for those who wait. A tick costs more than a small round."""
         if time.monotonic() - self._last_sign > min(1, self._site.timeout / _SIGNS_OF_LIFE):
             self._last_sign = time.monotonic()
             self.tick()

@@ -27,7 +27,8 @@ def on_subclasses(base: type, name: str, replacement: Callable[..., Any]) -> lis
     """For a method of this class, and for each one that overrides it."""
     classes: list[type] = [base]
     for each in classes:
-        classes += [child for child in each.__subclasses__() if child not in classes]
+        children: list[type] = each.__subclasses__()
+        classes += [child for child in children if child not in classes]
     return [
         Patch(each, name, replacement) for each in classes if each is base or name in vars(each)
     ]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfcluster.keras import inspection, tensors
+from tfcluster.keras import inspection, internals, tensors
 from tfcluster.keras.step import losses, metrics, normalization, optimizers, patching, randomness
 from tfcluster.keras.step.exchange import Exchange
 from tfcluster.keras.step.share import Share
@@ -35,18 +35,27 @@ class Step:
     def forget_traces(self) -> None:
         function = self.on_own_batch if self.is_own_batch else self._on_global_batch
         self._function: Any = function
+        self._usual: tuple[Any, Any] = None, None
+        """What the first batch was like, and its trace."""
         if not self.model.run_eagerly:
             self._function = tf.function(function, reduce_retracing=True, autograph=False)
 
     def trace(self, workers: DataParallel, batch: Any, place: Place) -> None:
         """Makes the variables that the step makes at its first call, and changes none."""
-        traced = self._function.get_concrete_function(batch, *self._arguments(workers, place))
+        arguments = batch, *self._arguments(workers, place)
+        traced = self._function.get_concrete_function(*arguments)
+        self._usual = _kinds(tf.nest.flatten(arguments)), traced
         self.captured = self.captured or list(traced.variables)
 
     def run(self, workers: DataParallel | None, batch: Any, place: Place) -> Any:
         """Without `workers`, nothing is exchanged."""
+        arguments = batch, *self._arguments(workers, place)
+        leaves, (kinds, traced) = tf.nest.flatten(arguments), self._usual
         with self.connected(workers, place):
-            return self._function(batch, *self._arguments(workers, place))
+            # TensorFlow takes as long to look the trace up as to run a small step.
+            if kinds and _kinds(leaves) == kinds:
+                return internals.call_trace(traced, arguments, leaves)
+            return self._function(*arguments)
 
     @contextlib.contextmanager
     def connected(self, workers: DataParallel | None, place: Place) -> Iterator[None]:
@@ -103,6 +112,15 @@ class Step:
             updates.commit()
             statistics.commit()
         return result if self.is_stock or self.kind == "predict" else _mean_logs(share, result)
+
+
+def _kinds(leaves: list[Any]) -> list[Any] | None:
+    """Enough to tell which trace a call on the same data needs. None for sparse or ragged data."""
+    if not all(each is None or isinstance(each, (tf.Tensor, int)) for each in leaves):
+        return None
+    return [
+        (each.dtype, tuple(each.shape)) if isinstance(each, tf.Tensor) else each for each in leaves
+    ]
 
 
 def _compiling(model: Any) -> Any:
