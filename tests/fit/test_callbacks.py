@@ -47,6 +47,24 @@ def test_the_chiefs_callbacks_decide_for_all(cluster, only_the_chief_validates):
     assert weight.item() == pytest.approx(3, abs=1)
 
 
+def test_a_plateau_is_that_of_all_the_workers_validation_data(cluster):
+    def script(run):
+        import keras
+        import tensorflow as tf
+
+        def own(index, count):
+            return tf.data.Dataset.from_tensors((x, [3, 9][index] * x))
+
+        model, x, y = pulled_to_ten()
+        joined = np.r_[x, x], np.r_[3 * x, 9 * x]
+        held_out = joined if run.task.job == "plain" else own
+        given = [keras.callbacks.ReduceLROnPlateau(patience=2)]
+        return model, run.fit(model, x, y, epochs=14, validation_data=held_out, callbacks=given)
+
+    rates = assert_as_one_process(cluster, 2, script)[1]["learning_rate"]
+    assert rates[-1] < rates[0]
+
+
 def test_a_nan_in_another_workers_row_stops_all_at_that_step(cluster):
     def script(run):
         import keras

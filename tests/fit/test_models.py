@@ -180,6 +180,18 @@ def test_other_models(cluster, count, script):
     assert_as_one_process(cluster, count, script)
 
 
+def test_compression_between_hosts_keeps_the_workers_alike_and_close(tf_cluster_factory):
+    def script(run, compression):
+        model = digits.classifier(optimizer="sgd")
+        return model, run.fit(model, *digits.load(), shuffle=False, compression=compression)
+
+    with tf_cluster_factory(worker={"replicas": 2, "server": False}, transport="grpc") as hosts:
+        exact = on_workers(hosts, 2, script, None)[0].result
+        first, second = (each.result for each in on_workers(hosts, 2, script, "bfloat16"))
+    np.testing.assert_equal(first, second)
+    assert 0 < np.abs(first[0][0] - exact[0][0]).max() < 1e-3
+
+
 def test_loss_scaling_skips_the_same_steps(cluster):
     def script(run):
         import keras

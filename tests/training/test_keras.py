@@ -152,7 +152,7 @@ def test_every_counts_batches_and_layers_that_are_built_late_are_shared(cluster,
         import keras
 
         import tfcluster
-        from tfcluster.training.session import Session
+        from tfcluster.training.session import TrainingSession
 
         class Model(keras.Model):
             def __init__(self):
@@ -170,7 +170,9 @@ def test_every_counts_batches_and_layers_that_are_built_late_are_shared(cluster,
         model.compile(
             "sgd", keras.losses.SparseCategoricalCrossentropy(True), steps_per_execution=4
         )
-        with mock.patch.object(Session, "sync", autospec=True, side_effect=Session.sync) as spy:
+        with mock.patch.object(
+            TrainingSession, "sync", autospec=True, side_effect=TrainingSession.sync
+        ) as spy:
             model.fit(X.reshape(-1, 4), Y.ravel(), 6, 1, 0, [sync])
         return spy.call_count, weights_of(model).tolist()
 

@@ -57,7 +57,7 @@ class Host:
         return task_environment(
             self.plans[start.task],
             self._inherited,
-            share=max(1, usable_cores() // len(user_tasks)),
+            cores=max(1, usable_cores() // len(user_tasks)),
             tf_config=tf_config(start.task, cluster) if given is None else given,
             attempt=start.attempt,
             agent=agent,

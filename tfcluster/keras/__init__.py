@@ -3,7 +3,8 @@
 `methods.py` has those. Each runs Keras's own method, with two things put in: `runner.py` as the
 model's step function, and `callbacks.py` around the user's callbacks, to which `fitting.py` adds
 the epochs. A runner reads `batches.py`, and has `step/` compute a share of each. `model/` keeps the
-workers' models alike, `probe.py` tests whether shares add up, and `resuming/` has the checkpoints.
+workers' models alike, `share_check.py` tests whether shares add up, and `resuming/` has the
+checkpoints.
 
 `sync.py` is the callback for local and asynchronous SGD. `internals.py` has all that is private
 to Keras.

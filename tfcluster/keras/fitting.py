@@ -15,7 +15,7 @@ from tfcluster.keras.resuming.snapshot import FitSnapshot, Position, restore_mod
 from tfcluster.keras.resuming.store import SnapshotStore
 from tfcluster.keras.runner import Runner
 from tfcluster.training.data_parallel import Proposal
-from tfcluster.training.termination import DeferredTermination
+from tfcluster.training.deferred_sigterm import DeferredSigterm
 
 _MANY_ROUNDINGS = 1e-3
 
@@ -32,8 +32,8 @@ class FitCoordinator(CallbackCoordinator):
         has_steps_per_epoch: bool,
     ) -> None:
         super().__init__(runners, given, verbose)
-        self.termination = DeferredTermination(is_enabled=store is not None)
-        self._runner.is_terminating = lambda: self.termination.is_due
+        self.sigterm = DeferredSigterm(is_enabled=store is not None)
+        self._runner.is_terminating = lambda: self.sigterm.is_due
         self._store, self._position = store, Position()
         self._states = CallbackStates(self.callbacks)
         self._is_unchecked = False
@@ -44,7 +44,7 @@ class FitCoordinator(CallbackCoordinator):
 
     def train_function(self, iterator: Iterator[Any]) -> Any:
         if self._replay:
-            self.termination.deliver()  # there is nothing new to save
+            self.sigterm.deliver()  # there is nothing new to save
             return self._replay.execute(self._runner, iterator, self._position)
         self._is_unchecked = True
         return self._position.execute(self._runner, iterator)
@@ -104,7 +104,7 @@ class FitCoordinator(CallbackCoordinator):
         self._run("train", "on_epoch_end", epoch, logs)
         self._position.end_epoch(logs)
         if self._store:
-            proposals = self._workers.agree(Proposal(is_terminating=self.termination.is_due))
+            proposals = self._workers.agree(Proposal(is_terminating=self.sigterm.is_due))
             self._at_boundary(any(each.is_terminating for each in proposals))
             if self._workers.is_source and (
                 self.model.stop_training or epoch + 1 >= self.params["epochs"]
@@ -139,7 +139,7 @@ class FitCoordinator(CallbackCoordinator):
                 self._store.save(self._snapshot())
         if is_terminating:
             self._workers.agree(Proposal())  # or an exit could break the source's last exchange
-            self.termination.deliver()
+            self.sigterm.deliver()
 
     def _snapshot(self) -> FitSnapshot:
         return take_snapshot(self._runner, self._position, self._states.changes())

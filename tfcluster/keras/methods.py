@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfcluster.collectives.values.reduction import check_compression
-from tfcluster.keras import comparing, probe, tensors
+from tfcluster.keras import comparing, share_check, tensors
 from tfcluster.keras.batches import Batches, own_dataset
 from tfcluster.keras.callbacks import CallbackCoordinator
 from tfcluster.keras.fitting import FitCoordinator
@@ -85,7 +85,7 @@ def fit(
             runners.append(Runner(workers, model, "test", held_out, runners[0]))
         coordinator = FitCoordinator(runners, callbacks, verbose, store, bool(steps_per_epoch))
         with contextlib.ExitStack() as stack:
-            stack.enter_context(coordinator.termination)
+            stack.enter_context(coordinator.sigterm)
             functions = coordinator.train_function, coordinator.test_function
             for runner, function in zip(runners, functions, strict=False):
                 stack.enter_context(runner.installed(function))
@@ -180,7 +180,7 @@ def _joining(
         return
     workers = DataParallel(group, f'{method} "{name}"', compression)
     with workers.failing_together():
-        probe.refuse_impossible(model)
+        share_check.refuse_impossible(model)
         yield workers
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfcluster.keras import inspection, internals, probe, tensors
+from tfcluster.keras import inspection, internals, share_check, tensors
 from tfcluster.keras.batches import Batches
 from tfcluster.keras.model import preprocessing
 from tfcluster.keras.model import variables as state
@@ -159,8 +159,8 @@ class Runner:
                 f"{workers.label}: the models differ: {difference}. Build the same on every worker."
             )
         self._find_scalars()
-        if workers.group.size > 1 and self.kind != "predict" and not self._step.is_probed:
-            probe.check(workers, self._step, batch, self.variables())
+        if workers.group.size > 1 and self.kind != "predict" and not self._step.is_share_checked:
+            share_check.check(workers, self._step, batch, self.variables())
 
     def _build_eagerly(self, batch: Any) -> None:
         """Optimizers and metrics make their variables in a step, so one is taken and undone."""

@@ -1,4 +1,4 @@
-"""The callback for local and asynchronous SGD, which joins Keras's hooks to a `Session`."""
+"""The callback for local and asynchronous SGD, which joins Keras's hooks to a `TrainingSession`."""
 
 import logging
 import math
@@ -12,8 +12,8 @@ from tfcluster.keras import internals
 from tfcluster.keras.model import preprocessing
 from tfcluster.keras.model.description import describe_adapted, first_difference
 from tfcluster.task.current import current_task
-from tfcluster.task.handle import Among, training_site
-from tfcluster.training.session import Decisions, Session
+from tfcluster.task.handle import Among, training_context
+from tfcluster.training.session import Decisions, TrainingSession
 from tfcluster.training.settings import check_count, check_mode
 
 
@@ -39,7 +39,7 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
         check_count("every", every, least=1)
         self._mode, self._every, self._staleness = mode, every, staleness
         self._name, self._among = name, among
-        self._session: Session | None = None
+        self._session: TrainingSession | None = None
         self._list: Any = None
         self._shared_count, self._last_batch, self._unshared, self._call = 0, -1, 0, 0
         self._is_in_steps, self._first_rate = False, math.nan
@@ -91,16 +91,16 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
             has_changes, self._unshared, self._is_in_steps = self._unshared > 0, 0, False
             self._session.end_steps(has_changes)
 
-    def _start(self) -> Session:
-        model, site = self.model, training_site(current_task(), self._name, self._among)
+    def _start(self) -> TrainingSession:
+        model, context = self.model, training_context(current_task(), self._name, self._among)
         self._shared_count = len(model.weights)
-        session = Session(site, model.weights, self._mode, self._staleness, self._call)
+        session = TrainingSession(context, model.weights, self._mode, self._staleness, self._call)
         epoch, adapted = internals.restored_epoch(model), describe_adapted(model)
         # In async mode each worker has epochs of its own, and so a backup of its own.
         restored = [epoch, _optimizer_variables(model)] if session.rounds and epoch else None
         own = [adapted, preprocessing.vocabularies(model), restored]
         described, vocabularies, restored = session.start(own, is_restored=bool(restored))
-        if difference := first_difference(adapted, described, site.task, session.chief):
+        if difference := first_difference(adapted, described, context.task, session.chief):
             raise ValueError(
                 f'The models "{self._name}" differ: {difference}. Adapt it to the same data on '
                 "every worker."
@@ -115,7 +115,7 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
             model.stop_training = True  # after one batch, so that the History is not empty
             logging.getLogger("tfcluster").warning(
                 '%s had finished this fit of "%s" before it was restarted, and so skips it.',
-                site.task,
+                context.task,
                 self._name,
             )
         self._session = session
@@ -133,7 +133,7 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
             backup = keras.callbacks.BackupAndRestore
             self._list.callbacks = [c for c in self._list.callbacks if not isinstance(c, backup)]
 
-    def _follow_the_chief(self, session: Session) -> None:
+    def _follow_the_chief(self, session: TrainingSession) -> None:
         """Workers that were given rates of their own keep them until one of the two has changed."""
         chief = session.decide(own := self._decisions())
         can_follow = not math.isnan(own.learning_rate + chief.learning_rate)

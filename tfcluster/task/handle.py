@@ -23,8 +23,8 @@ from tfcluster.task.identity import Identity
 from tfcluster.task.server import start_server
 from tfcluster.task.state_servers import find_state_servers
 from tfcluster.tracing import spans
+from tfcluster.training.context import TrainingContext
 from tfcluster.training.settings import check_count
-from tfcluster.training.site import Site
 
 if TYPE_CHECKING:
     from tfcluster.collectives.group import Group
@@ -210,7 +210,7 @@ class Task:
         """
         from tfcluster.training.replica import Replica
 
-        return Replica(training_site(self, name, among), variables, mode, staleness, overwrite)
+        return Replica(training_context(self, name, among), variables, mode, staleness, overwrite)
 
     def save(self, folder: str | os.PathLike[str], keep: int | None = None) -> str:
         """Adds a checkpoint of all shared variables at one instant, and returns its prefix.
@@ -308,8 +308,8 @@ def checkpoint_period(task: Task) -> float | None:
     return task._link.layout.checkpoint_period if task._link else None
 
 
-def training_site(task: Task, name: str, among: Among) -> Site:
-    return Site(
+def training_context(task: Task, name: str, among: Among) -> TrainingContext:
+    return TrainingContext(
         task.name,
         name,
         task._members(among),

@@ -5,6 +5,6 @@
     async_sgd.py       workers add their changes on the ps whenever they have some
 
 `replica.py` is the user's handle on the last two, and `session.py` takes a worker through one `fit`
-with them. They keep the model in `shared_weights.py`, and each worker's progress in `clocks.py`.
-It may import `collectives`, `sync` and what lies below them.
+with them. They keep the model in `shared_weights.py`, and each worker's progress in
+`round_counters.py`. It may import `collectives`, `sync` and what lies below them.
 """

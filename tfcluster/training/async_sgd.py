@@ -1,6 +1,6 @@
 """Asynchronous SGD: each worker adds its changes on the ps, and takes whatever is there."""
 
-from tfcluster.training.clocks import Clocks
+from tfcluster.training.round_counters import RoundCounters
 from tfcluster.training.shared_weights import SharedWeights
 
 
@@ -8,9 +8,9 @@ class AsyncSGD:
     """Changes of trainable variables add up. Those of others, such as statistics, are averaged."""
 
     def __init__(
-        self, weights: SharedWeights, clocks: Clocks, workers: int, staleness: int | None
+        self, weights: SharedWeights, counters: RoundCounters, workers: int, staleness: int | None
     ) -> None:
-        self._weights, self._clocks = weights, clocks
+        self._weights, self._counters = weights, counters
         self._share, self._staleness = 1 / workers, staleness
 
     def sync(self) -> None:
@@ -18,12 +18,12 @@ class AsyncSGD:
         change = weights.take_change(1, self._share)
         if self._staleness is None:  # so nothing is awaited between the push and the pull
             weights.load(weights.variable.add_and_read(change, donate=True))
-            self._clocks.tick()
+            self._counters.tick()
             return
         weights.variable.donate_add(change)
         del change  # whose shared memory can then take the pull
-        self._clocks.tick()
-        self._clocks.await_slowest(self._staleness)
+        self._counters.tick()
+        self._counters.await_slowest(self._staleness)
         weights.pull()
 
     def leave(self, gives: bool, averaged: bool = False) -> None:

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from tfcluster.errors import BarrierBroken, TFClusterError
-from tfcluster.training.clocks import Clocks
+from tfcluster.training.context import TrainingContext
 from tfcluster.training.data_parallel import DataParallel
+from tfcluster.training.round_counters import RoundCounters
 from tfcluster.training.shared_weights import SharedWeights
-from tfcluster.training.site import Site
 
 
 class Intent(IntEnum):
@@ -37,18 +37,20 @@ Intents = dict[str, tuple[Intent, int]]
 
 
 class LocalSGD:
-    def __init__(self, site: Site, weights: SharedWeights, clocks: Clocks) -> None:
-        self._site, self._weights, self._clocks = site, weights, clocks
+    def __init__(
+        self, context: TrainingContext, weights: SharedWeights, counters: RoundCounters
+    ) -> None:
+        self._context, self._weights, self._counters = context, weights, counters
         self._members: list[str] = []
-        self._go_on_with(site.members)
+        self._go_on_with(context.members)
 
     def join(self) -> None:
         """Meets all members in a session that none has begun, whatever became of the last one."""
-        clocks = self._clocks
+        counters = self._counters
         while True:  # others may still be in the last one, which this ends for them
-            intents = self._exchange(Intent.JOIN, clocks.session + clocks.has_started)
+            intents = self._exchange(Intent.JOIN, counters.session + counters.has_started)
             if all(intent == Intent.JOIN for intent, _ in intents.values()):
-                clocks.enter(max(session for _, session in intents.values()))
+                counters.enter(max(session for _, session in intents.values()))
                 return
 
     def sync(self) -> None:
@@ -103,8 +105,8 @@ class LocalSGD:
     def _begin(self, own: Intent, number: int) -> Intents:
         if self._workers.is_source:
             with self._workers.group.busy():
-                self._clocks.show_life()
-        intents, name = self._exchange(own, number), self._site.name
+                self._counters.show_life()
+        intents, name = self._exchange(own, number), self._context.name
         if joiners := [task for task, (intent, _) in intents.items() if intent == Intent.JOIN]:
             raise BarrierBroken(
                 f'The training of "{name}" broke, since {joiners[0]} has given up this fit and '
@@ -123,9 +125,9 @@ class LocalSGD:
         return {task: (Intent(intent), theirs) for task, (intent, theirs) in pairs}
 
     def _go_on_with(self, members: list[str]) -> None:
-        if self._site.task in members and members != self._members:
-            name, self._members = self._site.name, members
-            group = self._site.group(members, f"{name} round")
+        if self._context.task in members and members != self._members:
+            name, self._members = self._context.name, members
+            group = self._context.group(members, f"{name} round")
             self._workers = DataParallel(group, f'A round of "{name}"')
 
 

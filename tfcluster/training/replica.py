@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from tfcluster.errors import TFClusterError
 from tfcluster.names import list_tasks
 from tfcluster.tracing import spans
-from tfcluster.training.clocks import Clocks
+from tfcluster.training.context import TrainingContext
+from tfcluster.training.round_counters import RoundCounters
 from tfcluster.training.settings import check_mode
-from tfcluster.training.site import Site
 
 if TYPE_CHECKING:
     from tfcluster.training.async_sgd import AsyncSGD
@@ -21,7 +21,7 @@ class Replica:
 
     def __init__(
         self,
-        site: Site,
+        context: TrainingContext,
         variables: Iterable[Any],
         mode: str,
         staleness: int | None,
@@ -30,24 +30,26 @@ class Replica:
         from tfcluster.training.shared_weights import SharedWeights
 
         check_mode(mode, staleness)
-        self.name, self.mode, self.staleness = site.name, mode, staleness
-        self._site, self._weights = site, SharedWeights(site, variables)
+        self.name, self.mode, self.staleness = context.name, mode, staleness
+        self._context, self._weights = context, SharedWeights(context, variables)
         self._algorithm: LocalSGD | AsyncSGD | None = None
         self._weights.open()
-        if site.is_member:
-            self._clocks = Clocks(site)
-            self._session = self._clocks.session
-            self._algorithm = choose_algorithm(site, self._weights, self._clocks, mode, staleness)
+        if context.is_member:
+            self._counters = RoundCounters(context)
+            self._session = self._counters.session
+            self._algorithm = choose_algorithm(
+                context, self._weights, self._counters, mode, staleness
+            )
             if overwrite:
-                barrier = site.barrier(f"{self.name} round", site.members)
+                barrier = context.barrier(f"{self.name} round", context.members)
                 barrier.wait()  # everyone has pulled the last of the old weights
-                if site.task == site.members[0]:
+                if context.task == context.members[0]:
                     self._weights.variable.assign(self._weights.packing.pack())
                 barrier.wait()
         self.pull()
 
     def __repr__(self) -> str:
-        return f'<Replica of "{self.name}", {self.mode}, among {list_tasks(self._site.members)}>'
+        return f'<Replica of "{self.name}", {self.mode}, among {list_tasks(self._context.members)}>'
 
     def pull(self) -> None:
         """Sets the variables to the shared weights. Changes that were not pushed are dropped."""
@@ -96,32 +98,38 @@ class Replica:
             self._algorithm.leave(gives=True, averaged=averaged)
             self._algorithm = None
             self._weights.forget()
-            self._clocks.enter(self._session + 1)
-        if wait and self._site.is_member:
-            self._clocks.await_end(self._session)
+            self._counters.enter(self._session + 1)
+        if wait and self._context.is_member:
+            self._counters.await_end(self._session)
             self.pull()
 
     def _as_member(self, method: str) -> "LocalSGD | AsyncSGD":
         if self._algorithm is None:
             raise TFClusterError(
-                f'{self._site.task} cannot call {method}() on "{self.name}": it '
-                f"{'has left' if self._site.is_member else 'is not in'} the group. "
+                f'{self._context.task} cannot call {method}() on "{self.name}": it '
+                f"{'has left' if self._context.is_member else 'is not in'} the group. "
                 "It can still pull()."
             )
         return self._algorithm
 
 
 def choose_algorithm(
-    site: Site, weights: "SharedWeights", clocks: Clocks, mode: str, staleness: int | None
+    context: TrainingContext,
+    weights: "SharedWeights",
+    counters: RoundCounters,
+    mode: str,
+    staleness: int | None,
 ) -> "LocalSGD | AsyncSGD":
     """Raises ValueError if another member of this session has chosen the other one."""
     from tfcluster.training.async_sgd import AsyncSGD
     from tfcluster.training.local_sgd import LocalSGD
     from tfcluster.training.shared_weights import first_given
 
-    first, theirs = first_given(site, site.internal(f"{clocks.session}/mode"), [site.task, mode])
+    first, theirs = first_given(
+        context, context.internal(f"{counters.session}/mode"), [context.task, mode]
+    )
     if theirs != mode:
-        raise site.mismatch(f"that on {first}", f'its mode is "{mode}", and not "{theirs}"')
+        raise context.mismatch(f"that on {first}", f'its mode is "{mode}", and not "{theirs}"')
     if mode == "sync":
-        return LocalSGD(site, weights, clocks)
-    return AsyncSGD(weights, clocks, len(site.members), staleness)
+        return LocalSGD(context, weights, counters)
+    return AsyncSGD(weights, counters, len(context.members), staleness)

@@ -8,29 +8,31 @@ import numpy as np
 
 from tfcluster.errors import TFClusterError
 from tfcluster.sync.values.arrays import Array
+from tfcluster.training.context import TrainingContext
 from tfcluster.training.packing import Packing
-from tfcluster.training.site import Site
 
 
 class SharedWeights:
-    def __init__(self, site: Site, variables: Iterable[Any]) -> None:
-        self._site, self.packing = site, Packing(variables)
+    def __init__(self, context: TrainingContext, variables: Iterable[Any]) -> None:
+        self._context, self.packing = context, Packing(variables)
         self._base: Array | None = None
 
     def open(self) -> None:
         """The first member to come here supplies them, unless they exist. It does not pull."""
-        site, packing = self._site, self.packing
+        context, packing = self._context, self.packing
         # This is in checkpoints, and so has no names, which Keras numbers anew in each run.
-        kinds = first_given(site, f"{site.name}/layout", [kind for _, kind in packing.describe()])
+        kinds = first_given(
+            context, f"{context.name}/layout", [kind for _, kind in packing.describe()]
+        )
         saved = [[f"number {number}", kind] for number, kind in enumerate(kinds)]
-        problem, key = next(packing.differences(saved), None), site.internal("model")
-        if site.is_member and (not problem or site.has_variable(key)):
-            first, named = first_given(site, key, [site.task, packing.describe()])
+        problem, key = next(packing.differences(saved), None), context.internal("model")
+        if context.is_member and (not problem or context.has_variable(key)):
+            first, named = first_given(context, key, [context.task, packing.describe()])
             if problem and [kind for _, kind in named] == kinds:
-                raise site.mismatch(f"that on {first}", next(packing.differences(named)))
+                raise context.mismatch(f"that on {first}", next(packing.differences(named)))
         if problem:
-            raise site.mismatch("the weights on the ps or in the checkpoint", problem)
-        self.variable = site.variable(site.name, packing.pack if site.is_member else None)
+            raise context.mismatch("the weights on the ps or in the checkpoint", problem)
+        self.variable = context.variable(context.name, packing.pack if context.is_member else None)
 
     def pull(self) -> None:
         self._base = None  # first, so that its shared memory can take the new value
@@ -54,16 +56,16 @@ class SharedWeights:
     def _held_base(self) -> Array:
         if self._base is None:
             raise TFClusterError(
-                f'The last sync() of "{self._site.name}" on {self._site.task} did not finish, so '
-                "its changes may have been pushed already. Call pull() before going on."
+                f'The last sync() of "{self._context.name}" on {self._context.task} did not '
+                "finish, so its changes may have been pushed already. Call pull() before going on."
             )
         return self._base
 
 
-def first_given(site: Site, name: str, ours: object) -> Any:
+def first_given(context: TrainingContext, name: str, ours: object) -> Any:
     """What the first member to come here had, of what JSON holds."""
 
     def text() -> Array:
         return np.frombuffer(json.dumps(ours).encode(), np.uint8)
 
-    return json.loads(site.variable(name, text if site.is_member else None).read().tobytes())
+    return json.loads(context.variable(name, text if context.is_member else None).read().tobytes())

@@ -204,13 +204,13 @@ def test_a_worker_that_falls_behind_in_training_is_at_fault(cluster, wait):
     def train(task):
         from dataclasses import replace
 
-        from tfcluster.task.handle import training_site
-        from tfcluster.training.clocks import Clocks
+        from tfcluster.task.handle import training_context
+        from tfcluster.training.round_counters import RoundCounters
 
-        site = training_site(task, wait, ["worker:0", "worker:2"])
-        clocks = Clocks(replace(site, peers=Peers(), timeout=0.1))
-        clocks.tick()
-        getattr(clocks, wait)(["worker:2"] if wait == "await_start" else 0)
+        context = training_context(task, wait, ["worker:0", "worker:2"])
+        counters = RoundCounters(replace(context, peers=Peers(), timeout=0.1))
+        counters.tick()
+        getattr(counters, wait)(["worker:2"] if wait == "await_start" else 0)
 
     cluster.run(lambda task: None)
     with pytest.raises(tfcluster.TaskFailed, match=r"worker:2 \(idle\)") as caught:

@@ -15,12 +15,14 @@ TIMEOUT = 0.5
 HELD_FOR = 3.5  # beyond every grace that a server or an initializer gets
 
 
-def clocks_of(task):
-    from tfcluster.training.clocks import Clocks
-    from tfcluster.training.site import Site
+def counters_of(task):
+    from tfcluster.training.context import TrainingContext
+    from tfcluster.training.round_counters import RoundCounters
 
     members, unused = ["worker:0", "worker:1"], [None] * 3
-    return Clocks(Site(task.name, "m", members, task.state.peers, TIMEOUT, task.variable, *unused))
+    return RoundCounters(
+        TrainingContext(task.name, "m", members, task.state.peers, TIMEOUT, task.variable, *unused)
+    )
 
 
 def save(task):
@@ -39,8 +41,8 @@ WAITS = {
     "lock": enter_lock,
     "variable": lambda task: task.variable("absent"),
     "claim": lambda task: task.variable("claimed"),
-    "staleness": lambda task: task.clocks.await_slowest(-1),
-    "finish": lambda task: task.clocks.await_end(0),
+    "staleness": lambda task: task.counters.await_slowest(-1),
+    "finish": lambda task: task.counters.await_end(0),
     "folder": save,
 }
 
@@ -80,7 +82,7 @@ def release(task, count):
 
 
 def hurry(task, folder=None):
-    task.folder, task.clocks = folder, clocks_of(task)
+    task.folder, task.counters = folder, counters_of(task)
     task.large = task.variable("large", shape=[300_000], dtype="float32")
     task.state.timeout = task.state._client.servers.timeout = TIMEOUT
 

@@ -43,16 +43,16 @@ def task_environment(
     plan: TaskPlan,
     inherited: dict[str, str],
     *,
-    share: int,
+    cores: int,
     tf_config: str,
     attempt: int,
     agent: str,
 ) -> dict[str, str]:
     """From weakest to strongest: our defaults, what is inherited, our settings, the spec's env.
 
-    `share` is the task's share of this host's cores, and `agent` the name of the agent's socket.
+    `cores` is the task's part of this host's cores, and `agent` the name of the agent's socket.
     """
-    threads = plan.threads or share
+    threads = plan.threads or cores
     thread_counts = {
         "OMP_NUM_THREADS": str(threads),
         "TF_NUM_INTRAOP_THREADS": str(threads),

@@ -15,9 +15,9 @@ from collections.abc import Callable, Collection, Sequence
 from tfcluster.sync.values.arrays import Array
 
 Block = Callable[[Callable[[float], object], Callable[[], Collection[int]]], None]
-"""Sleeps in its first argument, for the seconds that it passes, until that returns something true.
+"""`block(poll, awaited)` calls `poll(seconds)` until that returns true, or raises to give up.
 
-The second argument gives the ranks that are awaited. It raises if the wait is to be given up.
+`awaited()` gives the ranks that are still missing.
 """
 
 _SPIN = 0.002

@@ -29,7 +29,7 @@ class Step:
         """Every tf.Variable that the trace uses, also those that the model does not list."""
         self.is_stock = inspection.has_stock_method(model, f"{kind}_step")
         self.is_stock &= inspection.has_stock_method(model, "compute_metrics")
-        self.is_probed, self._applies = False, True
+        self.is_share_checked, self._applies = False, True
         self.forget_traces()
 
     def forget_traces(self) -> None:

@@ -54,7 +54,7 @@ def open_host(spec: Spec, host: str, password: str) -> Open:
 
 def address_setting(spec: Spec, host: str) -> str:
     """How a host is to choose the address that its peers use."""
-    choice = (spec.ssh if spec.backend == "ssh" else spec.slurm).address
+    choice = getattr(spec, spec.backend).address  # each back end has a section of its name
     name = host.rpartition("@")[2]
     if isinstance(choice, dict):
         choice = choice.get(host) or choice.get(name) or "auto"

@@ -22,7 +22,7 @@ class TaskPlan(Message):
     env: dict[str, str]
     gpus: float = 0
     group_port: int | None = 0
-    """For its groups. None for any free one, as with `port`, and 0 if it needs none."""
+    """The port for collectives. None picks a free one. 0 opens no port, unlike in a bind."""
 
 
 @dataclass

@@ -50,7 +50,7 @@ def refuse_impossible(model: Any) -> None:
 def check(
     workers: DataParallel, step: Step, batch: Any, variables: Sequence[NamedVariable]
 ) -> None:
-    model, step.is_probed = step.model, True
+    model, step.is_share_checked = step.model, True
     local = inspection.local_normalizations(model) if step.kind == "train" else []
     if local:
         notices.say_once(

@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 
-class DeferredTermination:
+class DeferredSigterm:
     """A context manager. Only the main thread can handle signals, so in others it does nothing."""
 
     def __init__(self, is_enabled: bool) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Site:
+class TrainingContext:
     task: str
     name: str
     """Of the model."""

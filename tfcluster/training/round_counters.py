@@ -10,7 +10,7 @@ from tfcluster.names import list_tasks
 from tfcluster.sync import barrier
 from tfcluster.sync.operations.activity import Waiting, WaitKind
 from tfcluster.sync.values.arrays import Array
-from tfcluster.training.site import Site
+from tfcluster.training.context import TrainingContext
 
 _SESSION = 1 << 40
 _LONGEST_PAUSE = 0.05
@@ -20,20 +20,21 @@ _TO_GO_ON = "Check that they still call sync(), and leave() when they are done."
 _log = logging.getLogger("tfcluster")
 
 
-class Clocks:
-    """They are on the ps, so they outlast a worker's restart.
+class RoundCounters:
+    """One counter for each worker. They are on the ps, so they outlast a worker's restart.
 
-    A clock counts rounds in its low bits, and above them its session: how often the worker has
-    left. So the workers can train again under the same name, and to have left is to be far ahead.
+    A counter has rounds in its low bits, and above them the session: how often the worker has left.
+    Leaving moves it to the next session, far ahead, so nobody waits for that worker any more, and
+    all can train again under the same name.
     """
 
-    def __init__(self, site: Site) -> None:
-        self._site, self._row = site, site.members.index(site.task)
-        self._everyone = list(range(len(site.members)))
-        self._clocks = site.variable(
-            site.internal("clocks"), shape=len(site.members), dtype="int64"
+    def __init__(self, context: TrainingContext) -> None:
+        self._context, self._row = context, context.members.index(context.task)
+        self._everyone = list(range(len(context.members)))
+        self._counters = context.variable(
+            context.internal("counters"), shape=len(context.members), dtype="int64"
         )
-        self._own = int(self._clocks.read()[self._row])
+        self._own = int(self._counters.read()[self._row])
         self._last_sign = time.monotonic()
 
     @property
@@ -47,11 +48,11 @@ class Clocks:
 
     def tick(self) -> None:
         self._own += 1
-        self._clocks.scatter_update([self._row], self._own)
+        self._counters.scatter_update([self._row], self._own)
 
     def show_life(self) -> None:
         """Ticks just often enough for those who wait. A tick costs more than a small round."""
-        if time.monotonic() - self._last_sign > min(1, self._site.timeout / _SIGNS_OF_LIFE):
+        if time.monotonic() - self._last_sign > min(1, self._context.timeout / _SIGNS_OF_LIFE):
             self._last_sign = time.monotonic()
             self.tick()
 
@@ -62,14 +63,14 @@ class Clocks:
 
     def enter(self, session: int) -> None:
         self._own = session * _SESSION
-        self._clocks.scatter_update([self._row], self._own)
+        self._counters.scatter_update([self._row], self._own)
 
     def await_slowest(self, staleness: int) -> None:
         purpose = f"to come within {staleness} rounds"
         self._await(self._own - staleness, self._everyone, "staleness", purpose, _TO_GO_ON)
 
     def await_start(self, tasks: list[str]) -> None:
-        rows = list(map(self._site.members.index, tasks))
+        rows = list(map(self._context.members.index, tasks))
         advice = "Check that all call fit equally often, with the same `name` and `among`."
         self._await(self.session * _SESSION + 1, rows, "start", "to start", advice)
 
@@ -79,30 +80,30 @@ class Clocks:
         A worker that is back from an error is so in the next session, where the others will be.
         """
         others, goal = [row for row in self._everyone if row != self._row], (session + 1) * _SESSION
-        clocks = self._await(goal, others, "finish", "to finish", _TO_GO_ON)
-        if gone := [row for row in others if clocks[row] < goal]:
-            self._clocks.scatter_update(gone, goal)
+        counters = self._await(goal, others, "finish", "to finish", _TO_GO_ON)
+        if gone := [row for row in others if counters[row] < goal]:
+            self._counters.scatter_update(gone, goal)
 
     def _await(
         self, goal: int, awaited: list[int], kind: WaitKind, purpose: str, advice: str
     ) -> Array:
         """The deadline starts anew whenever one of those that are awaited gets on."""
-        site, now = self._site, self._site.peers.clock
+        context, now = self._context, self._context.peers.clock
         seen: Array | None = None
         since, pause, warned = now(), 0.001, False
-        with Waiting(kind, site.name) as waiting:
+        with Waiting(kind, context.name) as waiting:
             while True:
-                clocks = self._clocks.read()
-                rows = [row for row in awaited if clocks[row] < goal and self._may_go_on(row)]
+                counters = self._counters.read()
+                rows = [row for row in awaited if counters[row] < goal and self._may_go_on(row)]
                 if not rows:
-                    return clocks
-                if seen is None or not np.array_equal(clocks[rows], seen[rows]):
-                    seen, since = clocks, now()
+                    return counters
+                if seen is None or not np.array_equal(counters[rows], seen[rows]):
+                    seen, since = counters, now()
                 waited = now() - since
-                waiting.on(site.members[row] for row in rows)
-                text = f"{site.task} has waited {waited:.0f} s for {list_tasks(waiting.tasks)} "
-                text += f'{purpose} in "{site.name}"'
-                if waited > site.timeout:
+                waiting.on(context.members[row] for row in rows)
+                text = f"{context.task} has waited {waited:.0f} s for {list_tasks(waiting.tasks)} "
+                text += f'{purpose} in "{context.name}"'
+                if waited > context.timeout:
                     raise ClusterTimeout(f"{text}. {advice}")
                 if waited > barrier.SLOW_WAIT and not warned:
                     warned = True
@@ -111,5 +112,5 @@ class Clocks:
                 pause = min(1.5 * pause, _LONGEST_PAUSE)
 
     def _may_go_on(self, row: int) -> bool:
-        state = self._site.peers[self._site.members[row]]
+        state = self._context.peers[self._context.members[row]]
         return state.returning or not state.gone
