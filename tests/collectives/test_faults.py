@@ -130,7 +130,8 @@ def test_a_timeout_names_who_was_absent(cluster):
 def test_a_busy_member_is_waited_for_unless_it_is_frozen(cluster):
     def write_slowly(task):
         with task.group().busy() if task.rank == 0 else contextlib.nullcontext():
-            task.barrier("go").wait()
+            with task.group().busy():  # whose end is not that of the outer block
+                task.barrier("go").wait()
             time.sleep(1.5 * (task.rank == 0))
         return add_ranks(task, timeout=0.6)
 
@@ -231,3 +232,40 @@ def test_a_fork_or_a_second_thread_is_refused_and_harms_nothing(cluster):
         return found[0]
 
     assert cluster.run(misuse) == [len(cluster.layout)] * len(cluster.layout)
+
+
+def test_a_death_is_named_while_another_member_is_frozen(cluster, tmp_path):
+    assert_next_round_is_clean(cluster)
+    cluster["worker:0"].pause()
+    try:
+        waiting = cluster.submit(wait_in_a_round, tmp_path, on=all_but(cluster, "worker:0"))
+        until(lambda: len(os.listdir(tmp_path)) == len(waiting))
+        cluster["worker:2"].kill()
+        assert "worker:2 was killed" in str(waiting[0].result(10)[0])
+    finally:
+        cluster["worker:0"].resume()
+    [call.exception(TIMEOUT) for call in waiting]
+    replace(cluster, "worker:2")
+    assert_next_round_is_clean(cluster)
+
+
+def test_a_value_that_one_member_cannot_pass_fails_that_round_for_all(cluster):
+    def call(task):
+        first = attempt(task.group().broadcast, 2**100 if task.rank == 0 else None)
+        return first, task.group().broadcast(777 if task.rank == 0 else None)
+
+    (own, _), *others = cluster.run(call)
+    assert type(own) is TypeError
+    for error, second in others:
+        assert "worker:0 called broadcast(root=0) with a value that it refuses" in str(error)
+        assert second == 777
+
+
+def test_named_tuples_are_matched_by_their_fields(cluster):
+    def call(task):
+        from collections import namedtuple
+
+        kind = namedtuple("Scores", ["loss", "rows"][:: 1 if task.rank else -1])
+        return task.group().all_reduce(kind(loss=100, rows=1), "max")._asdict()
+
+    assert cluster.run(call) == [{"loss": 100, "rows": 1}] * len(cluster.layout)

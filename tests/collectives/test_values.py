@@ -204,7 +204,7 @@ def test_members_that_disagree_are_all_told_both_sides(cluster, usual, odd, side
     assert_next_round_is_clean(cluster)
 
 
-def test_bad_input_is_refused_before_anyone_waits(cluster):
+def test_bad_input_is_refused(cluster):
     def misuse(task):
         group, looped = task.group(), []
         looped.append(looped)
@@ -222,7 +222,7 @@ def test_bad_input_is_refused_before_anyone_waits(cluster):
             with pytest.raises(kind, match=text):
                 call()
 
-    cluster.run(misuse, on="worker:0")
+    cluster.run(misuse)
     assert_next_round_is_clean(cluster)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -26,7 +27,8 @@ def outcome(task, script, among, *args):
         for name in ("fit", "evaluate", "predict")
     }
     rank = task.index if among else 0
-    keras.backend.clear_session(free_memory=False)
+    with mock.patch("gc.collect"):  # which would take longer than most scripts
+        keras.backend.clear_session()
     keras.utils.set_random_seed(rank)  # so the workers' models differ until the first one's wins
     notices._said.clear()
     with logged() as said:

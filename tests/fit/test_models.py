@@ -150,6 +150,58 @@ def adversarial(run):
     return model, run.fit(model, digits.load()[0], epochs=2, shuffle=False)
 
 
+def padded_texts_and_mixed_rows(run):
+    import keras
+    import tensorflow as tf
+
+    x, y = digits.load(34)
+    texts = tf.constant([" ".join(["word"] * (1 + label)) for label in y])
+    vectorize = keras.layers.TextVectorization(vocabulary=["word"])
+    inputs = [keras.Input([], dtype="string"), keras.Input([8, 8, 1])]
+    words = keras.layers.GlobalAveragePooling1D()(
+        keras.layers.Embedding(3, 4)(vectorize(inputs[0]))
+    )
+    mixed = keras.layers.Flatten()(
+        getattr(keras.layers, "MixUp", keras.layers.Identity)()(inputs[1])
+    )
+    dropped = keras.layers.Dropout(0.5, noise_shape=(1, 64))(mixed)
+    output = keras.layers.Dense(10, "softmax")(keras.layers.concatenate([words, dropped]))
+    model, data = keras.Model(inputs, output), [texts, x.reshape(-1, 8, 8, 1)]
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    return model, run.fit(model, data, y, shuffle=False)
+
+
+def odd_outputs(run):
+    """Their first axis is not that of the rows. The layer also keeps its latest result."""
+    import keras
+    import tensorflow as tf
+
+    class Keeper(keras.layers.Dense):
+        def call(self, values):
+            self.latest = super().call(values)
+            return tf.random.normal(tf.shape(self.latest), self.latest, 0.0)
+
+    x, inputs = digits.load(40)[0], keras.Input([64])
+    hidden = Keeper(6)(inputs)
+    model = keras.Model(inputs, [keras.ops.reshape(hidden, (-1, 2)), keras.ops.stack([hidden] * 3)])
+    model(x[:2])
+    return run.predict(model, x, batch_size=20)
+
+
+def compiled_again_by_a_callback(run):
+    import keras
+
+    def unfreeze(epoch, logs):
+        model.layers[0].trainable = epoch > 0
+        model.compile(keras.optimizers.SGD(0.1), model.loss)
+        model.make_train_function(force=True)
+
+    model, options = digits.classifier(), {"epochs": 2, "shuffle": False}
+    given = [keras.callbacks.LambdaCallback(on_epoch_begin=unfreeze)]
+    first = run.fit(model, *digits.load(64), callbacks=given, **options)
+    return model, first, run.fit(model, *digits.load(64), **options)
+
+
 def eager(run):
     import keras
 
@@ -172,6 +224,9 @@ def compiled_by_xla(run):
         masks_and_sparse_gradients,
         synchronized_normalization,
         adversarial,
+        padded_texts_and_mixed_rows,
+        odd_outputs,
+        compiled_again_by_a_callback,
         eager,
         compiled_by_xla,
     ],
@@ -250,10 +305,29 @@ def summed_loss(run, **options):
 
     class Penalty(keras.layers.Layer):
         def call(self, values):
-            self.add_loss(keras.ops.sum(values**2))
+            self.add_loss(1e-3 * keras.ops.sum(values**2))
             return values
 
     run.fit(digits.classifier(Penalty(), **options), *digits.load(32))
+
+
+def worst_row_in_validation(run):
+    import keras
+
+    class Worst(keras.Sequential):
+        def test_step(self, data):
+            return {"worst": keras.ops.max(self(data[0]))}
+
+    model, data = Worst(digits.classifier().layers), digits.load(32)
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    run.fit(model, *data, validation_data=data)
+
+
+def centred_outputs(run):
+    import keras
+
+    layer = keras.layers.Lambda(lambda values: values - keras.ops.mean(values, 0))
+    run.predict(digits.classifier(layer), digits.load(32)[0])
 
 
 def counted_rows(run):
@@ -275,6 +349,8 @@ def counted_rows(run):
     [
         (summed_loss, 'will not be that of one process. On a few rows, "loss" is'),
         (lambda run: summed_loss(run, run_eagerly=True), "cannot test whether"),
+        (worst_row_in_validation, '"worst" is'),
+        (centred_outputs, "the outputs depend on the other rows"),
         (counted_rows, 'sum" by its own rows alone'),
     ],
 )

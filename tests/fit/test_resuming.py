@@ -112,15 +112,19 @@ def test_shuffled_arrays_go_on_in_the_same_order(cluster):
     assert (resumed.result[2], len(resumed.said)) == (3, 1)
 
 
-@pytest.mark.parametrize("kind", ["generator", "unknown length", "eager"])
+@pytest.mark.parametrize("kind", ["generator", "augmented", "eager"])
 def test_other_data_and_an_eager_model(cluster, kind):
     def script(run, cut):
+        import keras
         import tensorflow as tf
 
         model = digits.classifier(run_eagerly=kind == "eager", metrics=["accuracy"])
         stop, computed = cut_at(model, cut)
         rows = tf.data.Dataset.from_tensor_slices(digits.load(90)).batch(32)
         data, options = rows.filter(lambda *_: True), {"validation_data": rows}
+        if kind == "augmented":
+            noise = keras.layers.GaussianNoise(0.5, seed=1)
+            data = data.map(lambda x, y: (noise(x, training=True), y))
         if kind == "generator":
             data = (digits.load(16, start) for start in range(0, 999, 16))
             options = {"steps_per_epoch": 3}
@@ -149,6 +153,25 @@ def test_a_script_with_two_fits_resumes_in_the_right_one(cluster):
         return model, between, first, second, [len(in_first), len(in_second)]
 
     assert assert_resumes(cluster, script, [3], [2, 3])[1] == [0, 1]
+
+
+def test_a_fit_that_was_stopped_before_the_data_ran_out_is_not_run_again(cluster):
+    def script(run):
+        import keras
+        import tensorflow as tf
+
+        def end(batch, logs):
+            computed.append(batch)
+            model.stop_training = batch == 2
+
+        model, computed = digits.classifier(), []
+        rows = tf.data.Dataset.from_tensors(digits.load(8)).repeat().filter(lambda *_: True)
+        given = [keras.callbacks.LambdaCallback(on_train_batch_end=end)]
+        return model, run.fit(model, rows, epochs=2, callbacks=given, shuffle=False), computed
+
+    first, second = (run_on(cluster, 1, script)[0].result for _ in range(2))
+    np.testing.assert_equal(second[:2], first[:2])
+    assert (first[2], second[2]) == ([0, 1, 2], [])
 
 
 def test_another_model_is_refused_and_other_batches_are_told(cluster):

@@ -15,12 +15,13 @@ from tfcluster.collectives.membership.member import Member
 from tfcluster.collectives.values.nesting import flatten
 from tfcluster.collectives.values.reduction import OPS, check_compression
 from tfcluster.collectives.values.signature import Signature, signature_of
-from tfcluster.errors import BarrierBroken
+from tfcluster.errors import BarrierBroken, TFClusterError
 from tfcluster.names import list_tasks
 from tfcluster.sync.values.arguments import checked_timeout
 from tfcluster.sync.values.arrays import Array
 from tfcluster.tracing import spans
 
+_REFUSAL_TIMEOUT = 5.0  # so that bad input gets its error soon, even if no other member calls
 _REDUCTIONS: dict[tuple[str, str | None], str] = {
     **{(op, None): f'all_reduce(op="{op}")' for op in OPS},
     **{(op, "bfloat16"): f'all_reduce(op="{op}", compression="bfloat16")' for op in OPS},
@@ -112,18 +113,42 @@ class Group:
             self._member.set_busy(False)
 
     def _all_reduce(self, op: str, compression: str | None, timeout: float | None, x: Any) -> Any:
-        signature, arrays = _prepare(_REDUCTIONS[op, compression], x)
-        plan = plan_reduction(signature, op, self.size, compression is not None)
+        signature, arrays = self._prepare(_REDUCTIONS[op, compression], x, timeout)
+        try:
+            plan = plan_reduction(signature, op, self.size, compression is not None)
+        except TypeError:
+            self._tell_of_refusal(signature.operation, timeout)
+            raise
         work = partial(self._rounds.all_reduce, signature, arrays, plan)
         return self._perform("all_reduce", work, timeout)
 
     def _broadcast(self, root: int, timeout: float | None, x: Any) -> Any:
-        work = partial(self._rounds.broadcast, *_prepare(f"broadcast(root={root})", x), root)
+        prepared = self._prepare(f"broadcast(root={root})", x, timeout)
+        work = partial(self._rounds.broadcast, *prepared, root)
         return self._perform("broadcast", work, timeout)
 
     def _all_gather(self, timeout: float | None, x: Any) -> list[Any]:
-        work = partial(self._rounds.all_gather, *_prepare("all_gather()", x))
+        work = partial(self._rounds.all_gather, *self._prepare("all_gather()", x, timeout))
         return list(self._perform("all_gather", work, timeout))
+
+    def _prepare(
+        self, operation: str, x: Any, timeout: float | None
+    ) -> tuple[Signature, list[Array]]:
+        arrays: list[Array] = []
+        try:
+            return signature_of(operation, flatten(x, arrays)), arrays
+        except (TypeError, ValueError, RecursionError) as error:
+            self._tell_of_refusal(operation, timeout)
+            if isinstance(error, RecursionError):
+                raise ValueError("A group cannot take a value that contains itself.") from None
+            raise
+
+    def _tell_of_refusal(self, operation: str, timeout: float | None) -> None:
+        """Takes part in the round, or the others would get the value of this member's next call."""
+        signature = signature_of(f"{operation} with a value that it refuses", None)
+        seconds = min(checked_timeout(timeout, self._timeout), _REFUSAL_TIMEOUT)
+        with contextlib.suppress(TFClusterError):
+            self._perform(operation, partial(self._rounds.all_gather, signature, []), seconds)
 
     def _perform(
         self, operation: str, work: Callable[[Communicator], None], timeout: float | None
@@ -139,14 +164,6 @@ class Group:
         if spans.listeners:
             spans.record(operation, self.name, start, members=self.members)
         return result
-
-
-def _prepare(operation: str, x: Any) -> tuple[Signature, list[Array]]:
-    arrays: list[Array] = []
-    try:
-        return signature_of(operation, flatten(x, arrays)), arrays
-    except RecursionError:
-        raise ValueError("A group cannot take a value that contains itself.") from None
 
 
 def _is_tracing() -> bool:

@@ -141,6 +141,7 @@ class CallbackCoordinator(keras.callbacks.Callback):  # type: ignore[misc]
         finally:
             for runner in self._runners:
                 runner.is_bypassed = False
+                runner.stay_installed()
 
     def _runner_of(self, kind: str) -> Runner | None:
         """None for a validation that only some of the workers have."""

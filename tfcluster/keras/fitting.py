@@ -39,7 +39,9 @@ class FitCoordinator(CallbackCoordinator):
         self._is_unchecked = False
         self._last_snapshot: FitSnapshot | None = None
         self._saved = self._load() if store else None
-        self._replay = self._saved and Replay(self._saved.position, has_steps_per_epoch)
+        self._replay = self._saved and Replay(
+            self._saved.position, self._saved.stops, has_steps_per_epoch
+        )
         self._validating_alone = contextlib.ExitStack()
 
     def train_function(self, iterator: Iterator[Any]) -> Any:
@@ -64,7 +66,9 @@ class FitCoordinator(CallbackCoordinator):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._position.begin_epoch(epoch)
-        if not self._replay:
+        if self._replay:
+            self._replay.begin_epoch(self._runner)
+        else:
             self._run("train", "on_epoch_begin", epoch, logs)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -78,6 +82,8 @@ class FitCoordinator(CallbackCoordinator):
             self._at_boundary(any(each.is_terminating for each in self._runner.proposals))
         elif self._replay.has_reached(self._position):
             self._resume()
+        elif self._replay.has_stopped(self._position):
+            self.model.stop_training = True
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._end_training_steps()
@@ -157,7 +163,7 @@ class FitCoordinator(CallbackCoordinator):
         if not self._position.has_ended_epoch:
             self._run("train", "on_epoch_begin", self._position.epoch, {})
         self._position.lengths = saved.position.lengths
-        restore_model(saved, self._runner)
+        restore_model(saved, self._runner, self.params["epochs"])
         for name in self._states.restore(saved.callbacks):
             notices.say(self._workers, f"{name} is no plain data, so it could not be resumed.")
         self.model.stop_training = saved.stops

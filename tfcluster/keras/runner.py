@@ -41,14 +41,10 @@ class Runner:
         self.workers, self.model, self.kind, self.batches = workers, model, kind, batches
         self.proposals: Sequence[Proposal] = ()
         """Those of the latest step."""
-        self.is_prepared, self._trainer = False, trainer
+        self._trainer, self._has_stale_traces = trainer, False
         self._scalars: list[NamedVariable] = []
-        getattr(model, f"make_{kind}_function")()
-        self._stock = getattr(model, f"{kind}_function")
-        # Kept with Keras's function, so that `compile` drops both and another call traces nothing.
-        steps = vars(self._stock).setdefault("tfcluster_steps", {})
-        self._step: Step = steps.setdefault(batches.is_own, Step(model, kind, batches.is_own))
-        self._has_stale_traces = False
+        self._dispatch: Callable[[Any], Any] | None = None
+        self._take_stock_function()
 
     @contextlib.contextmanager
     def installed(self, function: Callable[[Any], Any] | None = None) -> Iterator[None]:
@@ -57,13 +53,33 @@ class Runner:
         def dispatch(data: Any) -> Any:
             return (self._stock if self.is_bypassed else function or self.execute)(data)
 
+        self._dispatch = dispatch
         setattr(self.model, f"{self.kind}_function", dispatch)
         try:
             yield
         finally:
-            setattr(self.model, f"{self.kind}_function", self._stock)
+            if getattr(self.model, f"{self.kind}_function") is dispatch:
+                setattr(self.model, f"{self.kind}_function", self._stock)
             if self._has_stale_traces:
                 preprocessing.forget_traces(self.model)
+
+    def stay_installed(self) -> None:
+        """After a callback, which may have compiled the model again, as to unfreeze layers."""
+        if getattr(self.model, f"{self.kind}_function") is not self._dispatch:
+            self._take_stock_function()
+            setattr(self.model, f"{self.kind}_function", self._dispatch)
+
+    def _take_stock_function(self) -> None:
+        model, is_own = self.model, self.batches.is_own
+        getattr(model, f"make_{self.kind}_function")()
+        self._stock, self.is_prepared = getattr(model, f"{self.kind}_function"), False
+        # Kept with Keras's function, so that `compile` drops both and another call traces nothing.
+        steps = vars(self._stock).setdefault("tfcluster_steps", {})
+        self._step: Step = steps.setdefault(is_own, Step(model, self.kind, is_own))
+
+    @property
+    def has_stateful_draws(self) -> bool:
+        return bool(self._step.stateful_draws)
 
     def execute(self, data: Any) -> Any:
         """Raises StopIteration on every worker if no step is left."""
@@ -135,8 +151,13 @@ class Runner:
         iterator = iter(batches)
         while len(outputs) < len(batches) and (found := self._next(iterator)):
             batch, place = found
-            own = tensors.slice_rows(self._run(batch, place), 0, place.rows)
-            outputs.append(tensors.gather_rows(self.workers, own))
+            own = self._run(batch, place)
+            can_join = tensors.has_one_row_each(own, place.rows or 1)
+            if all(fits for (fits,) in self.workers.gather_numbers([can_join])):
+                own = tensors.slice_rows(own, 0, place.rows)
+                outputs.append(tensors.gather_rows(self.workers, own))
+            else:  # such as the stacked outputs of an ensemble
+                outputs.append(self._step.run(None, batch, Place(0, place.total, place.total)))
         return tensors.join_rows(outputs)
 
     def _prepare(self, batch: Any, place: Place, needs_all_variables: bool = False) -> None:
@@ -149,6 +170,8 @@ class Runner:
             else:
                 self._step.trace(workers, batch, place)
         if self._trainer:
+            if not self._step.is_stock:
+                self._check_shares(batch)
             return
         difference = self.copy_state()
         if self.model.run_eagerly and (difference or needs_all_variables):
@@ -159,8 +182,14 @@ class Runner:
                 f"{workers.label}: the models differ: {difference}. Build the same on every worker."
             )
         self._find_scalars()
-        if workers.group.size > 1 and self.kind != "predict" and not self._step.is_share_checked:
-            share_check.check(workers, self._step, batch, self.variables())
+        self._check_shares(batch)
+
+    def _check_shares(self, batch: Any) -> None:
+        is_split = self.workers.group.size > 1 and (
+            self.kind != "predict" or not self.batches.is_own
+        )
+        if is_split and not self._step.is_share_checked:
+            share_check.check(self.workers, self._step, batch, self.variables())
 
     def _build_eagerly(self, batch: Any) -> None:
         """Optimizers and metrics make their variables in a step, so one is taken and undone."""

@@ -20,13 +20,14 @@ from tfcluster.keras.step.step import Step
 from tfcluster.training.data_parallel import DataParallel, Place
 
 _ROWS = 5
-_TOLERANCE = 0.03  # above the noise of bfloat16
-_UNKNOWN_LAYERS = ("Lambda", "MixUp", "CutMix")
+_TOLERANCE = 2e-4
+_COARSE_TOLERANCE = 0.03  # above the noise of 16 bits, and of a GPU's shortened products
 # A trial of these cannot be undone, or cannot be repeated.
 _SIDE_EFFECTS = ("PyFunc", "EagerPyFunc", "Print", "LookupTableInsert", "Random", "Multinomial")
 _ADVICE = (
     "The workers' gradients are averaged by their rows. So let the loss be a mean over rows that "
-    "do not see each other, or compute it in a keras.losses.Loss, which is given the whole batch."
+    "do not see each other, or compute it in a keras.losses.Loss, which is given the whole batch. "
+    "Leave clipping to the optimizer, as with global_clipnorm."
 )
 
 
@@ -52,6 +53,8 @@ def check(
 ) -> None:
     model, step.is_share_checked = step.model, True
     local = inspection.local_normalizations(model) if step.kind == "train" else []
+    if local and internals.can_replace_moments() and not model.run_eagerly:
+        local = step.local_normalizations  # without those that are called with training=False
     if local:
         notices.say_once(
             workers,
@@ -64,22 +67,25 @@ def check(
         return
     difference = None if local or model.run_eagerly else _try(workers, step, batch, variables)
     if difference:
+        advice = "Call model.predict instead." if step.kind == "predict" else _ADVICE
         notices.say_once(
             workers,
-            f"the result will not be that of one process. On a few rows, {difference}. {_ADVICE}",
+            f"the result will not be that of one process. On a few rows, {difference}. {advice}",
         )
-    elif difference is None and _has_own_loss(step):
+    elif (
+        difference is None and step.kind != "predict" and (not step.is_stock or _has_own_loss(step))
+    ):
         notices.say_once(
             workers,
-            "it cannot test whether this model's own loss adds up over the workers, since its step "
-            f"is eager, random, has side effects or normalizes by shares. {_ADVICE}",
+            "it cannot test whether this model's own step or loss adds up over the workers, since "
+            f"it is eager, random, has side effects or normalizes by shares. {_ADVICE}",
         )
 
 
 def _is_known(layer: Any) -> bool:
     return (
         inspection.is_stock(type(layer))
-        and type(layer).__name__ not in _UNKNOWN_LAYERS
+        and not isinstance(layer, keras.layers.Lambda)
         and layer.activity_regularizer is None
         and all(isinstance(each, keras.layers.Layer) for each in getattr(layer, "operations", ()))
     )
@@ -117,15 +123,21 @@ def _try(
             step.exchange.gradients = None
             state.assign(variables, before)
 
-    logs, gradients = run(workers, Place.of_even_split(rows, group.rank, group.size))
+    place, tolerance = Place.of_even_split(rows, group.rank, group.size), _tolerance(step.model)
+    logs, gradients = run(workers, place)
     if not workers.is_source:
         return ""
     expected_logs, expected_gradients = run(None, Place(0, rows, rows))
+    if step.kind == "predict":
+        if not tensors.has_one_row_each(logs, place.rows):  # the runner sees to that
+            return ""
+        own, whole = _numbers(logs), _numbers(tensors.slice_rows(expected_logs, 0, place.rows))
+        return "the outputs depend on the other rows" if _differ(own, whole, tolerance) else ""
     for name in logs if isinstance(logs, dict) else ():
-        if _differ([logs[name]], [expected_logs[name]]):
+        if _differ([logs[name]], [expected_logs[name]], tolerance):
             found, expected = (np.round(each[name], 4) for each in (logs, expected_logs))
             return f'"{name}" is {found:} in shares, and {expected:} in one piece'
-    if _differ(gradients, expected_gradients):
+    if _differ(gradients, expected_gradients, tolerance):
         return "the gradients in shares differ from those in one piece"
     return ""
 
@@ -153,7 +165,16 @@ def _trace(step: Step, sample: Any) -> Any:
     return function if is_safe else None
 
 
-def _differ(found: Sequence[Any], expected: Sequence[Any]) -> bool:
+def _numbers(outputs: Any) -> list[Any]:
+    return [each for each in tensors.components(outputs) if each.dtype.is_floating]
+
+
+def _tolerance(model: Any) -> float:
+    has_16_bits = any("16" in str(layer.compute_dtype) for layer in internals.layers_of(model))
+    return _COARSE_TOLERANCE if has_16_bits or tf.config.get_visible_devices("GPU") else _TOLERANCE
+
+
+def _differ(found: Sequence[Any], expected: Sequence[Any], tolerance: float) -> bool:
     """It is false for what is not finite, as after an overflow in float16."""
     if [np.shape(each) for each in found] != [np.shape(each) for each in expected]:
         return True
@@ -162,4 +183,4 @@ def _differ(found: Sequence[Any], expected: Sequence[Any]) -> bool:
     ]
     with np.errstate(all="ignore"):
         gap = np.sqrt(sum(np.sum((a - b) ** 2) for a, b in pairs))
-        return bool(gap > _TOLERANCE * np.sqrt(sum(np.sum(b**2) for _, b in pairs)) + 1e-6)
+        return bool(gap > tolerance * np.sqrt(sum(np.sum(b**2) for _, b in pairs)) + 1e-6)

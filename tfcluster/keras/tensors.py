@@ -24,6 +24,11 @@ def count_rows(tensor: Any) -> Any:
     return tensor.nrows(tf.int32) if isinstance(tensor, tf.RaggedTensor) else tf.shape(tensor)[0]
 
 
+def has_one_row_each(outputs: Any, rows: int) -> bool:
+    leaves = [leaf for leaf in tf.nest.flatten(outputs) if leaf is not None]
+    return all(_has_rows(leaf) and count_rows(leaf) == rows for leaf in leaves)
+
+
 def slice_rows(batch: Any, start: Any, count: Any) -> Any:
     def cut(leaf: Any) -> Any:
         if not _has_rows(leaf):

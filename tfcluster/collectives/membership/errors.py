@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from tfcluster.collectives.membership.address_book import AddressBook
-from tfcluster.collectives.membership.termination import Attendance
+from tfcluster.collectives.membership.termination import NOTHING_LISTENS, Attendance
 from tfcluster.errors import BarrierBroken, BarrierTimeout
 from tfcluster.names import list_tasks
 from tfcluster.peers import Peers
@@ -78,6 +78,11 @@ class GroupErrors:
                     f" {task} could not be reached at {address} ({reason}). If it has called "
                     "task.group() and is not frozen, open that port in the firewall. A job's "
                     "`group_ports` fixes it."
+                )
+            if reason == NOTHING_LISTENS:
+                return (
+                    f" {task} does not listen on this host. It has ended, has not called "
+                    "task.group(), or has another TF_CONFIG or TFCLUSTER_SECRET."
                 )
         return ""
 

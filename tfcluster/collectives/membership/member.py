@@ -25,6 +25,7 @@ from tfcluster.system.polling import poll_until
 
 LONGEST_BUSY = 3600.0
 _PEER_UPDATE_TIMEOUT = 0.5
+_LAST_VOTES_TIMEOUT = 0.5
 _QUESTIONS_PER_SECOND = 4  # of each waiter, so that a long wait stays cheap in a large group
 
 
@@ -37,6 +38,7 @@ class _Call(Attendance):
     awaited: Sequence[int] = ()
     peers_before: list[PeerState] | None = None
     next_attendance = POLL_INTERVAL
+    last_votes_due = math.inf
     has_warned = False
     is_settled = False
 
@@ -56,6 +58,7 @@ class Member:
         self._errors = GroupErrors(name, members, endpoint.book, self._peers)
         key = hashlib.blake2b(json.dumps([name, members]).encode(), digest_size=16).hexdigest()
         self._terminator = Terminator(endpoint, key, members, self._has_launcher)
+        self._busy_depth = 0
         self._user: dict[str, int] = {}  # the thread that is in a call
 
     def perform(self, operation: str, work: Callable[[Communicator], None], timeout: float) -> Any:
@@ -73,7 +76,8 @@ class Member:
             raise
 
     def set_busy(self, is_busy: bool) -> None:
-        self._terminator.busy_until = math.inf if is_busy else time.monotonic()
+        self._busy_depth += 1 if is_busy else -1
+        self._terminator.busy_until = math.inf if self._busy_depth else time.monotonic()
 
     def _check_caller(self, thread: int) -> None:
         if self._pid != os.getpid():
@@ -158,15 +162,19 @@ class Member:
     def _check(self, call: _Call) -> None:
         communicator, waited = call.communicator, call.deadline.waited
         assert call.peers_before
-        # Once this member has voted, another may complete the round and exit.
-        needed = call.awaited if communicator and communicator.voted else range(len(self._members))
         left = [
             rank
-            for rank in needed
+            for rank in range(len(self._members))
             if rank != self._rank
             and barrier.has_left(call.peers_before[rank], self._peers[self._members[rank]], waited)
         ]
-        if left:
+        if communicator and communicator.voted and not {*left} & {*call.awaited}:
+            # Another may have completed the round and exited. Then the last votes are on their way.
+            if left or communicator.links.any_hung_up():
+                call.last_votes_due = min(call.last_votes_due, waited + _LAST_VOTES_TIMEOUT)
+            if waited >= call.last_votes_due:
+                raise _GivenUp(new_cause("departure", left) if left else None)
+        elif left:
             raise _GivenUp(new_cause("departure", left))
         if call.deadline.left <= 0 and not self._extend_for_the_busy(call):
             raise _GivenUp(new_cause("timeout", [self._rank]))

@@ -32,6 +32,7 @@ from tfcluster.collectives.membership.handshake import Document, receive_documen
 from tfcluster.collectives.membership.rendezvous import Rendezvous
 
 ANSWER_TIMEOUT = 1.0
+NOTHING_LISTENS = "nothing listens"
 _WATCH_INTERVAL = 0.2
 
 CauseKind = Literal["timeout", "interrupt", "departure", "divergence"]
@@ -270,7 +271,7 @@ def _to_document(findings: _Findings) -> Document:
 
 
 def _reason(error: OSError) -> str:
-    return "nothing listens" if isinstance(error, ConnectionError) else error.strerror or str(error)
+    return NOTHING_LISTENS if isinstance(error, ConnectionError) else error.strerror or str(error)
 
 
 def _left_behind(joined: Sequence[Document]) -> list[int]:

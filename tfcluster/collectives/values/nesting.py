@@ -36,8 +36,12 @@ def flatten(value: Any, arrays: list[Array]) -> Tree:
         return None
     if isinstance(value, (list, tuple)):
         plain = list if isinstance(value, list) else tuple
-        container = type(value) if hasattr(value, "_fields") else plain
-        return Branch(container, (), tuple([flatten(item, arrays) for item in value]))
+        fields = getattr(value, "_fields", ())
+        return Branch(
+            type(value) if fields else plain,
+            fields,
+            tuple([flatten(item, arrays) for item in value]),
+        )
     if isinstance(value, Mapping):
         keys = tuple(map(_checked_key, value))
         return Branch(dict, keys, tuple([flatten(item, arrays) for item in value.values()]))

@@ -95,8 +95,9 @@ def _describe(node: Tree, any_length: bool) -> str:
         if any_length and node.shape:
             return f"{node.dtype.name} of shape ({', '.join(['n', *map(str, node.shape[1:])])})"
         return f"{node.dtype.name} of shape {node.shape}"
-    if node.container is dict:
-        return f"a dict with the keys [{', '.join(sorted(map(_spell, node.keys)))}]"
+    if node.container is dict or node.keys:
+        kind = "dict" if node.container is dict else "named tuple"
+        return f"a {kind} with the keys [{', '.join(sorted(map(_spell, node.keys)))}]"
     return f"a {'list' if node.container is list else 'tuple'} of {len(node.children)}"
 
 

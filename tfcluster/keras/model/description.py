@@ -1,6 +1,8 @@
 """The settings of a model that are in no variable, in a form that workers can compare."""
 
 import contextlib
+import dis
+import inspect
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -61,10 +63,19 @@ def _of_layer(layer: Any) -> dict[str, Any]:
     if not inspection.is_stock(type(layer)):
         # A custom layer may be told its worker or its log's path, but no number may differ.
         settings = {key: value for key, value in settings.items() if isinstance(value, float)}
+        results = _assigned_by_call(layer)
         for name, value in vars(layer).items():
-            if isinstance(value, (np.ndarray, tf.Tensor)) and not tf.is_symbolic_tensor(value):
+            is_array = isinstance(value, (np.ndarray, tf.Tensor))
+            if is_array and name not in results and not tf.is_symbolic_tensor(value):
                 settings[f"the checksum of {name}"] = _checksum(np.asarray(value))
     return {"the class": type(layer).__name__, "trainable": layer.trainable, **settings}
+
+
+def _assigned_by_call(layer: Any) -> set[str]:
+    """Such as the latest attention scores, which are a result and no setting."""
+    call = inspect.unwrap(type(layer).call)
+    code = dis.get_instructions(call) if inspect.isfunction(call) else ()
+    return {each.argval for each in code if each.opname == "STORE_ATTR"}
 
 
 def _of_object(each: Any) -> dict[str, Any]:

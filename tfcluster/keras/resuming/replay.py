@@ -1,28 +1,38 @@
 """Takes Keras's loop to a saved place in the data, without computing.
 
-No iterator can be saved, and where one stands may depend on every epoch before. So the loop runs
-again from its first epoch. Batches are read only where that matters: in the saved epoch, and from
-data that carries on from one epoch into the next.
+No iterator can be saved, and what one gives may depend on all that was read before, as with random
+augmentation. So the loop runs again from its first epoch, and reads the batches. Earlier epochs are
+left unread if the data are arrays, or once reading has taken too long. The last batch that is read
+shows whether the data are where they were.
 """
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from tfcluster.keras.resuming.snapshot import Position
 from tfcluster.keras.runner import Runner
 
+_LONGEST_READING = 60.0  # seconds
+
 
 class Replay:
-    def __init__(self, goal: Position, has_steps_per_epoch: bool) -> None:
-        self._goal, self._has_steps_per_epoch = goal, has_steps_per_epoch
+    def __init__(self, goal: Position, stops: bool, has_steps_per_epoch: bool) -> None:
+        """`stops` says that a callback has ended training at the goal."""
+        self._goal, self._stops, self._has_steps_per_epoch = goal, stops, has_steps_per_epoch
+        self._reading_ends, self._has_time = time.monotonic() + _LONGEST_READING, True
+
+    def begin_epoch(self, runner: Runner) -> None:
+        self._has_time = runner.workers.broadcast(time.monotonic() < self._reading_ends)
 
     def execute(self, runner: Runner, iterator: Iterator[Any], now: Position) -> Any:
-        goal, is_training = self._goal, runner.kind == "train"
-        is_saved_epoch = now.epoch == goal.epoch and not goal.has_ended_epoch
+        goal, batches, is_training = self._goal, runner.batches, runner.kind == "train"
         calls = now.calls.get(runner.kind, 0)
         now.calls[runner.kind] = calls + 1
-        if runner.batches.is_generator or (
-            is_training and (is_saved_epoch or self._has_steps_per_epoch)
+        if (
+            batches.is_generator
+            or (self._has_time and batches.arrays_digest is None)
+            or (is_training and (now.epoch == goal.epoch or self._has_steps_per_epoch))
         ):
             runner.skip(iterator)
         elif calls == goal.lengths.get(runner.kind):
@@ -30,6 +40,9 @@ class Replay:
         elif is_training and not runner.is_prepared:
             runner.skip(iterator)
         return goal.logs if is_training else {}
+
+    def has_stopped(self, now: Position) -> bool:
+        return self._stops and now.epoch == self._goal.epoch and now.batch >= self._goal.batch
 
     def logs_of(self, epoch: int) -> dict[str, Any]:
         index = epoch - (self._goal.first_epoch or 0)

@@ -74,6 +74,7 @@ class FitSnapshot:
     description: Description
     values: list[Any] | None
     """None for a finished `fit` whose weights are no longer kept."""
+    trainable: list[bool]
     weight_count: int
     """The model's weights are the first of the values."""
     vocabularies: list[Any]
@@ -117,13 +118,14 @@ def take_snapshot(runner: Runner, position: Position, callbacks: dict[str, Any])
         _own_data_count(runner),
         state.describe_variables(variables),
         state.read(variables),
+        [each.is_trainable for each in variables],
         state.count_weights(model),
         preprocessing.vocabularies(model),
         callbacks,
     )
 
 
-def restore_model(saved: FitSnapshot, runner: Runner) -> None:
+def restore_model(saved: FitSnapshot, runner: Runner, epochs: int) -> None:
     """Once the replay has come to where the snapshot was taken."""
     workers, position, variables = runner.workers, saved.position, runner.variables()
     if saved.values is None:
@@ -141,23 +143,27 @@ def restore_model(saved: FitSnapshot, runner: Runner) -> None:
         )
     state.assign(variables, saved.values)
     runner.refresh_constants(preprocessing.set_vocabularies(runner.model, saved.vocabularies))
-    where = f"epoch {position.epoch + 1}"
-    if position.has_ended_epoch:
-        notices.say(workers, f"resumed from the checkpoint, after {where}.")
-        return
-    notices.say(
-        workers, f"resumed from the checkpoint, in {where} after batch {position.batch + 1}."
-    )
-    if (saved.batch_digest, saved.own_data_count) != (
-        runner.batches.last_digest,
-        _own_data_count(runner),
-    ):
-        notices.say(
-            workers,
-            f"the batches are not those of the run that saved it, so {where} may repeat some rows "
-            "and miss others. Seed every shuffle, and keep the batch size. With a function for the "
-            "data, keep the number of workers too.",
+    epoch = position.epoch + 1
+    where = f"in epoch {epoch} after batch {position.batch + 1}"
+    where = f"after epoch {epoch}" if position.has_ended_epoch else where
+    notices.say(workers, f"resumed from the checkpoint, {where}.")
+    if not saved.stops and (epoch < epochs or not position.has_ended_epoch):
+        for reason in _reasons_to_differ(saved, runner):
+            notices.say(workers, f"the result will not be that of an unbroken run. {reason}")
+
+
+def _reasons_to_differ(saved: FitSnapshot, runner: Runner) -> Iterator[str]:
+    now = runner.batches.last_digest, _own_data_count(runner)
+    if now != (saved.batch_digest, saved.own_data_count):
+        yield (
+            "The batches are not those of the run that saved it, so an epoch that was cut may "
+            "repeat some rows and miss others. Seed all that is random in the data, and keep the "
+            "batch size. With a function for the data, keep the number of workers too."
         )
+    if runner.has_stateful_draws:
+        yield "The state of tf.random cannot be saved. Use keras.random with a SeedGenerator."
+    if saved.trainable != [each.is_trainable for each in runner.variables()]:
+        yield "Other layers were frozen then. Freeze and unfreeze between calls of fit."
 
 
 def _own_data_count(runner: Runner) -> int | None:

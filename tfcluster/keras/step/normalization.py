@@ -11,10 +11,14 @@ from tfcluster.keras.step.patching import Patch
 from tfcluster.keras.step.share import Share
 
 
-def patches(share: Share) -> list[Patch]:
+def patches(share: Share, local: list[Any]) -> list[Patch]:
+    """Each layer that learns from this worker's rows alone is added to `local`."""
+
     def moments(original: Callable[..., Any], layer: Any, inputs: Any, mask: Any) -> Any:
         own = original(layer, inputs, mask)
         if not layer.synchronized:
+            if layer not in local:
+                local.append(layer)
             return own
         mean, variance = (tf.cast(each, tf.float64) for each in own)
         count = tf.size(inputs) if mask is None else tf.math.count_nonzero(mask)

@@ -5,31 +5,37 @@ Instead each takes its own rows of what is drawn for the whole batch. The result
 depend on the number of workers either.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from tfcluster.keras.step.patching import Patch
+from tfcluster.keras.step.patching import Patch, suspended
 from tfcluster.keras.step.share import Share
 
 _PHILOX = 1
 _FLOATS_PER_COUNT = 4
 
 
-def patches(share: Share) -> list[Patch]:
-    def draw(original: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any) -> Any:
-        shape = _as_tensor(shape)
+def patches(share: Share, stateful: set[str]) -> list[Patch]:
+    """The name of each function that draws from TensorFlow's own state is added to `stateful`."""
+
+    def draw(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not original.__name__.startswith("stateless"):
+            stateful.add(original.__name__)
+        kwargs = inspect.signature(original).bind(*args, **kwargs).arguments
+        shape = _as_tensor(kwargs.pop("shape"))
         if not shape.shape[0]:
-            return original(shape, *args, **kwargs)
+            return original(shape, **kwargs)
         start, length = _own_rows(share, shape[0])
         for name in kwargs.keys() & {"mean", "stddev", "minval", "maxval"}:
             if tf.is_tensor(value := kwargs[name]) and value.shape.rank:  # it may have rows too
                 rest = [[0, 0]] * (shape.shape[0] - 1)
                 margins = [[start, length - start - shape[0]], *rest]
                 kwargs[name] = tf.pad(tf.broadcast_to(value, shape), margins)
-        whole = original(tf.concat([[length], shape[1:]], 0), *args, **kwargs)
+        whole = original(tf.concat([[length], shape[1:]], 0), **kwargs)
         return tf.reshape(whole[start : start + shape[0]], shape)
 
     def dropout(
@@ -41,6 +47,10 @@ def patches(share: Share) -> list[Patch]:
         **_: Any,
     ) -> Any:
         sampler = partial(_uniform, share, seed=seed)
+        first = noise_shape[0] if isinstance(noise_shape, (list, tuple)) and noise_shape else None
+        if isinstance(first, int) and first == 1:  # one mask for all rows
+            with suspended():
+                return original(x, rate, seed, noise_shape=noise_shape)
         if x.dtype != tf.float32:
             sampler = partial(tf.random.stateless_uniform, seed=seed)
         return tf.nn.experimental.general_dropout(x, rate, sampler, noise_shape)

@@ -8,7 +8,15 @@ from typing import Any, Literal
 import tensorflow as tf
 
 from tfcluster.keras import inspection, internals, tensors
-from tfcluster.keras.step import losses, metrics, normalization, optimizers, patching, randomness
+from tfcluster.keras.step import (
+    layers,
+    losses,
+    metrics,
+    normalization,
+    optimizers,
+    patching,
+    randomness,
+)
 from tfcluster.keras.step.exchange import Exchange
 from tfcluster.keras.step.share import Share
 from tfcluster.keras.step.updates import Updates
@@ -25,6 +33,9 @@ class Step:
         self.exchange = Exchange()
         self.optimizers: list[Any] = []
         self.losses: list[Any] = []
+        self.local_normalizations: list[Any] = []
+        self.stateful_draws: set[str] = set()
+        """This and the three above are what the step has been seen to use."""
         self.captured: list[Any] = []
         """Every tf.Variable that the trace uses, also those that the model does not list."""
         self.is_stock = inspection.has_stock_method(model, f"{kind}_step")
@@ -99,8 +110,9 @@ class Step:
             *losses.patches(share, self.losses, is_stock_loss),
             *metrics.patches(share, updates),
             *optimizers.patches(share, updates, self.optimizers, self.is_stock, self._applies),
-            *normalization.patches(share),
-            *randomness.patches(share),
+            *normalization.patches(share, self.local_normalizations),
+            *layers.patches(share),
+            *randomness.patches(share, self.stateful_draws),
         ]
         if self.kind == "train":
             for layer in inspection.local_normalizations(model):

@@ -88,7 +88,7 @@ class QueueRequest:
         warned = False
         with Waiting(_KINDS[side], record.name, deadline.waited) as waiting:
             while True:
-                others = record.tasks(OTHER_SIDE[side], deadline)
+                others = self._without_self(record.tasks(OTHER_SIDE[side], deadline))
                 waiting.on(timeouts.awaited(others, peers))
                 if not warned and deadline.waited >= barrier.SLOW_WAIT:
                     timeouts.warn_slow(record.name, side, deadline.waited, others, peers)
@@ -181,4 +181,9 @@ class QueueRequest:
     def _timeout_error(self, deadline: Deadline) -> TFClusterError:
         waited, peers = deadline.waited, self._servers.peers
         others = self._record.tasks(OTHER_SIDE[self._side], deadline, max_age=0)
+        others = self._without_self(others)
         return timeouts.timeout_error(self._record.name, self._side, waited, others, peers)
+
+    def _without_self(self, tasks: list[str]) -> list[str]:
+        """A task that both puts and gets is to blame only if no other is."""
+        return [task for task in tasks if task != self._servers.task] or tasks

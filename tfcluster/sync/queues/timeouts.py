@@ -33,7 +33,9 @@ def timeout_error(
         )
     tasks = awaited(others, peers)
     gone = [task for task in others if peers[task].gone][:3]
-    fates = "".join(f" {task} {peers[task].reason or 'has left'}." for task in gone)
+    fates = "".join(
+        f" {task} {peers[task].reason.partition(':')[0] or 'has left'}." for task in gone
+    )
     log = peers[tasks[0]].log
     return ClusterTimeout(
         f"{head} {list_tasks(tasks)} did not {_AWAITED[side]}.{fates} {_ADVICE[side]}"
