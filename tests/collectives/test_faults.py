@@ -13,7 +13,7 @@ from collectives.layouts import add_ranks, assert_next_round_is_clean, attempt, 
 from effort import scaled
 from waiting import TIMEOUT, until
 
-from tfcluster import BarrierBroken, BarrierTimeout, TFClusterError
+from tfcluster import BarrierBroken, BarrierTimeout, GroupMismatch, TFClusterError
 
 
 @pytest.fixture(scope="module", params=["aaa", "abc", "aabb"])
@@ -44,7 +44,7 @@ def wait_in_a_round(task, folder):
     """Leaves a file once it sleeps in the round."""
 
     def tell():
-        until(lambda: task.group()._member._terminator.call.peers_before)
+        until(lambda: getattr(task.group()._member._terminator.call, "peers_before", None))
         (folder / task.name).touch()
 
     threading.Timer(0.01, tell).start()
@@ -251,13 +251,13 @@ def test_a_death_is_named_while_another_member_is_frozen(cluster, tmp_path):
 
 def test_a_value_that_one_member_cannot_pass_fails_that_round_for_all(cluster):
     def call(task):
-        first = attempt(task.group().broadcast, 2**100 if task.rank == 0 else None)
-        return first, task.group().broadcast(777 if task.rank == 0 else None)
+        with pytest.raises(GroupMismatch if task.rank else TypeError) as first:
+            task.group().broadcast(2**100 if task.rank == 0 else None)
+        return str(first.value), task.group().broadcast(777 if task.rank == 0 else None)
 
-    (own, _), *others = cluster.run(call)
-    assert type(own) is TypeError
+    _, *others = cluster.run(call)
     for error, second in others:
-        assert "worker:0 called broadcast(root=0) with a value that it refuses" in str(error)
+        assert "worker:0 called broadcast(root=0) with a value that it refuses" in error
         assert second == 777
 
 
