@@ -24,9 +24,13 @@ def patches(
     ) -> Any:
         if optimizer not in used:
             used.append(optimizer)
+        if trainable_variables and not optimizer.built:
+            # Later its variables would depend on the exchange, which older TensorFlow refuses.
+            with suspended(), keras.name_scope(optimizer.name):
+                optimizer.build(list(trainable_variables))
+            optimizer.built = True
         if not applies:
-            with suspended():
-                return None if optimizer.built else optimizer.build(list(trainable_variables or ()))
+            return None
         variables = trainable_variables or [None] * len(grads)
         known = [_with_shape(*pair) for pair in zip(grads, variables, strict=True)]
         updates.add_gradients(known, lambda total: original(optimizer, total, trainable_variables))
