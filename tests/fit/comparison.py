@@ -3,10 +3,19 @@
 import contextlib
 import logging
 from functools import partial
+from importlib import metadata
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
+from packaging.version import Version
+
+needs_a_right_reference = pytest.mark.skipif(
+    Version(metadata.version("keras")) < Version("3.16"),
+    reason="older Keras steps its optimizer once more when data of unknown length ends, and "
+    "weights the logged loss of each output by batches, not by rows",
+)
 
 
 def members(count):

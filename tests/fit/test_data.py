@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from fit import digits
-from fit.comparison import assert_as_one_process, fails, on_workers
+from fit.comparison import assert_as_one_process, fails, needs_a_right_reference, on_workers
 
 
+@needs_a_right_reference
 def test_every_kind_of_data(cluster):
     def script(run):
         import keras

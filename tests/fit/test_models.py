@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from effort import scaled
 from fit import digits
-from fit.comparison import assert_as_one_process, fails, on_workers
+from fit.comparison import assert_as_one_process, fails, needs_a_right_reference, on_workers
 
 
 def usual(run):
@@ -220,7 +220,7 @@ def compiled_by_xla(run):
     "script",
     [
         weights_and_regularizers,
-        several_inputs_and_outputs,
+        pytest.param(several_inputs_and_outputs, marks=needs_a_right_reference),
         masks_and_sparse_gradients,
         synchronized_normalization,
         adversarial,

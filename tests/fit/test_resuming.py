@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 from fit import digits
-from fit.comparison import assert_close, fails, members, outcome
+from fit.comparison import assert_close, fails, members, needs_a_right_reference, outcome
 
 from tfcluster import CheckpointError
 
@@ -112,6 +112,7 @@ def test_shuffled_arrays_go_on_in_the_same_order(cluster):
     assert (resumed.result[2], len(resumed.said)) == (3, 1)
 
 
+@needs_a_right_reference
 @pytest.mark.parametrize("kind", ["generator", "augmented", "eager"])
 def test_other_data_and_an_eager_model(cluster, kind):
     def script(run, cut):
