@@ -18,7 +18,7 @@ class AsyncSGD:
         change = weights.take_change(1, self._share)
         if self._staleness is None:  # so nothing is awaited between the push and the pull
             weights.load(weights.variable.add_and_read(change, donate=True))
-            self._counters.tick()
+            self._counters.tick_lazily()
             return
         weights.variable.donate_add(change)
         del change  # whose shared memory can then take the pull

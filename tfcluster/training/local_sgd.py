@@ -4,7 +4,7 @@
 2. The changes are summed by a collective.
 3. The first worker adds that sum on the ps, as one update. So a checkpoint or an evaluator sees
    all of a round or none of it.
-4. It passes the new weights on to the others.
+4. All pull. Small weights come back with that update instead, and the first worker passes them on.
 """
 
 import hashlib
@@ -20,6 +20,8 @@ from tfcluster.training.context import TrainingContext
 from tfcluster.training.data_parallel import DataParallel
 from tfcluster.training.round_counters import RoundCounters
 from tfcluster.training.shared_weights import SharedWeights
+
+_PULLED_BYTES = 1 << 20
 
 
 class Intent(IntEnum):
@@ -93,19 +95,23 @@ class LocalSGD:
         own = weights.take_change(share, share) if share else np.zeros(packing.size, packing.dtype)
         total, result = workers.group.all_reduce(own), None
         del own
+        is_small = total.nbytes < _PULLED_BYTES
         with workers.failing_together():
             if workers.is_source:
                 with workers.group.busy():  # so that a ps which is stuck is blamed, and not this
-                    result = weights.variable.add_and_read(total, donate=True)
+                    if is_small:
+                        result = weights.variable.add_and_read(total, donate=True)
+                    else:
+                        weights.variable.donate_add(total)
             del total
-            result = workers.broadcast_arrays(result)
+            result = workers.broadcast_arrays(result) if is_small else None
         if loads:
-            weights.load(result)
+            weights.load(weights.variable.read() if result is None else result)
 
     def _begin(self, own: Intent, number: int) -> Intents:
         if self._workers.is_source:
             with self._workers.group.busy():
-                self._counters.show_life()
+                self._counters.tick_lazily()
         intents, name = self._exchange(own, number), self._context.name
         if joiners := [task for task, (intent, _) in intents.items() if intent == Intent.JOIN]:
             raise BarrierBroken(

@@ -1,6 +1,7 @@
 """How far each worker of a model has come, and waits for the others to come further."""
 
 import logging
+import math
 import time
 
 import numpy as np
@@ -14,7 +15,7 @@ from tfcluster.training.context import TrainingContext
 
 _SESSION = 1 << 40
 _LONGEST_PAUSE = 0.05
-_SIGNS_OF_LIFE = 10  # in each timeout
+_LAZY_PERIOD = 0.1
 _TO_GO_ON = "Check that they still call sync(), and leave() when they are done."
 
 _log = logging.getLogger("tfcluster")
@@ -35,7 +36,7 @@ class RoundCounters:
             context.internal("counters"), shape=len(context.members), dtype="int64"
         )
         self._own = int(self._counters.read()[self._row])
-        self._last_sign = time.monotonic()
+        self._last_told = -math.inf
 
     @property
     def session(self) -> int:
@@ -50,11 +51,13 @@ class RoundCounters:
         self._own += 1
         self._counters.scatter_update([self._row], self._own)
 
-    def show_life(self) -> None:
-        """Ticks just often enough for those who wait. A tick costs more than a small round."""
-        if time.monotonic() - self._last_sign > min(1, self._context.timeout / _SIGNS_OF_LIFE):
-            self._last_sign = time.monotonic()
+    def tick_lazily(self) -> None:
+        """Where the count only shows life. Telling the ps takes as long as a small round."""
+        if time.monotonic() - self._last_told > _LAZY_PERIOD:
+            self._last_told = time.monotonic()
             self.tick()
+        else:
+            self._own += 1
 
     def stop_training(self) -> None:
         """Goes far ahead within its session, so that it holds nobody back and has not yet left."""
