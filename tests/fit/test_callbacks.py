@@ -153,6 +153,7 @@ def test_a_step_that_fails_on_one_worker_is_applied_on_none(cluster):
     first, second = (each.result for each in on_workers(cluster, 2, script))
     assert (first[0], second[0]) == ("BarrierBroken", "InvalidArgumentError")
     assert "worker:1 raised InvalidArgumentError" in first[1]
+    assert "label value of 11" in first[1]
     np.testing.assert_equal(first[2:], second[2:])
     assert first[3] == 1
 

@@ -11,6 +11,7 @@ Nothing keeps a rank or a size from one step to the next: both are read from `gr
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -26,6 +27,7 @@ Compression = Literal["bfloat16"] | None
 NO_BATCH = -1
 _PARTING_TIMEOUT = 5.0
 _LONGEST_REPORT = 1000
+_STACK_LINE = re.compile(r"$|\s|Detected at node")
 
 
 class Proposal(NamedTuple):
@@ -126,7 +128,9 @@ class DataParallel:
     def _report(self, error: BaseException) -> None:
         is_ordinary = isinstance(error, Exception) and not isinstance(error, BarrierBroken)
         timeout = None if is_ordinary else _PARTING_TIMEOUT
-        text = f"{type(error).__name__}: {error}"[:_LONGEST_REPORT].rstrip(": .")
+        # TensorFlow puts a whole stack before the reason.
+        lines = [line for line in str(error).splitlines() if not _STACK_LINE.match(line)]
+        text = f"{type(error).__name__}: {' '.join(lines)}"[:_LONGEST_REPORT].rstrip(": .")
         with contextlib.suppress(TFClusterError):  # its own error is the one to tell
             with contextlib.suppress(GroupMismatch):
                 self.group.all_reduce({"failure": 0}, timeout=timeout)

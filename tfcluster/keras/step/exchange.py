@@ -118,7 +118,8 @@ class Exchange:
                 results = function(*arrays)
             except BaseException as error:
                 self.error = error
-                raise
+                # TensorFlow logs any other exception at length, before it has been explained.
+                raise StopIteration from None
             return results[0] if len(dtypes) == 1 else results
 
         # It is stateful, so every worker runs its collectives in the order of the trace.
