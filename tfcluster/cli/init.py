@@ -18,8 +18,7 @@ jobs:
     preload: true             # TensorFlow is imported once, not once per task
     # gpus: 1                 # a GPU of its own for each worker
 
-# To go on from the last checkpoint after a crash, with a ps that holds it meanwhile:
-  # ps: 1
+# To go on from the last checkpoint after a crash:
 # restarts: 2
 # checkpoint: {dir: checkpoints, every: 60s}
 """
