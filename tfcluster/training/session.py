@@ -50,11 +50,8 @@ class TrainingSession:
                 f'{context.task} cannot train "{context.name}", whose workers are '
                 f"{list_tasks(context.members) or 'nobody'}. Name it in `among`, on every worker."
             )
-        self._context, self.chief, self.is_chief = (
-            context,
-            context.members[0],
-            context.task == context.members[0],
-        )
+        self._context, self.chief = context, context.members[0]
+        self.is_chief = context.task == self.chief
         self._weights, self._counters = SharedWeights(context, variables), RoundCounters(context)
         _calls[context.name] += 1
         self._is_first_call = _calls[context.name] == 1

@@ -118,7 +118,7 @@ class Runner:
         env = task_environment(
             plan,
             inherited | malloc_variables(self._spec.malloc, inherited),
-            share=usable_cores(),
+            cores=usable_cores(),
             tf_config=tf_config(self._task, self._addresses),
             attempt=attempt,
             agent="",

@@ -54,7 +54,7 @@ def open_host(spec: Spec, host: str, password: str) -> Open:
 
 def address_setting(spec: Spec, host: str) -> str:
     """How a host is to choose the address that its peers use."""
-    choice = getattr(spec, spec.backend).address  # each back end has a section of its name
+    choice = {"ssh": spec.ssh.address, "slurm": spec.slurm.address}[spec.backend]
     name = host.rpartition("@")[2]
     if isinstance(choice, dict):
         choice = choice.get(host) or choice.get(name) or "auto"
