@@ -1,12 +1,10 @@
 """Gives every worker the same global batch, or its place among the workers' own batches."""
 
 import types
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfcluster.keras import notices, tensors
@@ -121,7 +119,5 @@ def _digest_of_arrays(data: Any) -> int | None:
             continue
         if not hasattr(leaf, "__array__") or isinstance(leaf, (tf.RaggedTensor, tf.SparseTensor)):
             return None
-        array = np.ascontiguousarray(leaf).reshape(-1)
-        data = repr(array.tolist()).encode() if array.dtype == object else array.view(np.uint8).data
-        value = zlib.crc32(data, value)
+        value = tensors.array_digest(leaf, value)
     return value

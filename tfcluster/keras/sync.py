@@ -86,7 +86,7 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
         self._session = self._list = None
 
     def _end_steps(self) -> None:
-        """All training is pushed here, so a change after the last epoch is known to be none."""
+        """Pushes the epoch's last changes, so any change after the last epoch is a callback's."""
         if self._session and self._is_in_steps:
             has_changes, self._unshared, self._is_in_steps = self._unshared > 0, 0, False
             self._session.end_steps(has_changes)

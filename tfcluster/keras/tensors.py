@@ -63,6 +63,13 @@ def digest(tensors: Sequence[Any]) -> int:
     return value
 
 
+def array_digest(array: Any, value: int = 0) -> int:
+    """As `digest`, for what numpy can read, objects included. It goes on from `value`."""
+    flat = np.ascontiguousarray(array).reshape(-1)
+    data = repr(flat.tolist()).encode() if flat.dtype == object else flat.view(np.uint8).data
+    return zlib.crc32(data, value)
+
+
 def components(batch: Any) -> list[Any]:
     """The dense tensors that it is made of."""
     return [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]

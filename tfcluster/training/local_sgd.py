@@ -22,6 +22,7 @@ from tfcluster.training.round_counters import RoundCounters
 from tfcluster.training.shared_weights import SharedWeights
 
 _PULLED_BYTES = 1 << 20
+"""From this size on, each worker pulls the new weights from the ps by itself."""
 
 
 class Intent(IntEnum):
@@ -43,8 +44,7 @@ class LocalSGD:
         self, context: TrainingContext, weights: SharedWeights, counters: RoundCounters
     ) -> None:
         self._context, self._weights, self._counters = context, weights, counters
-        self._members: list[str] = []
-        self._go_on_with(context.members)
+        self._workers = self._connect(context.members)
 
     def join(self) -> None:
         """Meets all members in a session that none has begun, whatever became of the last one."""
@@ -67,14 +67,13 @@ class LocalSGD:
         self._round(Intent.LEAVE, gives and self._weights.has_changed())
 
     def mean(self, gradients: Sequence[Any]) -> list[Any]:
-        """Of those that are not None."""
+        """Returns the workers' mean of each gradient that is not None."""
         kinds = [
             "None" if each is None else f"{each.dtype.name} {each.shape}" for each in gradients
         ]
         digest = hashlib.blake2b("\n".join(kinds).encode(), digest_size=7).digest()
         intents = self._begin(Intent.MEAN, int.from_bytes(digest, "little"))
-        staying = [task for task, (intent, _) in intents.items() if intent != Intent.LEAVE]
-        self._go_on_with(staying)
+        staying = self._drop_leavers(intents)
         if len({intents[task] for task in staying}) > 1:
             raise _gradient_mismatch(dict(zip(staying, self._workers.gather(kinds), strict=True)))
         given = [each for each in gradients if each is not None]
@@ -83,11 +82,10 @@ class LocalSGD:
     def _round(self, own: Intent, gives: bool) -> Collection[Intent]:
         intents = self._begin(own, gives)
         found = {intent for intent, _ in intents.values()}
-        staying = [task for task, (intent, _) in intents.items() if intent != Intent.LEAVE]
         # Where the others exchange gradients, they have all that a leaver has learnt.
         if Intent.MEAN not in found and (givers := sum(gave for _, gave in intents.values())):
             self._average(1 / givers if gives else 0, loads=own != Intent.LEAVE)
-        self._go_on_with(staying)
+        self._drop_leavers(intents)
         return found
 
     def _average(self, share: float, loads: bool) -> None:
@@ -130,11 +128,16 @@ class LocalSGD:
         pairs = zip(self._workers.group.members, rows, strict=True)
         return {task: (Intent(intent), theirs) for task, (intent, theirs) in pairs}
 
-    def _go_on_with(self, members: list[str]) -> None:
-        if self._context.task in members and members != self._members:
-            name, self._members = self._context.name, members
-            group = self._context.group(members, f"{name} round")
-            self._workers = DataParallel(group, f'A round of "{name}"')
+    def _drop_leavers(self, intents: Intents) -> list[str]:
+        """Returns those who stay. Later rounds are among them alone."""
+        staying = [task for task, (intent, _) in intents.items() if intent != Intent.LEAVE]
+        if self._context.task in staying and len(staying) < len(intents):
+            self._workers = self._connect(staying)
+        return staying
+
+    def _connect(self, members: list[str]) -> DataParallel:
+        name = self._context.name
+        return DataParallel(self._context.group(members, f"{name} round"), f'A round of "{name}"')
 
 
 def _gradient_mismatch(signatures: dict[str, list[str]]) -> ValueError:

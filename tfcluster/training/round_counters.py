@@ -52,7 +52,10 @@ class RoundCounters:
         self._counters.scatter_update([self._row], self._own)
 
     def tick_lazily(self) -> None:
-        """Where the count only shows life. Telling the ps takes as long as a small round."""
+        """Tells the ps only now and then, since that takes as long as a small round.
+
+        It is for rounds whose exact count nobody waits for. Waiters need only see it move.
+        """
         if time.monotonic() - self._last_told > _LAZY_PERIOD:
             self._last_told = time.monotonic()
             self.tick()
@@ -80,7 +83,7 @@ class RoundCounters:
     def await_end(self, session: int) -> None:
         """Waits until the others have left it. Those who are gone are then counted as having left.
 
-        A worker that is back from an error is so in the next session, where the others will be.
+        So a worker that comes back after an error starts in the next session, as the others do.
         """
         others, goal = [row for row in self._everyone if row != self._row], (session + 1) * _SESSION
         counters = self._await(goal, others, "finish", "to finish", _TO_GO_ON)

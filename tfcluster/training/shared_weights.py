@@ -46,7 +46,10 @@ class SharedWeights:
         return not np.array_equal(self.packing.pack(), self._held_base())
 
     def take_change(self, weights: float, statistics: float) -> Array:
-        """Times the factor for each kind of variable. There is no other until the next load."""
+        """What has changed since the last load, times the factor for each kind of variable.
+
+        The loaded weights are overwritten with it, so it can be taken only once for each load.
+        """
         base, self._base = self._held_base(), None
         return self.packing.change_since(base, weights, statistics)
 
@@ -63,7 +66,7 @@ class SharedWeights:
 
 
 def first_given(context: TrainingContext, name: str, ours: object) -> Any:
-    """What the first member to come here had, of what JSON holds."""
+    """Stores `ours` as JSON unless the name is taken, and returns what it then holds."""
 
     def text() -> Array:
         return np.frombuffer(json.dumps(ours).encode(), np.uint8)

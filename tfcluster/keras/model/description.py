@@ -4,7 +4,6 @@ import contextlib
 import dis
 import inspect
 import itertools
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfcluster.keras import inspection, internals
+from tfcluster.keras import inspection, internals, tensors
 
 Description = list[tuple[str, dict[str, Any]]]
 """What to call each part, and its settings. Names are not compared, since Keras numbers them."""
@@ -67,7 +66,7 @@ def _of_layer(layer: Any) -> dict[str, Any]:
         for name, value in vars(layer).items():
             is_array = isinstance(value, (np.ndarray, tf.Tensor))
             if is_array and name not in results and not tf.is_symbolic_tensor(value):
-                settings[f"the checksum of {name}"] = _checksum(np.asarray(value))
+                settings[f"the checksum of {name}"] = tensors.array_digest(value)
     return {"the class": type(layer).__name__, "trainable": layer.trainable, **settings}
 
 
@@ -108,7 +107,3 @@ def _plain_items(config: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any
 
 def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, (int, float, str, np.generic))
-
-
-def _checksum(array: Any) -> int:
-    return zlib.crc32(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
