@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from fit.comparison import logged
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(12, 8, 4)).astype("float32"), RNG.integers(3, size=(12, 8))
@@ -170,12 +171,14 @@ def test_every_counts_batches_and_layers_that_are_built_late_are_shared(cluster,
         model.compile(
             "sgd", keras.losses.SparseCategoricalCrossentropy(True), steps_per_execution=4
         )
-        with mock.patch.object(
+        watching = mock.patch.object(
             TrainingSession, "sync", autospec=True, side_effect=TrainingSession.sync
-        ) as spy:
+        )
+        with watching as spy, logged() as said:
             model.fit(X.reshape(-1, 4), Y.ravel(), 6, 1, 0, [sync])
-        return spy.call_count, weights_of(model).tolist()
+        return spy.call_count, weights_of(model).tolist(), " ".join(said)
 
     first, second = cluster.run(fit, timeout=120)
-    assert first == second
+    assert first[:2] == second[:2]
     assert first[0] == 3  # of 16 batches, the first four built the model
+    assert ["dropped the update" in each[2] for each in (first, second)] == [False, True]

@@ -64,7 +64,13 @@ class Sync(keras.callbacks.Callback):  # type: ignore[misc]
         # With steps_per_execution, one call stands for several batches.
         batches, self._last_batch = batch - self._last_batch, batch
         if self._session is None:  # this batch has built the model
-            self._follow_the_chief(self._start())
+            self._follow_the_chief(session := self._start())
+            if not session.is_chief and not session.is_finished:
+                logging.getLogger("tfcluster").warning(
+                    'Sync has dropped the update of the first batch here, since "%s" had no '
+                    "weights to share before it. Give the model an Input, or build it before fit.",
+                    self._name,
+                )
             return
         if batch + 1 == batches and len(late := self.model.weights) != self._shared_count:
             raise ValueError(
