@@ -210,6 +210,25 @@ def eager(run):
     return model, run.fit(model, *digits.load(), epochs=2, shuffle=False)
 
 
+def noisy_weights(run, draw=None, **options):
+    """It draws for its 16 inputs, which are as many as a worker has rows, and for the rows too."""
+    import keras
+
+    class Noisy(keras.layers.Dense):
+        def __init__(self):
+            super().__init__(8)
+            self.seeds, self.dropout = keras.random.SeedGenerator(), keras.layers.Dropout(0.3)
+
+        def call(self, values, training=False):
+            shape = keras.ops.shape(values)[1], 8
+            noise = draw(shape) if draw else keras.random.normal(shape, seed=self.seeds)
+            kernel = self.dropout(self.kernel + 0.1 * noise, training=training)
+            return self.dropout(values, training=training) @ kernel + self.bias
+
+    model, data = digits.classifier(Noisy(), **options), digits.load(72)
+    return model, run.fit(model, *data, epochs=2, shuffle=False, validation_data=data)
+
+
 def compiled_by_xla(run):
     model = digits.classifier(jit_compile=True, metrics=["accuracy"])
     return model, run.fit(model, *digits.load(), epochs=2, shuffle=False)
@@ -232,7 +251,12 @@ def compiled_by_xla(run):
     ],
 )
 def test_other_models(cluster, count, script):
-    assert_as_one_process(cluster, count, script)
+    says = ["calls tf.random"] if script is odd_outputs else []
+    assert_as_one_process(cluster, count, script, says=says)
+
+
+def test_numbers_that_are_drawn_for_the_weights_are_the_same_for_all_rows(cluster):
+    assert_as_one_process(cluster, 2, noisy_weights)
 
 
 def test_compression_between_hosts_keeps_the_workers_alike_and_close(tf_cluster_factory):
@@ -323,11 +347,11 @@ def worst_row_in_validation(run):
     run.fit(model, *data, validation_data=data)
 
 
-def centred_outputs(run):
+def centred_outputs(run, **options):
     import keras
 
     layer = keras.layers.Lambda(lambda values: values - keras.ops.mean(values, 0))
-    run.predict(digits.classifier(layer), digits.load(32)[0])
+    run.predict(digits.classifier(layer, **options), digits.load(32)[0])
 
 
 def counted_rows(run):
@@ -344,13 +368,22 @@ def counted_rows(run):
     run.fit(digits.classifier(Total()), *digits.load(32))
 
 
+def noise_from_tensorflows_state(run):
+    import tensorflow as tf
+
+    noisy_weights(run, lambda shape: tf.random.normal(shape))
+
+
 @pytest.mark.parametrize(
     ("script", "text"),
     [
+        (lambda run: noisy_weights(run, run_eagerly=True), "cannot test whether"),
+        (noise_from_tensorflows_state, "cannot test whether"),
         (summed_loss, 'will not be that of one process. On a few rows, "loss" is'),
         (lambda run: summed_loss(run, run_eagerly=True), "cannot test whether"),
         (worst_row_in_validation, '"worst" is'),
         (centred_outputs, "the outputs depend on the other rows"),
+        (lambda run: centred_outputs(run, run_eagerly=True), "cannot test whether"),
         (counted_rows, 'sum" by its own rows alone'),
     ],
 )

@@ -79,7 +79,7 @@ class Runner:
 
     @property
     def has_stateful_draws(self) -> bool:
-        return bool(self._step.stateful_draws)
+        return self._step.draws.are_stateful
 
     def execute(self, data: Any) -> Any:
         """Raises StopIteration on every worker if no step is left."""
@@ -170,8 +170,8 @@ class Runner:
             else:
                 self._step.trace(workers, batch, place)
         if self._trainer:
-            if not self._step.is_stock:
-                self._check_shares(batch)
+            if not self._step.is_stock or self._step.draws.count:
+                self._check_shares(batch, place)
             return
         difference = self.copy_state()
         if self.model.run_eagerly and (difference or needs_all_variables):
@@ -182,14 +182,18 @@ class Runner:
                 f"{workers.label}: the models differ: {difference}. Build the same on every worker."
             )
         self._find_scalars()
-        self._check_shares(batch)
+        self._check_shares(batch, place)
 
-    def _check_shares(self, batch: Any) -> None:
+    def _check_shares(self, batch: Any, place: Place) -> None:
         is_split = self.workers.group.size > 1 and (
             self.kind != "predict" or not self.batches.is_own
         )
         if is_split and not self._step.is_share_checked:
             share_check.check(self.workers, self._step, batch, self.variables())
+            if self._step.draws.common:  # the first trace may have taken them for the rows'
+                self._step.forget_traces()
+                with self.workers.group.busy():
+                    self._step.trace(self.workers, batch, place)
 
     def _build_eagerly(self, batch: Any) -> None:
         """Optimizers and metrics make their variables in a step, so one is taken and undone."""

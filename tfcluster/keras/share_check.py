@@ -66,19 +66,20 @@ def check(
     if step.is_stock and all(map(_is_known, internals.layers_of(model))):
         return
     difference = None if local or model.run_eagerly else _try(workers, step, batch, variables)
+    advice = "Call model.predict instead." if step.kind == "predict" else _ADVICE
     if difference:
-        advice = "Call model.predict instead." if step.kind == "predict" else _ADVICE
         notices.say_once(
             workers,
             f"the result will not be that of one process. On a few rows, {difference}. {advice}",
         )
-    elif (
-        difference is None and step.kind != "predict" and (not step.is_stock or _has_own_loss(step))
-    ):
+    # With local normalization the user has been told already, but a loss can be off by far more.
+    elif difference is None and (not local or not step.is_stock or _has_own_loss(step)):
         notices.say_once(
             workers,
-            "it cannot test whether this model's own step or loss adds up over the workers, since "
-            f"it is eager, random, has side effects or normalizes by shares. {_ADVICE}",
+            "it cannot test whether this model's own code gives the same in shares as in one "
+            "piece, since it is eager, calls tf.random, has side effects, needs to know the number "
+            "of rows or normalizes by shares. The result is another if rows see each other, or "
+            f"have random numbers in common. {advice}",
         )
 
 
@@ -156,7 +157,8 @@ def _trace(step: Step, sample: Any) -> Any:
 
     specs = tf.nest.map_structure(any_rows, sample), tf.TensorSpec([3], tf.int32)
     try:
-        function = tf.function(step.on_own_batch, autograph=False).get_concrete_function(*specs)
+        with step.draws.learning():
+            function = tf.function(step.on_own_batch, autograph=False).get_concrete_function(*specs)
     except Exception:  # the model needs to know the number of rows
         return None
     graph = function.graph.as_graph_def()

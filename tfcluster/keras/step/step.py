@@ -34,7 +34,7 @@ class Step:
         self.optimizers: list[Any] = []
         self.losses: list[Any] = []
         self.local_normalizations: list[Any] = []
-        self.stateful_draws: set[str] = set()
+        self.draws = randomness.Draws()
         """This and the three above are what the step has been seen to use."""
         self.captured: list[Any] = []
         """Every tf.Variable that the trace uses, also those that the model does not list."""
@@ -112,7 +112,7 @@ class Step:
             *optimizers.patches(share, updates, self.optimizers, self.is_stock, self._applies),
             *normalization.patches(share, self.local_normalizations),
             *layers.patches(share),
-            *randomness.patches(share, self.stateful_draws),
+            *randomness.patches(share, self.draws),
         ]
         if self.kind == "train":
             for layer in inspection.local_normalizations(model):
