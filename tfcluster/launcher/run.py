@@ -2,11 +2,9 @@
 
 import signal
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import partial
 
 from tfcluster.backends.choice import agents_for
 from tfcluster.backends.local import AgentPool
@@ -24,6 +22,7 @@ from tfcluster.launcher.output.lines import UNFINISHED_LINE_TIMEOUT
 from tfcluster.launcher.output.logs import Logs
 from tfcluster.launcher.output.report import describe_outcome
 from tfcluster.launcher.policy import events as e
+from tfcluster.launcher.policy.backlog import EventBacklog
 from tfcluster.launcher.policy.records import Outcome
 from tfcluster.launcher.policy.supervisor import Supervisor
 from tfcluster.peers import PeerState
@@ -86,8 +85,9 @@ class Run:
         self._in_temporary_copies = spec.backend == "ssh" and spec.ssh.copy and not spec.ssh.workdir
         self._warned: set[str] = set()
         self._holders: set[str] = set()
-        self._backlog: deque[e.Event] = deque()
-        """The events that wait for the answer to `_ask_scheduler`."""
+        self._backlog = EventBacklog(
+            self.supervisor, self._agents.ask_scheduler, self._handle, console.say
+        )
         self._tick_timer: Timer | None = None
         self._line_timer: Timer | None = None
         self._setup_error: TFClusterError | None = None
@@ -106,6 +106,7 @@ class Run:
             self._run_loop()
         finally:
             self._finished = True
+            self._backlog.clear()
             self.loop.close()
             self.logs.close()
         if self._setup_error:
@@ -126,40 +127,7 @@ class Run:
             if isinstance(event, m.Interrupted) and event.number == signal.SIGINT:
                 self.loop.stop()  # Ctrl-C does not wait for the hosts to send their files back
             return
-        if _is_from_user(event):
-            self._handle(event)
-            if self.supervisor.outcome:
-                self._on_scheduler_answer(len(self._backlog), None)
-        elif self._backlog:
-            self._backlog.append(event)
-        elif _may_be_from_scheduler(event) and not self.supervisor.outcome:
-            self._backlog.append(event)
-            self._ask_scheduler()
-        else:
-            self._handle(event)
-
-    def _ask_scheduler(self) -> None:
-        """Asks whether a scheduler is ending the job, since its signals check like task failures.
-
-        Events queue up until it answers.
-        """
-        self._agents.ask_scheduler(partial(self._on_scheduler_answer, len(self._backlog)))
-
-    def _on_scheduler_answer(self, asked_about: int, why: str | None) -> None:
-        """The answer holds for the first `asked_about` events of the backlog."""
-        if why and not self.supervisor.outcome:
-            self.console.say(why)
-            self._handle(m.Interrupted(signal.SIGTERM))
-        while self._backlog and not self._finished:
-            if (
-                asked_about <= 0
-                and _may_be_from_scheduler(self._backlog[0])
-                and not self.supervisor.outcome
-            ):
-                self._ask_scheduler()  # the answer may be older than this event
-                return
-            asked_about -= 1
-            self._handle(self._backlog.popleft())
+        self._backlog.submit(event)
 
     def _handle(self, event: e.Event) -> None:
         if isinstance(event, (m.Interrupted, e.Close)):  # a stop waits for no suspended host
@@ -330,6 +298,7 @@ class Run:
 
     def _finish(self) -> None:
         self._finished = self._setup.over = True
+        self._backlog.clear()
         files = (
             self.folder.files
             if self._in_temporary_copies and self.folder and self.logs.folder
@@ -367,15 +336,3 @@ class Run:
 
         if self.console.holds_lines and not self._line_timer:
             self._line_timer = self.loop.later(UNFINISHED_LINE_TIMEOUT / 4, check)
-
-
-def _is_from_user(event: e.Event) -> bool:
-    if isinstance(event, m.Interrupted):
-        return event.number == signal.SIGINT and not event.host
-    return isinstance(event, (e.Close, e.Kill, e.CallRaised, e.CallSent))
-
-
-def _may_be_from_scheduler(event: e.Event) -> bool:
-    if isinstance(event, m.Exited):
-        return event.code != 0
-    return isinstance(event, (m.Raised, m.Interrupted, e.AgentLost))

@@ -1,5 +1,6 @@
 """Decides what happens in a run. It does no I/O and reads no clock, so tests can replay any run.
 
+    backlog           holds events back until a scheduler says whether it is ending the job
     supervisor        takes `events` and returns decisions; the rest are its parts
     roster, records   what is known of each task and its current attempt
     deadlines         the `start` and `run` timeouts
